@@ -1,0 +1,1 @@
+"""The worker, and the consumers that ship with fanline."""

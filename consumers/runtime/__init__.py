@@ -1,0 +1,1 @@
+"""The worker: it feeds events to one consumer's handlers and settles each delivery."""

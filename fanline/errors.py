@@ -1,0 +1,51 @@
+"""What a handler raises to steer an outcome, and what fanline raises to its users."""
+
+from fanline.durations import Duration, to_milliseconds
+
+
+class Permanent(Exception):
+    """Trying again cannot help, so the event becomes a dead letter at once."""
+
+
+class RetryAfter(Exception):
+    """Try again no sooner than this. It spends an attempt, like any other failure."""
+
+    def __init__(self, seconds: Duration) -> None:
+        self.milliseconds = to_milliseconds(seconds)
+        self.seconds = self.milliseconds / 1000
+        super().__init__(f"asked to wait {self.seconds:g} s")
+
+
+class Unavailable(Exception):
+    """Something that the handler needs is down. The event waits and spends no attempt.
+
+    Without `destination` the whole consumer is taken to be affected, which feeds its breaker.
+    With it, only this event waits: one customer's webhook must not stop everybody's.
+    """
+
+    def __init__(
+        self,
+        message: object = "",
+        *,
+        destination: str | None = None,
+        retry_after: Duration = 0,
+    ) -> None:
+        super().__init__(message)
+        self.destination = destination
+        self.retry_after_ms = to_milliseconds(retry_after)
+
+
+class TimeLimitExceeded(TimeoutError):
+    """A handler ran past its `timeout`."""
+
+
+class FanlineError(Exception):
+    """A failure whose message names the cause and the remedy, so it needs no traceback."""
+
+
+class UsageError(FanlineError, ValueError):
+    """A wrong call or setting. The CLI exits with 2."""
+
+
+class ServerAway(FanlineError):
+    """One of fanline's own servers cannot be reached. Long-running processes wait it out."""

@@ -1,0 +1,122 @@
+"""Settings, read from the environment or `.env`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from fanline.durations import to_milliseconds, to_seconds
+from fanline.errors import UsageError
+from fanline.retry import Retry
+
+
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+CommaSeparated = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)]
+Seconds = Annotated[float, BeforeValidator(to_seconds), Field(gt=0)]
+"""Written with a unit, such as `250ms` or `14d`."""
+
+
+class EnvironmentSettings(BaseSettings):
+    """The base of every group of `FANLINE_` settings."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="FANLINE_", env_file=".env", env_ignore_empty=True, extra="ignore", frozen=True
+    )
+
+    @classmethod
+    def load(cls) -> Self:
+        try:
+            return cls()
+        except ValidationError as invalid:
+            # The value is left out, and so is the cause that holds it: it may be a password.
+            problem = invalid.errors()[0]
+            message = problem["msg"].removeprefix("Value error, ")
+            name = f"FANLINE_{str(problem['loc'][0]).upper()}: " if problem["loc"] else ""
+            raise UsageError(name + message) from None
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"Cannot read .env: {error}. Save it as UTF-8 text.") from error
+
+
+class Settings(EnvironmentSettings):
+    database_url: str = Field("", repr=False)
+    amqp_url: str = Field("", repr=False)
+    redis_url: str = Field("", repr=False)
+    management_url: str = Field("", repr=False)
+    home: Path | None = None
+    app: CommaSeparated = ("timeline", "push", "analytics")
+    namespace: str = ""
+    retry_delays: CommaSeparated = ("1s", "2s", "4s", "8s", "16s", "32s")
+    relay_poll: Seconds = 0.2
+    prepare_statements: bool = True
+    api_token: str = Field("", repr=False)
+    admin_token: str = Field("", repr=False)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @property
+    def amqp_urls(self) -> list[str]:
+        """One URL per node of the cluster."""
+        return re.split(r"\s*,\s*(?=amqps?://)", self.amqp_url)
+
+    @property
+    def has_redis(self) -> bool:
+        return self.redis_url != "none"
+
+    @property
+    def default_retry(self) -> Retry:
+        return Retry(tuple(map(to_milliseconds, self.retry_delays)))
+
+    @field_validator("retry_delays")
+    @classmethod
+    def _are_delays(cls, delays: tuple[str, ...]) -> tuple[str, ...]:
+        if not Retry.after(*delays).delays_ms:
+            raise ValueError("Give at least one delay, such as 1s,2s,4s.")
+        return delays
+
+    @field_validator("namespace")
+    @classmethod
+    def _is_prefix(cls, namespace: str) -> str:
+        if not re.fullmatch(r"(?!amq(\.|$))[A-Za-z0-9_.:-]{0,64}", namespace):
+            raise ValueError("Use up to 64 letters, digits and `_.:-`, other than `amq`.")
+        return namespace
+
+    @model_validator(mode="after")
+    def _names_all_servers_or_none(self) -> Self:
+        urls = {"DATABASE": self.database_url, "AMQP": self.amqp_url, "REDIS": self.redis_url}
+        missing = [f"FANLINE_{name}_URL" for name, url in urls.items() if not url]
+        if 0 < len(missing) < len(urls):
+            raise ValueError(
+                f"Set {' and '.join(missing)} too, or unset all three URLs to use the embedded "
+                "servers."
+            )
+        if not missing:
+            for url in self.amqp_urls:
+                _check_url("AMQP", url, ("amqp", "amqps"))
+            if self.has_redis:
+                _check_url("REDIS", self.redis_url, ("redis", "rediss", "unix"))
+        return self
+
+    @property
+    def prefix(self) -> str:
+        """What stands before every exchange, queue and Redis key."""
+        return self.namespace + "." if self.namespace[-1:].isalnum() else self.namespace
+
+
+def _check_url(name: str, url: str, schemes: tuple[str, ...]) -> None:
+    try:
+        parts = urlsplit(url)
+        well_formed = parts.scheme in schemes and parts.port != 0
+    except ValueError:
+        well_formed = False
+    if not well_formed:
+        raise ValueError(
+            f"FANLINE_{name}_URL must look like {schemes[0]}://user:password@host:port, with "
+            "special characters in the password percent-encoded."
+        )

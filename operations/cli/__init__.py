@@ -1,0 +1,1 @@
+"""The `fanline` command. It parses, calls a function of another package, and prints."""

@@ -1,0 +1,1 @@
+"""The post service: posts, follows, devices and imports."""
