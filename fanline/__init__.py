@@ -1,0 +1,23 @@
+"""Emit events in your transaction, and handle each of them once.
+
+The names in `__all__`, and `fanline.testing`, are the supported interface.
+"""
+
+from fanline.consumer import Consumer
+from fanline.errors import Permanent, RetryAfter, Unavailable
+from fanline.event import Event
+from fanline.outbox import emit, emit_async, emit_many, emit_many_async
+from fanline.retry import Retry
+
+__all__ = [
+    "Consumer",
+    "Event",
+    "Permanent",
+    "Retry",
+    "RetryAfter",
+    "Unavailable",
+    "emit",
+    "emit_async",
+    "emit_many",
+    "emit_many_async",
+]

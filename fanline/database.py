@@ -1,0 +1,158 @@
+"""Connections to PostgreSQL. They are in autocommit: open a transaction where you need one."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import psycopg
+from psycopg import AsyncConnection
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import AsyncConnectionPool
+
+from fanline.errors import FanlineError, ServerAway, UsageError
+from fanline.settings import Settings
+from fanline.text import one_line
+
+Connection = AsyncConnection[Any]
+Pool = AsyncConnectionPool[Connection]
+
+OUTBOX_CHANNEL = "fanline_outbox"
+"""A notification here wakes the relays before their next poll."""
+
+# Connection failures, exhausted resources, a server that shuts down, a standby, an idle limit.
+_AWAY_SQLSTATES = ("08", "53100", "53300", "57P", "58030", "25006", "25P03")
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+    "application_name": "fanline",
+}
+
+
+async def connect(settings: Settings) -> Connection:
+    with explained(settings):
+        return await AsyncConnection.connect(**_options(settings))
+
+
+@asynccontextmanager
+async def connection(settings: Settings) -> AsyncIterator[Connection]:
+    """One connection for a command. Losing it inside the block raises `ServerAway`."""
+    db = await connect(settings)
+    try:
+        with explained(settings):
+            yield db
+    finally:
+        await db.close()
+
+
+@asynccontextmanager
+async def pool(settings: Settings, *, size: int) -> AsyncIterator[Pool]:
+    """Opens at once, also while the server is away; it grows to `size` on demand."""
+    # The pool would log every failed attempt. Its users report an outage once.
+    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
+    opened: Pool = AsyncConnectionPool(
+        kwargs=_options(settings),
+        min_size=1,
+        max_size=size,
+        timeout=5,
+        reconnect_timeout=2,  # Its backoff has no cap, so begin anew often.
+        open=False,
+    )
+    await opened.open()
+    try:
+        yield opened
+    finally:
+        await opened.close(timeout=1)
+
+
+def is_away(error: BaseException) -> bool:
+    """Whether a psycopg error is about the server or the connection, and not the statement."""
+    if not isinstance(error, psycopg.Error):
+        return False
+    if error.sqlstate is None:
+        return isinstance(error, psycopg.OperationalError)
+    return error.sqlstate.startswith(_AWAY_SQLSTATES)
+
+
+@contextmanager
+def explained(settings: Settings) -> Iterator[None]:
+    """Gives the psycopg errors that an operator can mend their cause and remedy."""
+    try:
+        yield
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise FanlineError(
+            f"PostgreSQL refused: {one_line(error.diag.message_primary)}. Grant that to the role "
+            "in FANLINE_DATABASE_URL."
+        ) from error
+    except psycopg.Error as error:
+        if is_away(error):
+            raise away(settings, str(error).partition("\n")[0].rpartition("failed: ")[2]) from error
+        raise
+
+
+@asynccontextmanager
+async def deadline(settings: Settings, seconds: float) -> AsyncIterator[None]:
+    """`explained`, for work in which a silent server counts as one that is away."""
+    try:
+        with explained(settings):
+            async with asyncio.timeout(seconds):
+                yield
+    except TimeoutError as error:
+        raise away(settings, f"no answer in {seconds:g} s") from error
+
+
+def away(settings: Settings, cause: str) -> ServerAway:
+    options = _options(settings)
+    return ServerAway(
+        f"Cannot reach PostgreSQL at {options.get('host', 'its socket')}:"
+        f"{options.get('port', 5432)}: {one_line(cause).rstrip('.')}. Check FANLINE_DATABASE_URL, "
+        "or for the embedded servers run `fanline embedded start`."
+    )
+
+
+class RelayHint:
+    """Wakes the relays after a commit. Many nudges become one NOTIFY, outside any transaction."""
+
+    def __init__(self, connections: Pool) -> None:
+        self._pool = connections
+        self._wanted = asyncio.Event()
+
+    def nudge(self) -> None:
+        self._wanted.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            with suppress(psycopg.Error):  # The relays poll as well.
+                async with self._pool.connection() as db:
+                    await hint_relay(db)
+            await asyncio.sleep(0.002)
+
+
+async def hint_relay(db: Connection) -> None:
+    """Call it after the commit: a NOTIFY inside a transaction serialises all commits."""
+    await db.execute(f"NOTIFY {OUTBOX_CHANNEL}")
+
+
+def _options(settings: Settings) -> dict[str, Any]:
+    try:
+        given = conninfo_to_dict(settings.database_url)
+    except psycopg.ProgrammingError:
+        # libpq's message can quote the password.
+        raise UsageError(
+            "FANLINE_DATABASE_URL must look like postgresql://user:password@host:port/database, "
+            "with special characters in the password percent-encoded."
+        ) from None
+    prepare_threshold = 5 if settings.prepare_statements else None
+    return {
+        **_CONNECTION_DEFAULTS,
+        **given,
+        "autocommit": True,
+        "client_encoding": "utf8",
+        "prepare_threshold": prepare_threshold,
+    }

@@ -1,0 +1,119 @@
+"""What a message carries beside its body: its failures so far and, at the end, its death.
+
+Both travel as JSON in a header, and both have a bounded size, whatever the error said.
+"""
+
+import sysconfig
+import traceback
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from fanline.text import clip, one_line
+
+JOURNEY_HEADER = "fanline-journey"
+DEATH_HEADER = "fanline-death"
+_HISTORY_LENGTH = 10
+_LIBRARY_PATHS = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+_Attempt = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
+Reason = Literal[
+    "exhausted", "permanent", "malformed", "invalid_data", "unavailable", "crash", "unsendable"
+]
+
+
+class Failure(msgspec.Struct, frozen=True):
+    attempt: _Attempt
+    at: datetime
+    error: Annotated[str, msgspec.Meta(max_length=200)]
+
+
+class Journey(msgspec.Struct, frozen=True, omit_defaults=True):
+    attempt: _Attempt = 1
+    parks: _Count = 0
+    """How often in a row it was parked. The wait grows with it."""
+    unavailable_ms: _Count = 0
+    """How long it has waited for a dependency while the breaker was closed."""
+    timed_out: bool = False
+    history: Annotated[tuple[Failure, ...], msgspec.Meta(max_length=_HISTORY_LENGTH)] = ()
+
+    def history_with(self, error: BaseException) -> tuple[Failure, ...]:
+        """The first failure and the latest ones."""
+        summary = _fit(one_line(f"{type(error).__name__}: {_message(error)}"), 120)
+        history = (*self.history, Failure(self.attempt, datetime.now(UTC), summary))
+        return history if len(history) <= _HISTORY_LENGTH else history[:1] + history[2:]
+
+
+class Death(msgspec.Struct, frozen=True):
+    consumer: str
+    reason: Reason
+    error_type: str
+    error: str
+    place: str
+    """Where the error was raised, as `file:line in function`: the nearest of the user's code."""
+    traceback: str
+    at: datetime
+
+    @classmethod
+    def of(cls, consumer: str, reason: Reason, error: BaseException) -> "Death":
+        frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        own = [frame for frame in frames if not frame[0].co_filename.startswith(_LIBRARY_PATHS)]
+        place = ""
+        if frames:
+            code, line = (own or frames)[-1]
+            place = f"{code.co_filename}:{line} in {code.co_name}"
+        # Each part is cut alone, or a huge message would push the frames out.
+        trace = "".join(clip(part, 500) for part in traceback.format_exception(error))
+        return cls(
+            consumer=consumer,
+            reason=reason,
+            error_type=_fit(type(error).__name__, 100),
+            error=_fit(_message(error), 1000),
+            place=_fit(place, 200, keep_end=True),
+            traceback=_fit(trace, 3000, keep_end=True) if frames else "",
+            at=datetime.now(UTC),
+        )
+
+
+FIRST_DELIVERY = Journey()
+_Carried = TypeVar("_Carried", Journey, Death)
+
+
+def read_journey(headers: Mapping[Any, Any] | None) -> Journey:
+    return _read(headers, JOURNEY_HEADER, Journey) or FIRST_DELIVERY
+
+
+def read_death(headers: Mapping[Any, Any] | None) -> Death | None:
+    """None for a message that the broker dead-lettered by itself."""
+    return _read(headers, DEATH_HEADER, Death)
+
+
+def as_header(carried: Journey | Death) -> str:
+    return msgspec.json.encode(carried).decode()
+
+
+def _read(headers: Mapping[Any, Any] | None, name: str, kind: type[_Carried]) -> _Carried | None:
+    if not headers or name not in headers:
+        return None
+    try:
+        return msgspec.json.decode(headers[name], type=kind)
+    except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError):
+        return None  # Any publisher can set any header.
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ failed)"
+
+
+def _fit(text: str, limit: int, *, keep_end: bool = False) -> str:
+    """Clips so that the limit holds after JSON's escapes too."""
+    room = limit
+    while len(msgspec.json.encode(fitted := clip(text, room, keep_end=keep_end))) > limit + 2:
+        room -= room // 8
+    return fitted

@@ -1,0 +1,30 @@
+import typer
+
+from operations.cli.output import AsJson, note, print_json, say
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel="Set up")
+def migrate(as_json: AsJson = False) -> None:
+    """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
+    from fanline import database
+    from fanline.settings import Settings
+    from migrations import runner
+    from operations.cli.running import run
+    from operations.embedded import Embedded
+    from operations.environment import load_settings
+
+    given = Settings.load()
+    if not given.database_url and not Embedded(given.home).exists:
+        Embedded(given.home).start(report=note)
+
+    async def apply() -> list[str]:
+        async with database.connection(load_settings()) as db:
+            return await runner.migrate(db)
+
+    applied = run(apply())
+    if as_json:
+        print_json({"applied": applied})
+    else:
+        say("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")

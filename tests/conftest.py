@@ -1,0 +1,96 @@
+"""Real servers for every test.
+
+They are throwaway embedded ones. FANLINE_TEST_HOME names a home to use and leave running instead,
+which saves their start when you run a few tests often.
+"""
+
+import os
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from fanline import database
+from fanline.settings import Settings
+from operations.embedded import Embedded
+from tests.support import sandbox
+from tests.support.pipeline import Pipeline
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def at_exit():
+    """One stack, so that what lives on a server goes before the server does."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def throwaway_servers(at_exit):
+    return at_exit.enter_context(Embedded.throwaway())
+
+
+@pytest.fixture(scope="session")
+def shared_servers(request):
+    if home := os.environ.get("FANLINE_TEST_HOME"):
+        servers = Embedded(Path(home))
+        servers.start()
+        return servers
+    return request.getfixturevalue("throwaway_servers")
+
+
+@pytest.fixture
+def servers(request):
+    fragile = "faults" in request.fixturenames
+    return request.getfixturevalue("throwaway_servers" if fragile else "shared_servers")
+
+
+@pytest.fixture
+def faults(servers, pipeline):
+    """The pipeline's servers, for a test that stops or kills them. They are brought back after."""
+    yield servers
+    servers.start()
+
+
+@pytest.fixture(scope="session")
+def template_for(at_exit):
+    return cache(lambda urls: at_exit.enter_context(sandbox.migrated_template(urls)))
+
+
+@pytest.fixture
+def database_settings(servers, template_for):
+    """Settings with a migrated database and nothing else, for tests that need no broker."""
+    with sandbox.new_database(servers.urls, template_for(servers.urls)) as url:
+        yield Settings.model_construct(database_url=url)
+
+
+@pytest.fixture
+async def db(database_settings):
+    async with database.connection(database_settings) as connection:
+        yield connection
+
+
+@pytest.fixture
+async def pool(database_settings):
+    async with database.pool(database_settings, size=4) as connections:
+        yield connections
+
+
+@pytest.fixture
+def pipeline(servers, database_settings, tmp_path):
+    """On the same database as `db` and `pool`. It has three short retry delays."""
+    urls = servers.urls
+    with sandbox.new_vhost(urls) as amqp_url, sandbox.new_redis_database(urls) as redis_url:
+        driven = Pipeline(database_settings, tmp_path)
+        driven.configure(
+            amqp_url=amqp_url,
+            redis_url=redis_url,
+            management_url=urls.management,
+            retry_delays=("100ms", "100ms", "200ms"),
+        )
+        yield driven
+        driven.close()
