@@ -42,7 +42,10 @@ class ServerStatus:
 
 class Embedded:
     def __init__(self, home: Path | str | None = None) -> None:
-        self.home = Path(home or user_data_path("fanline")).expanduser().resolve()
+        try:
+            self.home = Path(home or user_data_path("fanline")).expanduser().resolve()
+        except RuntimeError as error:
+            raise UsageError(f"Cannot find {home}: {error} Check FANLINE_HOME.") from error
         self._state_file = self.home / "servers.json"
 
     @classmethod

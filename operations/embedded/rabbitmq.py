@@ -5,10 +5,11 @@ import http.client
 import os
 import socket
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fanline.errors import FanlineError
 from operations.embedded.install import Report, quietly
 from operations.embedded.ports import LOOPBACK
 from operations.embedded.processes import Command
@@ -50,7 +51,7 @@ _NODE_VM = (
 class Epmd(Server):
     """The nodes of a cluster share one. They start it; whoever made it stops it."""
 
-    title = "RabbitMQ's port mapper"
+    title = "Erlang port mapper"
     program = "epmd"
     package = "rabbitmq"
     specs = _SPECS
@@ -105,6 +106,8 @@ class RabbitNode(Server):
     @property
     def environment(self) -> dict[str, str]:
         rabbitmq = self.prefix / "lib/rabbitmq"
+        # Its disk monitor puts this path between single quotes for a shell, and hangs on another.
+        data_dir = "/proc/self/cwd/data" if "'" in str(self.data_dir) else str(self.data_dir)
         return super().environment | {
             "ERL_AFLAGS": _EVERY_VM,
             "ERL_CRASH_DUMP_SECONDS": "0",  # A dump would hold passwords and messages.
@@ -119,12 +122,13 @@ class RabbitNode(Server):
             "RABBITMQ_DIST_PORT": str(self.node_ports.distribution),
             "RABBITMQ_CONFIG_FILE": str(self.directory / "rabbitmq.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.directory / "enabled_plugins"),
-            "RABBITMQ_MNESIA_BASE": str(self.data_dir),
+            "RABBITMQ_MNESIA_BASE": data_dir,
             "RABBITMQ_LOG_BASE": str(self.directory),
         }
 
     def start(self, report: Report = quietly) -> None:
         self.install(report)
+        # Before the port mapper, whose directory may lie inside this one.
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.epmd.start()
         super().start(report)
@@ -146,8 +150,15 @@ class RabbitNode(Server):
         greeting = _first_reply_byte(self.port, b"AMQP\x00\x00\x09\x01")
         return greeting == method_frame and self._management_accepts_us()
 
+    def resume(self) -> None:
+        super().resume()
+        with suppress(FanlineError):  # A node that is booting or exiting refuses, rightly.
+            self.ctl("start_app")
+
     def ctl(self, *arguments: str) -> str:
         """Runs rabbitmqctl against this node, and returns what it printed."""
+        if self.pid is None:
+            raise self._failure("is not running. Run `fanline embedded start`")
         script = self.prefix / "lib/rabbitmq/escript/rabbitmqctl"
         command = " ".join(["rabbitmqctl", *arguments[:1]])  # The rest may hold a password.
         try:
@@ -174,9 +185,15 @@ class RabbitNode(Server):
                 connection.request(
                     "GET", "/api/whoami", headers={"Authorization": f"Basic {login}"}
                 )
-                return connection.getresponse().status == http.client.OK
+                status = connection.getresponse().status
         except (OSError, http.client.HTTPException):
             return False
+        if status == http.client.UNAUTHORIZED:
+            raise self._failure(
+                f"refuses the saved password of its user {USER!r}. Set that password again, or "
+                "set FANLINE_HOME to a new directory"
+            )
+        return status == http.client.OK
 
 
 def _first_reply_byte(port: int, request: bytes) -> bytes:

@@ -20,7 +20,6 @@ maxmemory-policy volatile-lru
 appendonly yes
 appendfsync everysec
 save ""
-locale-collate C
 """
 
 

@@ -64,6 +64,7 @@ class Server(ABC):
             "PATH": os.pathsep.join([str(self.prefix / "bin"), os.defpath]),
             "HOME": str(self.directory),
             "LANG": "C.UTF-8",
+            "LC_COLLATE": "C",
             "TZ": "UTC",
         }
 
@@ -80,9 +81,14 @@ class Server(ABC):
         self.install(report)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._lock():
-            # One that is there may yet be booting, or on its way out.
-            if self._comes_up(self._main_process()):
-                return
+            if main := self._main_process():
+                if self.answers():
+                    return
+                # It may be booting, paused, or on its way out.
+                report(f"Waiting for {self.title}, which runs as pid {main.pid}")
+                self.resume()
+                if self._comes_up(main):
+                    return
             self._kill_all(self._all_processes())
             self._require_free_ports()
             report(f"Starting {self.title} on port {self.port}")
@@ -90,7 +96,7 @@ class Server(ABC):
                 self.log.replace(self.log.with_suffix(".log.1"))
             command = self.prepare()
             main = processes.spawn(command, self.environment, self.directory, self.log)
-            if not self._comes_up(main):
+            if not (main and self._comes_up(main)):
                 self._kill_all(self._all_processes())
                 raise self._failure("exited while starting")
 
@@ -105,6 +111,10 @@ class Server(ABC):
     def kill(self) -> None:
         """A crash: SIGKILL to every process of the server."""
         self._kill_all(self._all_processes())
+
+    def resume(self) -> None:
+        """Undoes whatever keeps a running server from serving."""
+        processes.send(signal.SIGCONT, self._all_processes())
 
     def is_main(self, command_line: str) -> bool:
         """Tells the server itself from the helpers that it forks."""
@@ -136,9 +146,7 @@ class Server(ABC):
         candidates = [process for process, line in found.items() if self.is_main(line)]
         return min(candidates, key=lambda one: (one.create_time(), one.pid), default=None)
 
-    def _comes_up(self, main: psutil.Process | None) -> bool:
-        if main is None:
-            return False
+    def _comes_up(self, main: psutil.Process) -> bool:
         if not processes.wait_until(
             lambda: not processes.is_alive(main) or self.answers(), BOOT_SECONDS
         ):
@@ -169,4 +177,4 @@ class Server(ABC):
             family = self._all_processes()  # Any that were forked meanwhile.
 
     def _failure(self, what: str) -> FanlineError:
-        return FanlineError(f"The embedded {self.title} {what}. Its log is {self.log}")
+        return FanlineError(f"The embedded {self.title} {what.rstrip('.')}. Its log is {self.log}")
