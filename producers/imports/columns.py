@@ -1,0 +1,112 @@
+"""Works out which column of a file holds which field, from the header and from `--column`."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+from fanline.errors import UsageError
+from producers.imports.kinds import Kind
+from producers.imports.problems import quoted
+
+Positions = dict[str, int]
+"""The index of each field's column. An optional field that the file lacks is left out."""
+
+
+def squeezed(name: str) -> str:
+    """`Follower ID`, `followerId` and `follower_id` are one name."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(?<=.)(user|account|node)?id$", "", squeezed(name))
+
+
+class Columns:
+    def __init__(self, kind: Kind, picks: Mapping[str, str]) -> None:
+        """A pick is a column's name, or its number from 1, or empty to leave a field unread."""
+        self._kind = kind
+        self._picks = {self._field_named(name): pick.strip() for name, pick in picks.items()}
+        for field in kind.required:
+            if self._picks.get(field) == "":
+                raise UsageError(f"{kind.name} need {field}. Give it a column's name or number.")
+
+    @property
+    def numbered(self) -> bool:
+        """Whether the picks alone place every required field, so that no header is needed."""
+        return all(_number(self._picks.get(field, "")) for field in self._kind.required)
+
+    @property
+    def any_required_picked(self) -> bool:
+        return any(field in self._picks for field in self._kind.required)
+
+    def picking(self, more: Mapping[str, str]) -> "Columns":
+        return Columns(self._kind, {**self._picks, **more})
+
+    def unplaced(self, positions: Positions) -> list[str]:
+        """The optional fields that have no column and weren't switched off."""
+        names = (field.name for field in self._kind.fields)
+        return [name for name in names if name not in positions and name not in self._picks]
+
+    def find(self, header: Sequence[str]) -> Positions | None:
+        """None unless the header leaves one choice for each required field."""
+        picked: Positions = {}
+        for field, pick in self._picks.items():
+            if pick:
+                found = _picked(pick, header)
+                if len(found) != 1:
+                    return None
+                picked[field] = found[0]
+        if len(set(picked.values())) < len(picked):
+            return None
+        for spelling in self._kind.spellings:
+            positions = dict(picked)
+            for field, names in spelling.items():
+                if field not in self._picks:
+                    found = _named(field, names.split(), header, taken=set(positions.values()))
+                    if len(found) > 1:
+                        return None
+                    positions.update((field, index) for index in found)
+            if all(field in positions for field in self._kind.required):
+                return positions
+        return None
+
+    def advice(self, header: Sequence[str]) -> str:
+        """What to say of a header in which `find` failed."""
+        shown = ", ".join(quoted(name.strip()) for name in header[:20] if name.strip())
+        has = f"Its columns are {shown}" if shown else f"It has {len(header)} unnamed columns"
+        for field, pick in self._picks.items():
+            if pick and len(_picked(pick, header)) != 1:
+                return f"--column {field}={pick} does not name exactly one column. {has}."
+        options = " ".join(f"--column {field}=COLUMN" for field in self._kind.required)
+        return (
+            f"{has}, which leaves open {self._kind.question}. Pick a different one for each "
+            f"field, by name or by number from 1: {options}"
+        )
+
+    def _field_named(self, name: str) -> str:
+        for field in self._kind.fields:
+            if _stem(name) == _stem(field.name):
+                return field.name
+        known = ", ".join(field.name for field in self._kind.fields)
+        raise UsageError(f"--column: {self._kind.name} have no field {name}. They have {known}.")
+
+
+def _number(pick: str) -> int:
+    return int(pick) if re.fullmatch("[0-9]{1,6}", pick) else 0
+
+
+def _picked(pick: str, header: Sequence[str]) -> list[int]:
+    if number := _number(pick):
+        return [number - 1] if number <= len(header) else []
+    exact = [index for index, name in enumerate(header) if name.strip() == pick]
+    return exact or [i for i, name in enumerate(header) if squeezed(name) == squeezed(pick) != ""]
+
+
+def _named(field: str, stems: list[str], header: Sequence[str], taken: set[int]) -> list[int]:
+    """The best candidates: the field's own name beats `user_id`, which beats `user`."""
+    found = [i for i, name in enumerate(header) if i not in taken and _stem(name) in stems]
+    return (
+        [index for index in found if squeezed(header[index]) == squeezed(field)]
+        or [index for index in found if squeezed(header[index]).endswith("id")]
+        or found
+    )

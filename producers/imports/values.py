@@ -1,0 +1,84 @@
+"""Reads one cell as an id, a flag or text."""
+
+import re
+
+from producers.imports.problems import BadValue, quoted
+
+MAX_ID = 2**63 - 1
+_LARGEST_EXACT_FLOAT = 2**53
+_NULLS = frozenset({"", "null", "\\n", "none", "nan", "n/a"})
+_FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0"), False),
+}
+# `'12` and `="12"` keep a spreadsheet from rounding. `12.000` is left out: it may be 12,000.
+_DRESSED_ID = re.compile(r"""=?["']?\+?(?P<digits>[0-9]+)(?P<point>[.,]00?)?["']?""")
+_SCIENTIFIC = re.compile(r"[0-9]+([.,][0-9]+)?e\+?[0-9]+", re.IGNORECASE)
+_GROUPED = re.compile(r"[0-9]{1,3}([.,'\s][0-9]{3})+")
+_ADDRESS = re.compile(r"@?[^@\s]+@[^@\s]+|@\w+")
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+def is_null(cell: str) -> bool:
+    return cell.strip().lower() in _NULLS
+
+
+def looks_like_id(cell: str) -> bool:
+    cell = cell.strip()
+    return bool(_DRESSED_ID.fullmatch(cell) or _SCIENTIFIC.fullmatch(cell))
+
+
+def looks_like_address(cell: str) -> bool:
+    return _ADDRESS.fullmatch(cell.strip()) is not None
+
+
+def read_id(cell: str) -> int:
+    if cell.isdigit() and cell.isascii() and len(cell) < 19:
+        return int(cell)
+    cell = cell.strip().lstrip("\ufeff")
+    dressed = _DRESSED_ID.fullmatch(cell)
+    if not dressed:
+        raise BadValue(_why_no_id(cell))
+    digits = dressed["digits"].lstrip("0") or "0"
+    if len(digits) > 19 or int(digits) > MAX_ID:
+        raise BadValue(f"{quoted(cell)} is above the largest id, {MAX_ID}")
+    if dressed["point"] and int(digits) >= _LARGEST_EXACT_FLOAT:
+        raise BadValue(_rounded(cell))
+    return int(digits)
+
+
+def _why_no_id(cell: str) -> str:
+    if is_null(cell):
+        return "is missing"
+    if _SCIENTIFIC.fullmatch(cell):
+        return _rounded(cell)
+    if _GROUPED.fullmatch(cell):
+        return f"{quoted(cell)} has a thousands or decimal separator; export ids as plain digits"
+    if looks_like_address(cell):
+        return f"{quoted(cell)} is an address, not a numeric id"
+    return f"{quoted(cell)} is not a whole number from 0 up"
+
+
+def _rounded(cell: str) -> str:
+    return f"{quoted(cell)} was rounded, as spreadsheets do to long ids; export the column as text"
+
+
+def read_flag(cell: str) -> bool | None:
+    if is_null(cell):
+        return None
+    try:
+        return _FLAGS[cell.strip().lower()]
+    except KeyError:
+        raise BadValue(f"{quoted(cell)} is neither true nor false") from None
+
+
+def read_text(cell: str) -> str:
+    """The cell as it stands. It may be a secret, so no message quotes it."""
+    if "\x00" in cell:
+        raise BadValue("has a NUL character, which PostgreSQL cannot store")
+    if not cell.isascii() and _UNDECODED.search(cell):
+        raise BadValue(
+            "has bytes that are not text in this encoding; name the file's own, "
+            "as in --encoding cp1252"
+        )
+    return cell
