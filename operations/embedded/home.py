@@ -11,18 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import psutil
 from filelock import FileLock
 from platformdirs import user_data_path
 
 from fanline.errors import FanlineError, UsageError
 from operations.embedded.install import Report, quietly
 from operations.embedded.postgres import Postgres
+from operations.embedded.processes import wait_until
 from operations.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
 from operations.embedded.redis import Redis
 from operations.embedded.server import Server
 from operations.embedded.state import State, Urls
 
 NAMES = ("postgres", "rabbitmq", "redis")
+_REAP_SECONDS = 3
 # Finds the servers of a home that has no state, because they go by their directories alone.
 _NO_STATE = State(0, 0, 0, 0, 0, 0)
 # `read` returns when the pipe closes, which the kernel sees to however its writer ends.
@@ -92,8 +95,14 @@ class Embedded:
                     self._set_up()
             _in_parallel(lambda server: server.start(report), self._servers(names).values())
 
-    def stop(self, *names: str) -> None:
-        self._stop(_checked(names), abort=False)
+    def stop(self, *names: str, until_reaped: bool = False) -> None:
+        """Returns when every process has exited.
+
+        Some containers' init takes seconds to reap them; `until_reaped` waits a while for that.
+        """
+        ended = self._stop(_checked(names), abort=False)
+        if until_reaped:
+            wait_until(lambda: not any(process.is_running() for process in ended), _REAP_SECONDS)
 
     def kill(self, name: str) -> None:
         """Crashes a server with SIGKILL, and returns when it is gone."""
@@ -122,14 +131,18 @@ class Embedded:
         self._stop(NAMES, abort=True)  # Servers outlive a home that was deleted under them.
         State.create(self._state_file)
 
-    def _stop(self, names: Iterable[str], *, abort: bool) -> None:
+    def _stop(self, names: Iterable[str], *, abort: bool) -> list[psutil.Process]:
+        ended: list[psutil.Process] = []
+
         def stop(server: Server) -> None:
+            ended.extend(server.all_processes())
             server.stop(abort=abort)
             if isinstance(server, RabbitNode):
-                server.epmd.stop(abort=abort)
+                stop(server.epmd)
 
         with self._explaining_os_errors():
             _in_parallel(stop, self._servers(names, _NO_STATE).values())
+        return ended
 
     def _discard(self) -> None:
         self._stop(NAMES, abort=True)

@@ -58,8 +58,8 @@ async def _download(name: str, specs: list[str], prefix: Path, report: Report) -
         report(f"Fetching {len(packages)} packages for {name} ({megabytes:.0f} MB)")
         await rattler.install(packages, prefix, show_progress=False)
     except Exception as error:  # rattler's errors share no base class.
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:300].rstrip(".")
         raise FanlineError(
-            f"Cannot install {' '.join(specs)} from conda-forge: {cause}. Check the network and "
-            "try again."
+            f"Cannot install {' '.join(specs)} from conda-forge: {cause}. Check the network, and "
+            "that conda-forge builds it for this platform."
         ) from error

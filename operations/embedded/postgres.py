@@ -69,7 +69,7 @@ class Postgres(Server):
             shutil.rmtree(abandoned, ignore_errors=True)
         draft = Path(tempfile.mkdtemp(prefix="draft-", dir=self.directory))
         identity.take_over(draft)
-        initdb = [*identity.wrapper, self.prefix / "bin/initdb", "-D", draft]
+        initdb: Command = [*identity.wrapper, self.prefix / "bin/initdb", "-D", draft]
         locale = ["--encoding=UTF8", "--locale=C", "--lc-ctype=C.UTF-8"]
         self.run_step(
             "create its data directory",
@@ -78,12 +78,12 @@ class Postgres(Server):
         with (draft / "postgresql.conf").open("a") as configuration:
             configuration.write(_SETTINGS)
         (draft / "pg_hba.conf").write_text(_ACCESS)
-        single_user = [*identity.wrapper, self.prefix / "bin/postgres", "--single", "-D", draft]
+        postgres: Command = [*identity.wrapper, self.prefix / "bin/postgres"]
         # A failed statement must not be logged: it holds the password.
         options = ["--exit_on_error=on", "--log_min_error_statement=panic"]
         self.run_step(
             "create its database",
-            [*single_user, *options, "postgres"],
+            [*postgres, "--single", "-D", draft, *options, "postgres"],
             stdin=f"ALTER ROLE {USER} PASSWORD '{self._password}'\nCREATE DATABASE {DATABASE}\n",
         )
         draft.replace(self.data_dir)

@@ -73,6 +73,9 @@ class Server(ABC):
         main = self._main_process()
         return main.pid if main else None
 
+    def all_processes(self) -> set[psutil.Process]:
+        return processes.with_descendants(processes.find(self.program, self.tag))
+
     def install(self, report: Report = quietly) -> Path:
         return install(self.package, list(self.specs), report)
 
@@ -89,7 +92,7 @@ class Server(ABC):
                 self.resume()
                 if self._comes_up(main):
                     return
-            self._kill_all(self._all_processes())
+            self._kill_all(self.all_processes())
             self._require_free_ports()
             report(f"Starting {self.title} on port {self.port}")
             if self.log.exists() and self.log.stat().st_size > _MAX_LOG_BYTES:
@@ -97,7 +100,7 @@ class Server(ABC):
             command = self.prepare()
             main = processes.spawn(command, self.environment, self.directory, self.log)
             if not (main and self._comes_up(main)):
-                self._kill_all(self._all_processes())
+                self._kill_all(self.all_processes())
                 raise self._failure("exited while starting")
 
     def stop(self, *, abort: bool = False) -> None:
@@ -110,11 +113,11 @@ class Server(ABC):
 
     def kill(self) -> None:
         """A crash: SIGKILL to every process of the server."""
-        self._kill_all(self._all_processes())
+        self._kill_all(self.all_processes())
 
     def resume(self) -> None:
         """Undoes whatever keeps a running server from serving."""
-        processes.send(signal.SIGCONT, self._all_processes())
+        processes.send(signal.SIGCONT, self.all_processes())
 
     def is_main(self, command_line: str) -> bool:
         """Tells the server itself from the helpers that it forks."""
@@ -136,9 +139,6 @@ class Server(ABC):
 
     def _lock(self) -> FileLock:
         return FileLock(self.directory / "lock")
-
-    def _all_processes(self) -> set[psutil.Process]:
-        return processes.with_descendants(processes.find(self.program, self.tag))
 
     def _main_process(self) -> psutil.Process | None:
         found = processes.find(self.program, self.tag)
@@ -162,19 +162,19 @@ class Server(ABC):
                 )
 
     def _shut_down(self, number: signal.Signals) -> None:
-        family = self._all_processes()
+        family = self.all_processes()
         if main := self._main_process():
             processes.send(number, [main])
             processes.send(signal.SIGCONT, family)  # A paused server would never act on it.
             processes.wait_for_exit({main}, STOP_SECONDS)
-        self._kill_all(family | self._all_processes())
+        self._kill_all(family | self.all_processes())
 
     def _kill_all(self, family: set[psutil.Process]) -> None:
         while family:
             processes.send(signal.SIGKILL, family)
             if not processes.wait_for_exit(family, _KILL_SECONDS):
                 raise self._failure("still runs after SIGKILL, which points to a stuck disk")
-            family = self._all_processes()  # Any that were forked meanwhile.
+            family = self.all_processes()  # Any that were forked meanwhile.
 
     def _failure(self, what: str) -> FanlineError:
         return FanlineError(f"The embedded {self.title} {what.rstrip('.')}. Its log is {self.log}")

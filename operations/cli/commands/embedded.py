@@ -33,7 +33,7 @@ def start(servers: Names = None, as_json: AsJson = False) -> None:
 def stop(servers: Names = None, as_json: AsJson = False) -> None:
     """Stop the servers. Their data stays."""
     embedded = _embedded()
-    embedded.stop(*servers or ())
+    embedded.stop(*servers or (), until_reaped=True)
     _print_status(embedded, as_json)
 
 

@@ -104,3 +104,19 @@ def test_ports_are_free_and_not_ephemeral():
 def test_importing_does_not_load_the_installer():
     program = "import sys, operations.embedded; sys.exit('rattler' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_throwaway_home_goes_when_its_start_is_interrupted():
+    homes = []
+
+    class Interrupted(Embedded):
+        def start(self, *names, report):
+            super().start("redis")
+            homes.append((self.home, psutil.Process(self.status()["redis"].pid)))
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), Interrupted.throwaway():
+        pass
+    [(home, server)] = homes
+    assert not home.exists()
+    assert not is_alive(server)
