@@ -1,0 +1,113 @@
+-- Exact counts: per author, per author and hour, and per hour. Hours are in UTC.
+
+CREATE TABLE fanline.author_totals (
+    author_id      bigint PRIMARY KEY,
+    posts          bigint NOT NULL,
+    deletes        bigint NOT NULL,
+    follows_gained bigint NOT NULL,
+    follows_lost   bigint NOT NULL,
+    pushes         bigint NOT NULL
+) WITH (fillfactor = 60);
+
+CREATE TABLE fanline.author_hours (
+    author_id      bigint NOT NULL,
+    hour           timestamptz NOT NULL,
+    posts          bigint NOT NULL,
+    deletes        bigint NOT NULL,
+    follows_gained bigint NOT NULL,
+    follows_lost   bigint NOT NULL,
+    pushes         bigint NOT NULL,
+    PRIMARY KEY (author_id, hour)
+) WITH (fillfactor = 85);
+CREATE INDEX author_hours_by_hour ON fanline.author_hours USING brin (hour);
+
+-- What was imported without a time is in the hour '-infinity', which `author_hours` leaves out.
+CREATE TABLE fanline.hourly_totals (
+    hour           timestamptz PRIMARY KEY,
+    posts          bigint NOT NULL,
+    deletes        bigint NOT NULL,
+    follows_gained bigint NOT NULL,
+    follows_lost   bigint NOT NULL,
+    pushes         bigint NOT NULL
+) WITH (fillfactor = 50);
+
+-- Every writer takes the tables in this order and their rows sorted, so none can deadlock.
+CREATE FUNCTION fanline.add_counts(counts fanline.author_hours[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO fanline.author_totals AS known
+    SELECT author_id, sum(posts), sum(deletes), sum(follows_gained), sum(follows_lost), sum(pushes)
+    FROM unnest(counts) GROUP BY author_id ORDER BY author_id
+    ON CONFLICT (author_id) DO UPDATE
+    SET posts = known.posts + excluded.posts, deletes = known.deletes + excluded.deletes,
+        follows_gained = known.follows_gained + excluded.follows_gained,
+        follows_lost = known.follows_lost + excluded.follows_lost,
+        pushes = known.pushes + excluded.pushes;
+
+    INSERT INTO fanline.author_hours AS known
+    SELECT * FROM unnest(counts) WHERE isfinite(hour) ORDER BY author_id, hour
+    ON CONFLICT (author_id, hour) DO UPDATE
+    SET posts = known.posts + excluded.posts, deletes = known.deletes + excluded.deletes,
+        follows_gained = known.follows_gained + excluded.follows_gained,
+        follows_lost = known.follows_lost + excluded.follows_lost,
+        pushes = known.pushes + excluded.pushes;
+
+    INSERT INTO fanline.hourly_totals AS known
+    SELECT hour, sum(posts), sum(deletes), sum(follows_gained), sum(follows_lost), sum(pushes)
+    FROM unnest(counts) GROUP BY hour ORDER BY hour
+    ON CONFLICT (hour) DO UPDATE
+    SET posts = known.posts + excluded.posts, deletes = known.deletes + excluded.deletes,
+        follows_gained = known.follows_gained + excluded.follows_gained,
+        follows_lost = known.follows_lost + excluded.follows_lost,
+        pushes = known.pushes + excluded.pushes;
+END
+$$;
+
+-- Row by row: whose, when (null if unknown), which column, and how many (null for one).
+-- It shares a lock with `erase_counts`, so it either sees a tombstone or is purged afterwards.
+CREATE FUNCTION fanline.count_activity(
+    author_ids bigint[], times timestamptz[], measures text[], amounts integer[] DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET work_mem = '32MB'
+SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(hashtextextended('fanline.analytics', 0));
+    PERFORM fanline.add_counts(ARRAY(
+        SELECT ROW(
+            author, hour,
+            coalesce(sum(amount) FILTER (WHERE measure = 'posts'), 0),
+            coalesce(sum(amount) FILTER (WHERE measure = 'deletes'), 0),
+            coalesce(sum(amount) FILTER (WHERE measure = 'follows_gained'), 0),
+            coalesce(sum(amount) FILTER (WHERE measure = 'follows_lost'), 0),
+            coalesce(sum(amount) FILTER (WHERE measure = 'pushes'), 0)
+        )::fanline.author_hours
+        FROM (SELECT author, measure, coalesce(amount, 1) AS amount,
+                     coalesce(date_bin('1 hour', at, '0001-01-01Z'), '-infinity') AS hour
+              FROM unnest(author_ids, times, measures, amounts) given (author, at, measure, amount)
+             ) activity
+        GROUP BY author, hour
+        HAVING NOT EXISTS (
+            SELECT FROM fanline.users WHERE id = author AND erased_at IS NOT NULL OFFSET 0)));
+END
+$$;
+
+-- For those of the users who are erased. Their part leaves the hourly totals too, which are thus
+-- the same whether an event was counted before the erasure or dropped after it.
+CREATE FUNCTION fanline.erase_counts(user_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    erased bigint[] := ARRAY(
+        SELECT id FROM fanline.users WHERE id = ANY (user_ids) AND erased_at IS NOT NULL);
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtextextended('fanline.analytics', 0));
+    PERFORM fanline.add_counts(ARRAY(
+        SELECT ROW(author_id, hour, -posts, -deletes, -follows_gained, -follows_lost, -pushes
+               )::fanline.author_hours
+        FROM fanline.author_hours WHERE author_id = ANY (erased)));
+    -- What remains in their totals has no time.
+    PERFORM fanline.add_counts(ARRAY(
+        SELECT ROW(author_id, '-infinity', -posts, -deletes, -follows_gained, -follows_lost, -pushes
+               )::fanline.author_hours
+        FROM fanline.author_totals WHERE author_id = ANY (erased)));
+    DELETE FROM fanline.author_hours WHERE author_id = ANY (erased);
+    DELETE FROM fanline.author_totals WHERE author_id = ANY (erased);
+END
+$$;
