@@ -5,14 +5,15 @@ errors into problem documents, and puts `pool` and `relay_hint` into `app.state`
 """
 
 import re
-from typing import Annotated
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
-from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
+from psycopg.abc import Params
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
 from fanline.database import Pool, RelayHint
-
-MAX_ID = 2**63 - 1
+from fanline.ids import ID_PATTERN, MAX_ID
 
 
 class Problem(Exception):
@@ -33,7 +34,7 @@ def _parse_id(given: object) -> int:
     return given
 
 
-_AS_STRING = {"type": "string", "pattern": "^[0-9]{1,19}$", "examples": ["42"]}
+_AS_STRING = {"type": "string", "pattern": ID_PATTERN, "examples": ["42"]}
 _AS_NUMBER = {"type": "integer", "minimum": 0, "format": "int64"}
 Id = Annotated[
     int,
@@ -43,6 +44,41 @@ Id = Annotated[
     WithJsonSchema({"anyOf": [_AS_STRING, _AS_NUMBER]}, mode="validation"),
     WithJsonSchema(_AS_STRING, mode="serialization"),
 ]
+
+
+_EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+
+
+def _parse_time(given: object) -> datetime:
+    wanted = "a time is written like 2026-03-01T12:00:00Z, with its zone, in the years 1970 to 9998"
+    try:
+        time = datetime.fromisoformat(given.upper()) if isinstance(given, str) else given
+    except ValueError:
+        raise ValueError(wanted) from None
+    if not isinstance(time, datetime) or time.tzinfo is None or not _EARLIEST <= time <= _LATEST:
+        raise ValueError(wanted)
+    return time.astimezone(UTC)
+
+
+def _storable(text: str) -> str:
+    if _UNSTORABLE.search(text):
+        raise ValueError("text cannot hold the character U+0000 or half a surrogate pair")
+    return text
+
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+Time = Annotated[datetime, BeforeValidator(_parse_time)]
+"""A time that a client sends."""
+UtcTime = Annotated[datetime, AfterValidator(lambda time: time.astimezone(UTC))]
+"""A time in an answer, whatever the time zone of the database."""
+STORABLE = AfterValidator(_storable)
+"""Marks text that goes into PostgreSQL."""
+
+
+async def fetch(pool: Pool, query: str, parameters: Params) -> list[Any]:
+    """The rows of one statement, which is a transaction of its own: one round trip."""
+    async with pool.connection() as db:
+        return await (await db.execute(query, parameters)).fetchall()
 
 
 async def _pool(request: Request) -> Pool:

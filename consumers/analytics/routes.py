@@ -1,0 +1,118 @@
+"""The routes that read the counts."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, Field
+
+from fanline.web import Database, Id, Time, UtcTime, fetch
+
+MAX_HOURS = 24 * 366
+MAX_AUTHORS = 1000
+
+# The window is the last `hours` hours, ending with the one that holds `until`.
+_LAST_HOUR = "date_bin('1 hour', coalesce(%(until)s::timestamptz, now()), '0001-01-01Z')"
+_IN_WINDOW = f"hour <= {_LAST_HOUR} AND hour > {_LAST_HOUR} - %(hours)s * interval '1 hour'"
+_COLUMNS = "posts, deletes, follows_gained, follows_lost, pushes"
+_SUMS = ", ".join(f"coalesce(sum({name}), 0)::bigint AS {name}" for name in _COLUMNS.split(", "))
+# The totals come first, without an hour. One statement keeps the two parts consistent.
+_AUTHOR = f"""
+    SELECT NULL::timestamptz AS hour, {_SUMS} FROM fanline.author_totals WHERE author_id = %(id)s
+    UNION ALL
+    SELECT hour, {_COLUMNS} FROM fanline.author_hours WHERE author_id = %(id)s AND {_IN_WINDOW}
+    ORDER BY hour NULLS FIRST
+"""
+_SUMMARY = f"""
+    SELECT NULL::timestamptz AS hour, {_SUMS} FROM fanline.hourly_totals
+    UNION ALL
+    SELECT hour, {_COLUMNS} FROM fanline.hourly_totals WHERE {_IN_WINDOW}
+    ORDER BY hour NULLS FIRST
+"""
+_RANKING = f"""
+    SELECT author_id, {_COLUMNS} FROM counts, LATERAL (
+        SELECT CASE %(by)s
+            WHEN 'posts' THEN posts WHEN 'deletes' THEN deletes WHEN 'pushes' THEN pushes
+            WHEN 'follows_gained' THEN follows_gained WHEN 'follows_lost' THEN follows_lost
+        END) ranked (score)
+    WHERE score > 0 ORDER BY score DESC, author_id LIMIT %(limit)s
+"""
+_TOP_EVER = f"WITH counts AS (SELECT * FROM fanline.author_totals) {_RANKING}"
+_TOP_IN_WINDOW = f"""
+    WITH counts AS (
+        SELECT author_id, {_SUMS} FROM fanline.author_hours WHERE {_IN_WINDOW} GROUP BY author_id
+    ) {_RANKING}
+"""
+
+Measure = Literal["posts", "deletes", "follows_gained", "follows_lost", "pushes"]
+Hours = Annotated[int, Query(ge=1, le=MAX_HOURS, description="The length of the window.")]
+Until = Annotated[Time | None, Query(description="A time in its last hour. By default now.")]
+
+router = APIRouter(tags=["Analytics"], prefix="/analytics")
+
+
+class Counts(BaseModel):
+    posts: int = Field(description="Posts created, including those deleted since.")
+    deletes: int
+    follows_gained: int
+    follows_lost: int
+    pushes: int = Field(description="Notifications sent about the author's posts.")
+
+
+class HourCounts(Counts):
+    hour: UtcTime
+
+
+class AuthorCounts(Counts):
+    author_id: Id
+
+
+class Summary(Counts):
+    hours: list[HourCounts] = Field(description="The window's active hours, oldest first.")
+
+
+class AuthorSummary(Summary):
+    author_id: Id
+
+
+class TopAuthors(BaseModel):
+    authors: list[AuthorCounts]
+
+
+@router.get("/authors/{author_id}")
+async def read_author(
+    author_id: Id, pool: Database, hours: Hours = 24, until: Until = None
+) -> AuthorSummary:
+    """One author's counts of all time, and by the hour within a window."""
+    rows = await fetch(pool, _AUTHOR, {"id": author_id, "hours": hours, "until": until})
+    return AuthorSummary(author_id=author_id, **_summary(rows))
+
+
+@router.get("/summary")
+async def read_summary(pool: Database, hours: Hours = 24, until: Until = None) -> Summary:
+    """Everybody's counts of all time, and by the hour within a window."""
+    return Summary(**_summary(await fetch(pool, _SUMMARY, {"hours": hours, "until": until})))
+
+
+@router.get("/top-authors")
+async def read_top_authors(
+    pool: Database,
+    by: Measure = "posts",
+    limit: Annotated[int, Query(ge=1, le=MAX_AUTHORS)] = 10,
+    hours: Annotated[int | None, Query(ge=1, le=MAX_HOURS)] = None,
+    until: Until = None,
+) -> TopAuthors:
+    """The authors with the highest count: of all time, or with `hours` or `until` in a window."""
+    query = _TOP_EVER if hours is None and until is None else _TOP_IN_WINDOW
+    rows = await fetch(
+        pool, query, {"by": by, "limit": limit, "hours": hours or 24, "until": until}
+    )
+    return TopAuthors(authors=[AuthorCounts(author_id=row[0], **_counts(row)) for row in rows])
+
+
+def _counts(row: Any) -> dict[str, Any]:
+    return dict(zip(Counts.model_fields, row[1:], strict=True))
+
+
+def _summary(rows: list[Any]) -> dict[str, Any]:
+    hours = [HourCounts(hour=row[0], **_counts(row)) for row in rows[1:] if any(row[1:])]
+    return {**_counts(rows[0]), "hours": hours}

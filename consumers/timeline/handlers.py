@@ -1,0 +1,102 @@
+"""Keeps the stored timelines up to date. An event only says where to look: the SQL functions of
+migrations/0004_timeline.sql read the current state, so order and repeats do not matter.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from psycopg import AsyncConnection
+
+from fanline import Consumer, Event, emit_async
+from fanline.ids import WireId
+
+timeline = Consumer("timeline", importance="high")
+
+
+class Post(Struct):
+    post_id: WireId
+
+
+class Chunk(Post):
+    after_follower: WireId | None = None
+
+
+class Follow(Struct):
+    follower_id: WireId
+    followee_id: WireId
+
+
+class User(Struct):
+    user_id: WireId
+
+
+class Audience(Struct):
+    follower_ids: Annotated[list[WireId], Meta(max_length=1000)]
+
+
+@timeline.transactional("post.created", data=Post)
+async def fan_out(events: list[Event[Post]], db: AsyncConnection[Any]) -> None:
+    await _spread("SELECT fanline.fan_out_posts(%s)", events, db)
+
+
+@timeline.transactional("post.deleted", data=Post)
+async def withdraw(events: list[Event[Post]], db: AsyncConnection[Any]) -> None:
+    await _spread("SELECT fanline.withdraw_posts(%s)", events, db)
+
+
+# One to a transaction, so that a chunk's size bounds what a crash repeats and a delete waits for.
+@timeline.transactional("timeline.chunk", data=Chunk, batch_size=1)
+async def continue_audience(events: list[Event[Chunk]], db: AsyncConnection[Any]) -> None:
+    for event in events:
+        after = event.data.after_follower
+        cursor = await db.execute(
+            "SELECT last FROM fanline.timeline_chunk(%s, %s) last WHERE last IS NOT NULL",
+            [int(event.data.post_id), -1 if after is None else int(after)],
+        )
+        for (last,) in await cursor.fetchall():
+            await _emit_chunk(db, event, str(last))
+
+
+@timeline.transactional("follow.created", "follow.deleted", data=Follow, batch_size=250)
+async def apply_follows(events: list[Event[Follow]], db: AsyncConnection[Any]) -> None:
+    followers = _array(event.data.follower_id for event in events)
+    followees = _array(event.data.followee_id for event in events)
+    await db.execute("SELECT fanline.apply_follows(%s, %s)", [followers, followees])
+
+
+@timeline.transactional("user.erased", data=User, batch_size=100)
+async def erase(events: list[Event[User]], db: AsyncConnection[Any]) -> None:
+    users = _array(event.data.user_id for event in events)
+    await db.execute("SELECT fanline.erase_timelines(%s)", [users])
+
+
+@timeline.transactional("audience.erased", data=Audience, batch_size=5)
+async def prune(events: list[Event[Audience]], db: AsyncConnection[Any]) -> None:
+    users = _array(user for event in events for user in event.data.follower_ids)
+    await db.execute("SELECT fanline.await_timeline_writers()")
+    await db.execute("SELECT fanline.prune_timelines(%s)", [users])
+
+
+async def _spread(query: str, events: list[Event[Post]], db: AsyncConnection[Any]) -> None:
+    """Runs the statement for the batch, and starts the chunks of the posts that it returns."""
+    by_post = {int(event.data.post_id): event for event in events}
+    cursor = await db.execute(query, [_array(by_post)])
+    for (post_id,) in await cursor.fetchall():
+        await _emit_chunk(db, by_post[post_id], None)
+
+
+async def _emit_chunk(db: AsyncConnection[Any], cause: Event[Any], after: str | None) -> None:
+    await emit_async(
+        db,
+        "timeline.chunk",
+        Chunk(str(cause.data.post_id), after),
+        event_id=cause.follow_up_id("chunk"),
+        target=timeline.name,
+        vip=cause.vip,
+    )
+
+
+def _array(ids: Iterable[WireId]) -> str:
+    """An array literal, which costs a fraction of psycopg's adaptation of a list."""
+    return "{" + ",".join(map(str, ids)) + "}"

@@ -1,0 +1,21 @@
+from typing import Annotated
+
+import typer
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel="Run")
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="Any but a loopback address needs FANLINE_API_TOKEN.")
+    ] = "127.0.0.1",
+) -> None:
+    """Serve the HTTP API: posts, follows, devices, timelines and analytics."""
+    from functools import partial
+
+    from operations.cli.running import run_process
+    from operations.web import server
+
+    run_process("serve", partial(server.serve, host=host, port=port))

@@ -1,0 +1,49 @@
+"""Puts the FastAPI app together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI
+
+from consumers.analytics import routes as analytics
+from consumers.timeline import routes as timeline
+from fanline import database
+from fanline.lifecycle import in_background
+from fanline.settings import Settings
+from operations.web import health
+from operations.web.guard import Guard
+from operations.web.openapi import DescribedApp
+from operations.web.problems import HANDLERS
+from producers import posts, users
+
+POOL_SIZE = 10
+ROUTERS = (posts.router, users.router, timeline.router, analytics.router, health.router)
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """Its lifespan opens the pool, so a test has to run that too."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with database.pool(settings, size=POOL_SIZE) as pool:
+            app.state.pool = pool
+            app.state.relay_hint = database.RelayHint(pool)
+            async with in_background(app.state.relay_hint.run()):
+                yield
+
+    app = DescribedApp(
+        title="fanline",
+        summary="Posts, follows, timelines, devices and analytics, for your own backend to call.",
+        version=version("fanline"),
+        lifespan=lifespan,
+        exception_handlers=HANDLERS,
+        generate_unique_id_function=lambda route: route.name,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.settings = settings
+    for router in ROUTERS:
+        app.include_router(router)
+    app.add_middleware(Guard, token=settings.api_token)
+    return app

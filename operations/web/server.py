@@ -1,0 +1,77 @@
+"""Runs the app under uvicorn."""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+import uvicorn
+
+from fanline.errors import FanlineError, UsageError
+from fanline.lifecycle import in_background
+from fanline.settings import Settings
+from operations.web.app import create_app
+from operations.web.guard import is_loopback
+
+log = structlog.get_logger()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process has its own handlers; uvicorn's would raise the signal again.
+
+
+def listen(settings: Settings, host: str, port: int) -> socket.socket:
+    if not settings.api_token and not is_loopback(host):
+        raise UsageError(
+            f"Listening on {host!r} would let anyone who reaches it post as any user. Set "
+            "FANLINE_API_TOKEN, or leave out --host."
+        )
+    try:
+        family, *_, address = socket.getaddrinfo(
+            "127.0.0.1" if host == "localhost" else host, port, type=socket.SOCK_STREAM
+        )[0]
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise FanlineError(
+                f"Port {port} on {host} is taken. Stop what listens there, or pass another --port."
+            ) from error
+        raise FanlineError(
+            f"Cannot listen on {host}:{port}: {error}. Pass another --host or --port."
+        ) from error
+
+
+async def serve(settings: Settings, stop: asyncio.Event, *, host: str, port: int) -> None:
+    """After `stop`, it finishes the requests that it has begun."""
+    with listen(settings, host, port) as listener:
+        # Connections inherit it. Without it, asyncio holds a body back behind its headers.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = _Server(
+            uvicorn.Config(
+                create_app(settings),
+                lifespan="on",
+                ws="none",
+                log_config=None,
+                log_level=logging.WARNING,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                # Longer than the 60 s of common load balancers, so that they close first.
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=20,
+            )
+        )
+
+        async def pass_on_stop() -> None:
+            await stop.wait()
+            server.should_exit = True
+
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        log.info("Serving", url=url, docs=f"{url}/docs")
+        async with in_background(pass_on_stop()):
+            await server.serve([listener])

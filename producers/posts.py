@@ -1,0 +1,88 @@
+"""The routes for posts."""
+
+import re
+from typing import Annotated
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+
+from fanline.web import STORABLE, Database, Hint, Id, Problem, Time, UtcTime, fetch
+
+MAX_BODY_CHARACTERS = 10_000
+
+_SUBMIT = "SELECT * FROM fanline.submit_post(%s::bigint, %s, %s::bigint, %s::timestamptz, %s)"
+_READ = "SELECT author_id, body, created_at FROM fanline.posts WHERE id = %s AND deleted_at IS NULL"
+# A repeated delete succeeds, since its first answer may have been lost.
+_DELETE = """
+    SELECT fanline.delete_post(%(id)s) OR EXISTS (SELECT FROM fanline.posts WHERE id = %(id)s)
+"""
+_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
+_KEY_HEADER = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "schema": {"type": "string", "minLength": 1},
+    "description": "Up to 255 characters, bare or quoted. A repeat by the same author gets the "
+    "first answer, and creates nothing.",
+}
+
+router = APIRouter(tags=["Posts"])
+
+
+class NewPost(BaseModel, extra="forbid"):
+    author_id: Id
+    body: Annotated[str, Field(min_length=1, max_length=MAX_BODY_CHARACTERS), STORABLE]
+    id: Id | None = Field(None, description="Your own id. Ids must rise with time.")
+    created_at: Time | None = None
+
+
+class Post(BaseModel):
+    id: Id
+    author_id: Id
+    body: str
+    created_at: UtcTime
+
+
+class CreatedPost(Post):
+    event_id: str
+
+
+# The busiest route takes what it needs from the request, as each FastAPI dependency costs time.
+@router.post("/posts", status_code=201, openapi_extra={"parameters": [_KEY_HEADER]})
+async def create_post(post: NewPost, request: Request) -> CreatedPost:
+    """Stores the post and its `post.created` event in one transaction."""
+    state = request.app.state
+    key = _unquoted(request.headers.get("idempotency-key"))
+    [(post_id, created_at, event_id)] = await fetch(
+        state.pool, _SUBMIT, [post.author_id, post.body, post.id, post.created_at, key]
+    )
+    state.relay_hint.nudge()
+    return CreatedPost(
+        id=post_id,
+        author_id=post.author_id,
+        body=post.body,
+        created_at=created_at,
+        event_id=event_id,
+    )
+
+
+@router.get("/posts/{post_id}")
+async def read_post(post_id: Id, pool: Database) -> Post:
+    for author_id, body, created_at in await fetch(pool, _READ, [post_id]):
+        return Post(id=post_id, author_id=author_id, body=body, created_at=created_at)
+    raise Problem(404, f"There is no post {post_id}, or it was deleted.")
+
+
+@router.delete("/posts/{post_id}", status_code=204)
+async def delete_post(post_id: Id, pool: Database, hint: Hint) -> None:
+    """The post is gone from the next read of every timeline."""
+    [(known,)] = await fetch(pool, _DELETE, {"id": post_id})
+    if not known:
+        raise Problem(404, f"There is no post {post_id}.")
+    hint.nudge()
+
+
+def _unquoted(key: str | None) -> str | None:
+    """The IETF draft writes the key as a quoted string, and most clients send it bare."""
+    if key and (quoted := _QUOTED.fullmatch(key)):
+        return re.sub(r"\\(.)", r"\1", quoted[1])
+    return key
