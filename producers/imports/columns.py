@@ -18,7 +18,7 @@ def squeezed(name: str) -> str:
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"(?<=.)(user|account|node)?id$", "", squeezed(name))
+    return re.sub(r"(?<=..)(user|account|node)?id$", "", squeezed(name))
 
 
 class Columns:
@@ -59,15 +59,14 @@ class Columns:
         if len(set(picked.values())) < len(picked):
             return None
         for spelling in self._kind.spellings:
-            positions = dict(picked)
+            positions, torn = dict(picked), False
             for field, names in spelling.items():
                 if field not in self._picks:
                     found = _named(field, names.split(), header, taken=set(positions.values()))
-                    if len(found) > 1:
-                        return None
                     positions.update((field, index) for index in found)
+                    torn |= len(found) > 1
             if all(field in positions for field in self._kind.required):
-                return positions
+                return None if torn else positions
         return None
 
     def advice(self, header: Sequence[str]) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from producers.devices.fields import OPTION_NAMES
+from producers.imports.devices import DeviceCheck
 from producers.imports.values import read_flag, read_id, read_text
 
 Row = list[Any]
@@ -13,7 +15,8 @@ Row = list[Any]
 @dataclass(frozen=True)
 class Field:
     name: str
-    sql_type: str
+    sql_type: str | None
+    """None for a field that the kind's check folds into another."""
     read: Callable[[str], object] | None
     """None for a time, whose reader depends on the import's options."""
     required: bool = True
@@ -31,8 +34,8 @@ class Kind:
     tables: tuple[str, ...]
     """The ones that an import fills."""
     has_free_text: bool = False
-    finish: Callable[[Row], Row | str] | None = None
-    """Checks a row as a whole, and gives the row to store or the reason to reject it."""
+    make_check: Callable[[], Callable[[Row], Row | str]] | None = None
+    """The check sees a whole row, and gives the row to store or the reason to reject it."""
 
     @property
     def required(self) -> list[str]:
@@ -70,6 +73,7 @@ _USER = "user account uid member profile"
 _SOURCE = "from source src"
 _TARGET = "to target dst dest destination"
 _CREATED = "createdat created createdon createddate creationdate insertedat timestamp"
+_DERIVED = ("timeline_entries", "timeline_floors", "author_totals", "author_hours")
 _CREATED_AT = Field("created_at", "timestamptz", None, required=False)
 
 FOLLOWS = Kind(
@@ -81,7 +85,7 @@ FOLLOWS = Kind(
         created_at=f"{_CREATED} followedat",
     ),
     question="who follows whom",
-    tables=("follows",),
+    tables=("follows", "follower_counts", *_DERIVED),
 )
 BLOCKS = Kind(
     "blocks",
@@ -126,8 +130,32 @@ POSTS = Kind(
         },
     ),
     question="which ones are the post's id, its author and its text",
-    tables=("posts",),
+    tables=("posts", *_DERIVED),
     has_free_text=True,
 )
+DEVICES = Kind(
+    "devices",
+    (
+        _id("user_id"),
+        Field("provider", "text", read_text),
+        Field("address", "text", read_text),
+        Field("options", "jsonb", read_text, required=False),
+        *(Field(name, None, read_text, required=False) for name in OPTION_NAMES),
+    ),
+    tuple(
+        {
+            "user_id": f"owner {_USER}",
+            "provider": "provider service",
+            "address": address,
+            "options": "options keys",
+            **{name: name.replace("_", "") for name in OPTION_NAMES},
+        }
+        # Beside an address, `token` is ntfy's access token.
+        for address in ("address url endpoint", "token devicetoken pushtoken registration")
+    ),
+    question="which ones are the user, the provider and the address",
+    tables=("devices",),
+    make_check=DeviceCheck,
+)
 
-KINDS = {kind.name: kind for kind in (FOLLOWS, POSTS, BLOCKS, MUTES, USERS)}
+KINDS = {kind.name: kind for kind in (FOLLOWS, POSTS, BLOCKS, MUTES, USERS, DEVICES)}

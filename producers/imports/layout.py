@@ -67,7 +67,7 @@ class Detector:
             raise self._refusal("It is one JSON document. Make JSON Lines of it: `jq -c '.[]'`.")
         if declared := _SEPARATOR_LINE.fullmatch(first):
             separator = separator or declared[1]
-            self._head = [line for line in self._head if line != self._content[0]]
+            self._head = self._head[self._content[0][0] :]
         tables = {each: self._rows(each) for each in ([separator] if separator else _SEPARATORS)}
         for each, rows in tables.items():
             if layout := self._by_header(each, rows):
@@ -109,7 +109,7 @@ class Detector:
             raise self._no_ids()
         number, cells = data
         words = [row for row in rows if row[0] < number and not any(map(looks_like_id, row[1]))]
-        first_line = words[-1][0] + 1 if words else 1
+        first_line = words[-1][0] + 1 if words else self._head[0][0]
         header = self._header_above(number, words[-1] if words else None, len(cells), separator)
         names = header or [""] * len(cells)
         positions = self._columns.find(names)

@@ -114,7 +114,7 @@ class Reader:
         # Free text that was cut by a line break or a separator must not pass for whole.
         whole_rows_only = self._kind.has_free_text and not isinstance(layout.syntax, JsonLines)
         last_used = max(layout.positions.values())
-        finish = self._kind.finish
+        check = self._kind.make_check() if self._kind.make_check else None
 
         def convert(number: int, cells: list[str]) -> Row | str:
             if len(cells) != width:
@@ -135,7 +135,7 @@ class Reader:
                     f"Line {number}: {name} {doubt} To do without these dates, pass "
                     f"--column {name}= with no column."
                 ) from None
-            return finish(row) if finish else row
+            return check(row) if check else row
 
         return convert
 

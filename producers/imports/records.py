@@ -22,8 +22,8 @@ WHITESPACE = " "
 
 TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
 _BAD_QUOTES = 'a quote is not closed where its cell ends; inside quotes, write " as ""'
-# `#N/A` and its kin are what a spreadsheet leaves in place of a value.
-_COMMENT = re.compile(r"\s*(#(?!N/A|NV\b|[A-Z/0]+[!?]|#+[,;\t])|%|//)")
+# `#N/A` and its kin are what a spreadsheet leaves in place of a value; `#,` heads row numbers.
+_COMMENT = re.compile(r"\s*(#(?!N/A|NV\b|[A-Z/0]+[!?]|#*[,;]|#+\t)|%|//)")
 # Bare separators, the rules under a header, a code fence, and psql's closing count.
 _FILLER = re.compile(r"""[\s,;|"=+:\-\x00\x1a\ufeff]*|\s*```\w*\s*|\(\d+ rows?\)\s*""")
 # A float would lose the digits of a large id.

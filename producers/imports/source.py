@@ -36,6 +36,12 @@ _OTHER_FORMATS = {
 }
 # UTF-32's little-endian mark begins with that of UTF-16, so it comes first.
 _UNICODE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+_ENCODINGS_BY_ZEROS = {
+    "x000": "utf-32-le",
+    "000x": "utf-32-be",
+    "x0x0": "utf-16-le",
+    "0x0x": "utf-16-be",
+}
 
 # A lone surrogate marks bytes that don't decode. They then cost one row at most, and none if
 # they lie in a column that isn't used.
@@ -142,13 +148,8 @@ def _marked_encoding(start: bytes) -> str | None:
 
 def _unmarked_encoding(start: bytes) -> str:
     """UTF-16 and UTF-32 show in where the zero bytes of ASCII characters fall."""
-    zeros = tuple(byte == 0 for byte in start[:4])
-    return {
-        (False, True, True, True): "utf-32-le",
-        (True, True, True, False): "utf-32-be",
-        (False, True, False, True): "utf-16-le",
-        (True, False, True, False): "utf-16-be",
-    }.get(zeros, "utf-8")  # fmt: skip
+    zeros = "".join("x" if byte else "0" for byte in start[:4])
+    return _ENCODINGS_BY_ZEROS.get(zeros, "utf-8")
 
 
 def _split_lines(texts: Iterator[str]) -> Iterator[str]:

@@ -24,7 +24,7 @@ _KINDS = {
     "blocks": "Import blocker_id and blocked_id. Without a header, the first blocks the second.",
     "mutes": "Import muter_id and muted_id. Without a header, the first mutes the second.",
     "users": "Import id, and optionally verified and push.",
-    "devices": "Import user_id, provider, address and optionally secret, p256dh, auth or options.",
+    "devices": "Import user_id, provider, address and what the provider needs, such as secret.",
 }
 
 File = Annotated[
