@@ -1,0 +1,71 @@
+"""The signed, short-lived tokens by which a push service knows us."""
+
+import asyncio
+import base64
+import time
+from collections.abc import Awaitable, Callable
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from consumers.push.replies import Kind, Verdict
+from consumers.push.settings import PushSettings
+from fanline.errors import UsageError
+
+Mint = Callable[[], Awaitable[tuple[str, float]]]
+"""Gives a new token, and for how many seconds to use it."""
+
+
+class Token:
+    """One token for all sends. A refusal renews it, but only once in `renewal_gap` seconds."""
+
+    def __init__(self, mint: Mint, *, renewal_gap: float) -> None:
+        self._mint = mint
+        self._renewal_gap = renewal_gap
+        self._value = ""
+        # By the wall clock, which is the one that the service judges a token by.
+        self._stale_at = 0.0
+        self._renewable_at = 0.0
+        self._minting: asyncio.Task[None] | None = None
+
+    async def use(self, request: Callable[[str], Awaitable[Verdict]]) -> Verdict:
+        """Makes the request, and once more with a new token if its credentials were refused."""
+        token = await self._current()
+        verdict = await request(token)
+        if verdict.kind is not Kind.CREDENTIALS:
+            return verdict
+        if token == self._value and time.time() >= self._renewable_at:
+            self._stale_at, self._renewable_at = 0, time.time() + self._renewal_gap
+        renewed = await self._current()
+        return verdict if renewed == token else await request(renewed)
+
+    async def _current(self) -> str:
+        if time.time() >= self._stale_at:
+            # All who wait share one attempt, and so its failure too.
+            if self._minting is None or self._minting.done():
+                self._minting = asyncio.create_task(self._renew())
+            await asyncio.shield(self._minting)
+        return self._value
+
+    async def _renew(self) -> None:
+        self._value, seconds = await self._mint()
+        self._stale_at = time.time() + seconds
+
+
+def p256_key(settings: PushSettings, name: str) -> ec.EllipticCurvePrivateKey:
+    """From the file that a setting names: PEM, or the base64url that Web Push tools print."""
+    content = settings.read(name).strip()
+    key: object = None
+    try:
+        if b"-----" in content:
+            key = load_pem_private_key(content, password=None)
+        elif len(raw := base64.urlsafe_b64decode(content + b"==")) == 32:
+            key = ec.derive_private_key(int.from_bytes(raw), ec.SECP256R1())
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not (isinstance(key, ec.EllipticCurvePrivateKey) and isinstance(key.curve, ec.SECP256R1)):
+        raise UsageError(
+            f"FANLINE_{name.upper()} names no P-256 private key. Use a PEM file without a password."
+        )
+    return key

@@ -1,0 +1,88 @@
+"""What a provider's reply means. Each provider sorts its own into these kinds."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from enum import Enum, auto
+from typing import Any
+
+import msgspec
+
+MAX_RETRY_AFTER_SECONDS = 3600
+
+
+class Kind(Enum):
+    DELIVERED = auto()
+    GONE = auto()
+    """The device is no more."""
+    LATER = auto()
+    """The destination is down, busy or limiting our rate."""
+    FAILED = auto()
+    """Another try may help, and a person should look if none does."""
+    CREDENTIALS = auto()
+    """Our own key or configuration was refused, which says nothing about the device."""
+    REJECTED = auto()
+    """This request will never pass."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    kind: Kind
+    detail: str = ""
+    wait: float = 0
+    """Seconds to leave this address alone."""
+    whole_destination: bool = False
+    """The wait is for every address at the destination."""
+    gone_at: datetime | None = None
+
+
+DELIVERED = Verdict(Kind.DELIVERED)
+
+
+class NoReply(Exception):
+    """The request got no answer. The message holds no part of its URL."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes = b""
+
+    @property
+    def succeeded(self) -> bool:
+        return 200 <= self.status < 300
+
+    def json(self, *path: str) -> Any:
+        """The value at that path in the body, or None if there is none."""
+        try:
+            value = msgspec.json.decode(self.body)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            return None
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def means(
+        self, kind: Kind, code: object = None, *, default_wait: float = 0, least_wait: float = 0
+    ) -> Verdict:
+        """Of the body only an error code is passed on, since the rest may echo a token."""
+        named = isinstance(code, str) and re.fullmatch(r"[A-Za-z_]{1,40}", code)
+        asked = retry_after(self.headers.get("retry-after", ""), datetime.now(UTC))
+        wait = max(least_wait, default_wait if asked is None else asked)
+        return Verdict(kind, f"{self.status} {code}" if named else str(self.status), wait)
+
+
+def retry_after(header: str, now: datetime) -> float | None:
+    """Seconds to wait, from either form of the header, within bounds. None if it is neither."""
+    if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", header):
+        seconds = float(header)
+    else:
+        try:
+            moment = parsedate_to_datetime(header)
+        except (ValueError, OverflowError):
+            return None
+        seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - now).total_seconds()
+    return min(max(seconds, 0), MAX_RETRY_AFTER_SECONDS)

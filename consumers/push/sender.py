@@ -1,0 +1,124 @@
+"""Sends one planned notification: check it, wait for a slot, send it, and act on the reply."""
+
+import random
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, assert_never
+
+import structlog
+
+from consumers.push.destinations import Busy, Destinations, Pauses
+from consumers.push.ledger import GoneDevice, Ledger, Settled
+from consumers.push.notification import Notification
+from consumers.push.providers import KEY_SETTINGS, Provider, open_providers
+from consumers.push.replies import Kind, NoReply, Verdict
+from consumers.push.settings import PushSettings
+from fanline import Permanent, RetryAfter, Unavailable
+from fanline.database import Pool
+from fanline.url_guard import Allowlist, ForbiddenUrl
+
+if TYPE_CHECKING:
+    from consumers.push.transport import Lookup
+
+log = structlog.get_logger(__name__)
+
+MAX_BACKOFF_SECONDS = 600
+
+
+class PushFailed(Exception):
+    """An ordinary failure: it is retried, and in the end a dead letter."""
+
+
+class Sender:
+    def __init__(self, ledger: Ledger, providers: Mapping[str, Provider]) -> None:
+        self._ledger = ledger
+        self._providers = providers
+        self._destinations = Destinations()
+        self._pauses = Pauses()
+
+    async def send(self, post_id: int, device_id: int) -> None:
+        checked = await self._ledger.check((post_id, device_id))
+        if checked is None:
+            return
+        notification = checked.notification
+        if notification is None:
+            await self._ledger.record(Settled(post_id, device_id, checked.objection))
+            return
+        provider = self._providers.get(notification.provider)
+        if provider is None:
+            raise Permanent(
+                f"This worker has no key for {notification.provider}. Set "
+                f"{KEY_SETTINGS[notification.provider]}, restart it, and replay."
+            )
+        try:
+            origin = provider.origin(notification)
+            verdict = await self._attempt(provider, origin, notification)
+        except ForbiddenUrl as forbidden:
+            raise Permanent(f"Device {device_id}: {forbidden}") from None
+        await self._settle(notification, origin, verdict)
+
+    async def _attempt(
+        self, provider: Provider, origin: str, notification: Notification
+    ) -> Verdict:
+        try:
+            async with self._destinations.slot(origin):
+                if wait := self._pauses.seconds_left(origin, notification.address):
+                    return Verdict(Kind.LATER, "it asked for a pause", wait)
+                verdict = await provider.send(notification)
+        except Busy:
+            return Verdict(Kind.LATER, "it is slow, and has its share of the requests already")
+        except NoReply as silence:
+            return Verdict(Kind.LATER, str(silence))
+        if verdict.wait and verdict.kind in (Kind.LATER, Kind.FAILED):
+            paused = origin if verdict.whole_destination else notification.address
+            self._pauses.begin(paused, verdict.wait)
+        return verdict
+
+    async def _settle(self, notification: Notification, origin: str, verdict: Verdict) -> None:
+        post_id, device_id = notification.post_id, notification.device_id
+        problem = f"{notification.provider} at {origin}: {verdict.detail}"
+        match verdict.kind:
+            case Kind.DELIVERED:
+                await self._ledger.record(Settled(post_id, device_id))
+            case Kind.GONE:
+                since = min(verdict.gone_at or notification.checked_at, notification.checked_at)
+                await self._ledger.disable(GoneDevice(device_id, problem, since))
+                await self._ledger.record(Settled(post_id, device_id, "device gone"))
+            case Kind.LATER:
+                wait = max(verdict.wait, backoff(notification, random.random()))
+                raise Unavailable(problem, destination=origin, retry_after=wait)
+            case Kind.FAILED if verdict.wait:
+                raise RetryAfter(verdict.wait) from PushFailed(problem)
+            case Kind.FAILED:
+                raise PushFailed(problem)
+            case Kind.CREDENTIALS:
+                remedy = f"Check {KEY_SETTINGS[notification.provider]}."
+                log.error("A push service refused our credentials", reply=problem, remedy=remedy)
+                raise PushFailed(f"{problem}. It refused our credentials. {remedy}")
+            case Kind.REJECTED:
+                raise Permanent(problem)
+            case _:
+                assert_never(verdict.kind)
+
+
+def backoff(notification: Notification, chance: float) -> float:
+    """Grows with the time waited, so a long outage costs few tries. It ends with the lifetime."""
+    longest = min(max(notification.waited, 0) / 2, MAX_BACKOFF_SECONDS)
+    return min(longest * (1 + chance) / 2, notification.lifetime)
+
+
+@asynccontextmanager
+async def open_sender(
+    pool: Pool, settings: PushSettings, lookup: "Lookup | None" = None
+) -> AsyncIterator[Sender]:
+    """Raises `UsageError` for a bad setting."""
+    # Here, because every command loads the consumer and only its worker needs an HTTP client.
+    from consumers.push.transport import Transport, system_lookup
+
+    allowlist = Allowlist.load()
+    async with AsyncExitStack() as stack:
+        transport = Transport(settings, allowlist, lookup or system_lookup)
+        stack.push_async_callback(transport.aclose)
+        ledger = Ledger(pool, settings.push_max_age)
+        stack.push_async_callback(ledger.aclose)
+        yield Sender(ledger, open_providers(settings, allowlist, transport, stack))

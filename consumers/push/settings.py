@@ -1,0 +1,47 @@
+"""The push worker's settings. FANLINE_PUSH_ALLOW_HOSTS is in `fanline.url_guard`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, HttpUrl
+
+from fanline.errors import UsageError
+from fanline.settings import EnvironmentSettings, Seconds
+
+_MAX_KEY_FILE_BYTES = 64 * 1024
+
+
+class PushSettings(EnvironmentSettings):
+    push_max_age: Seconds = 24 * 3600
+    push_timeout: Annotated[Seconds, Field(le=30)] = 15
+    push_ca_file: Path | None = None
+
+    push_vapid_key_file: Path | None = None
+    push_vapid_subject: str = ""
+
+    push_fcm_key_file: Path | None = None
+    push_fcm_url: HttpUrl = HttpUrl("https://fcm.googleapis.com")
+
+    push_apns_key_file: Path | None = None
+    push_apns_key_id: str = ""
+    push_apns_team_id: str = ""
+    push_apns_topic: str = ""
+    push_apns_url: HttpUrl = HttpUrl("https://api.push.apple.com")
+    push_apns_sandbox_url: HttpUrl = HttpUrl("https://api.sandbox.push.apple.com")
+
+    def has_all(self, *names: str) -> bool:
+        """Whether a provider is set up. Half of its settings are a mistake."""
+        missing = [f"FANLINE_{name.upper()}" for name in names if not getattr(self, name)]
+        if 0 < len(missing) < len(names):
+            raise UsageError(f"Set {' and '.join(missing)} too, or none of that provider's.")
+        return not missing
+
+    def read(self, name: str) -> bytes:
+        """The file that this setting names."""
+        try:
+            with Path(getattr(self, name)).expanduser().open("rb") as file:
+                return file.read(_MAX_KEY_FILE_BYTES)
+        except OSError as error:  # The value is left out: it may be the key, set by mistake.
+            raise UsageError(
+                f"FANLINE_{name.upper()}: {error.strerror}. Set it to the path of the key's file."
+            ) from None

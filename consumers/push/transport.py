@@ -1,0 +1,155 @@
+"""HTTP/1.1 for every provider but APNs, and the URL guard where it connects.
+
+It is aiohttp and not httpx, whose pool does work for every connection on every request.
+"""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
+
+from consumers.push.replies import NoReply, Reply
+from consumers.push.settings import PushSettings
+from fanline.errors import UsageError
+from fanline.url_guard import Allowlist, Target, check_addresses
+
+MAX_REPLY_BYTES = 16 * 1024
+
+Lookup = Callable[[str], list[str]]
+"""Gives a name's addresses. It may block."""
+
+
+def system_lookup(host: str) -> list[str]:
+    return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+
+
+def tls_context(settings: PushSettings) -> ssl.SSLContext:
+    import certifi
+
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())  # A slim image may have no authorities.
+    if settings.push_ca_file:
+        try:
+            context.load_verify_locations(settings.push_ca_file)
+        except OSError as error:
+            raise UsageError(
+                f"FANLINE_PUSH_CA_FILE: {error.strerror}. Set it to a file of PEM certificates."
+            ) from error
+    return context
+
+
+class GuardedResolver(AbstractResolver):
+    """Resolves once and checks every answer. The client connects to these and to no others."""
+
+    def __init__(self, allowlist: Allowlist, lookup: Lookup, *, secure: bool) -> None:
+        self._allowlist = allowlist
+        self._lookup = lookup
+        self._secure = secure
+        # The loop has so few threads that a couple of silent name servers would stall all names.
+        self._threads = ThreadPoolExecutor(64, thread_name_prefix="lookup")
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
+    ) -> list[ResolveResult]:
+        loop = asyncio.get_running_loop()
+        addresses = await loop.run_in_executor(self._threads, self._lookup, host)
+        check_addresses(host, port, addresses, self._allowlist, secure=self._secure)
+        return [
+            ResolveResult(
+                hostname=host,
+                host=address,
+                port=port,
+                family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+                proto=0,
+                flags=socket.AI_NUMERICHOST | socket.AI_NUMERICSERV,
+            )
+            for address in addresses
+        ]
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+class Transport:
+    """Follows no redirect, keeps no cookie, and ignores proxy variables."""
+
+    def __init__(self, settings: PushSettings, allowlist: Allowlist, lookup: Lookup) -> None:
+        self._timeout = settings.push_timeout
+        tls = tls_context(settings)
+        self._resolvers = [GuardedResolver(allowlist, lookup, secure=s) for s in (False, True)]
+        # Apart, so that no connection or lookup that one rule allowed is reused under another.
+        self._plain, self._secure = (_session(tls, resolver) for resolver in self._resolvers)
+        self._unguarded = _session(tls, None)
+
+    async def post(self, target: Target, headers: Mapping[str, str], body: bytes) -> Reply:
+        """To a user's URL. Raises `NoReply` and `ForbiddenUrl`.
+
+        The client resolves no literal address, so it is `check_url` that has judged one.
+        """
+        session = self._secure if target.origin.startswith("https:") else self._plain
+        return await self._post(session, target.url, headers, body)
+
+    async def post_unguarded(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
+        """To a URL that the operator set."""
+        return await self._post(self._unguarded, url, headers, body)
+
+    async def aclose(self) -> None:
+        for session in (self._plain, self._secure, self._unguarded):
+            await session.close()
+        for resolver in self._resolvers:
+            await resolver.close()
+
+    async def _post(
+        self, session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], body: bytes
+    ) -> Reply:
+        response, content = None, b""
+        try:
+            async with (
+                asyncio.timeout(self._timeout),
+                session.post(
+                    URL(url, encoded=True), headers=headers, data=body, allow_redirects=False
+                ) as response,
+            ):
+                with suppress(aiohttp.http.HttpProcessingError):
+                    while part := await response.content.read(MAX_REPLY_BYTES - len(content)):
+                        content += part
+        except (aiohttp.ClientError, OSError) as error:
+            if response is None:  # Otherwise the status stands, whatever became of the body.
+                raise NoReply(self._describe(error)) from None  # Its own text can quote the URL.
+        assert response is not None
+        return Reply(response.status, response.headers, content)
+
+    def _describe(self, error: Exception) -> str:
+        match error:
+            case aiohttp.ClientConnectorCertificateError():
+                return "its certificate is not trusted"
+            case aiohttp.ClientSSLError():
+                return "the TLS handshake failed"
+            case aiohttp.ClientConnectorDNSError():
+                return "its name does not resolve"
+            case TimeoutError():
+                return f"no answer in {self._timeout:g} s"
+            case OSError(errno=int(number)):
+                return os.strerror(number).lower()
+            case _:
+                return f"no valid HTTP reply ({type(error).__name__})"
+
+
+def _session(tls: ssl.SSLContext, resolver: AbstractResolver | None) -> aiohttp.ClientSession:
+    # `Destinations` limits the open requests. Idle connections go soon, as hosts can be many.
+    connector = aiohttp.TCPConnector(ssl=tls, resolver=resolver, limit=0, keepalive_timeout=4)
+    return aiohttp.ClientSession(
+        connector=connector,
+        headers={"user-agent": "fanline", "accept-encoding": "identity"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(),
+        auto_decompress=False,
+        trust_env=False,
+    )

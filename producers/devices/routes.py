@@ -1,0 +1,133 @@
+"""Registers, lists and deletes a user's devices."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Request, Response
+from psycopg.rows import class_row
+from psycopg.types.json import Jsonb
+from pydantic import BaseModel, ConfigDict, Field
+
+from fanline.errors import UsageError
+from fanline.url_guard import Allowlist
+from fanline.web import Database, Id, Problem
+from producers.devices.fields import check_device
+
+router = APIRouter(prefix="/users/{user_id}/devices", tags=["devices"])
+
+Provider = Literal["webhook", "webpush", "ntfy", "fcm", "apns"]
+
+_REGISTER = (
+    "SELECT *, fanline.max_devices_per_user() FROM fanline.register_device(%s, %s, %s, %s, %s)"
+)
+_DEVICES = """
+    SELECT id, user_id, provider, address, options->>'environment' AS environment,
+           options->>'address_type' AS address_type, registered_at, disabled_at, disabled_reason
+    FROM fanline.devices WHERE user_id = %s
+"""
+_DELETE = "DELETE FROM fanline.devices WHERE user_id = %s AND id = %s"
+
+
+class SubscriptionKeys(BaseModel):
+    p256dh: str
+    auth: str
+
+
+class NewDevice(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    provider: Provider
+    address: str = Field(
+        description="A URL for webhook, webpush and ntfy; the device's token for fcm and apns.",
+        examples=["https://example.com/hooks/fanline"],
+    )
+    secret: str | None = Field(None, description="webhook: `whsec_…`. By default a new one.")
+    keys: SubscriptionKeys | None = Field(None, description="webpush: as the browser gives them.")
+    token: str | None = Field(None, description="ntfy: an access token, or `user:password`.")
+    address_type: Literal["token", "fid"] | None = Field(None, description="fcm")
+    environment: Literal["production", "sandbox"] | None = Field(None, description="apns")
+
+
+class Device(BaseModel):
+    id: Id
+    user_id: Id
+    provider: Provider
+    address: str
+    environment: str | None
+    address_type: str | None
+    registered_at: datetime
+    disabled_at: datetime | None
+    disabled_reason: str | None
+
+
+class RegisteredDevice(Device):
+    secret: str | None = Field(None, description="A webhook's new secret. It is not shown again.")
+
+
+class Devices(BaseModel):
+    devices: list[Device]
+
+
+async def _allowlist(request: Request) -> Allowlist:
+    state = request.app.state
+    if not hasattr(state, "allowlist"):
+        try:
+            state.allowlist = Allowlist.load()
+        except UsageError as error:
+            raise Problem(503, str(error)) from error
+    allowlist: Allowlist = state.allowlist
+    return allowlist
+
+
+@router.post(
+    "",
+    status_code=201,
+    responses={200: {"model": RegisteredDevice, "description": "It was registered already."}},
+)
+async def register_device(
+    user_id: Id,
+    new: NewDevice,
+    response: Response,
+    pool: Database,
+    allowlist: Annotated[Allowlist, Depends(_allowlist)],
+) -> RegisteredDevice:
+    """Registering an address again updates its device, and enables it if it was disabled."""
+    options = new.model_dump(exclude={"provider", "address", "keys"}) | dict(new.keys or {})
+    try:
+        checked = check_device(new.provider, new.address, options, allowlist)
+    except UsageError as error:
+        raise Problem(422, str(error)) from error
+    # A repeated request must not replace the secret that the receiver verifies with.
+    keep_secret = new.provider == "webhook" and not (new.secret or "").strip()
+    async with pool.connection() as db, db.transaction():
+        registering = await db.execute(
+            _REGISTER,
+            [user_id, checked.provider, checked.address, Jsonb(checked.options), keep_secret],
+        )
+        ((device_id, verdict, limit),) = await registering.fetchall()
+        if verdict == "full":
+            raise Problem(409, f"User {user_id} has {limit} devices, the limit. Delete one first.")
+        reading = db.cursor(row_factory=class_row(RegisteredDevice))
+        await reading.execute(f"{_DEVICES} AND id = %s", [user_id, device_id])
+        (device,) = await reading.fetchall()
+    if verdict == "renewed":
+        response.status_code = 200
+    if verdict == "created" or not keep_secret:
+        device.secret = checked.options.get("secret")
+    return device
+
+
+@router.get("")
+async def list_devices(user_id: Id, pool: Database) -> Devices:
+    """Oldest first, the disabled ones too, and without their secrets."""
+    async with pool.connection() as db:
+        reading = db.cursor(row_factory=class_row(Device))
+        await reading.execute(f"{_DEVICES} ORDER BY id", [user_id])
+        return Devices(devices=await reading.fetchall())
+
+
+@router.delete("/{device_id}", status_code=204)
+async def delete_device(user_id: Id, device_id: Id, pool: Database) -> None:
+    """It also stops the notifications that are waiting. Deleting twice is no error."""
+    async with pool.connection() as db:
+        await db.execute(_DELETE, [user_id, device_id])
