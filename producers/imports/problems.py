@@ -5,6 +5,8 @@ from typing import NamedTuple
 from fanline.errors import FanlineError
 from fanline.text import clip
 
+_SHOWN_BYTES = 60
+
 
 class Rejection(NamedTuple):
     line: int
@@ -21,4 +23,6 @@ class Unreadable(FanlineError):
 
 def quoted(value: str) -> str:
     """A value from the file, short and safe enough for a message."""
-    return '"' + clip(value, 60).replace("\n", "\\n") + '"'
+    if len(value) > _SHOWN_BYTES or not (value.isascii() and value.isalnum()):
+        value = clip(value, _SHOWN_BYTES).replace("\n", "\\n")
+    return f'"{value}"'
