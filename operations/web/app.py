@@ -16,9 +16,17 @@ from operations.web.guard import Guard
 from operations.web.openapi import DescribedApp
 from operations.web.problems import HANDLERS
 from producers import posts, users
+from producers.devices import routes as devices
 
 POOL_SIZE = 10
-ROUTERS = (posts.router, users.router, timeline.router, analytics.router, health.router)
+ROUTERS = (
+    posts.router,
+    users.router,
+    devices.router,
+    timeline.router,
+    analytics.router,
+    health.router,
+)
 
 
 def create_app(settings: Settings) -> FastAPI:
