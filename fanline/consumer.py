@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
@@ -30,6 +31,8 @@ class Handler:
     timeout: float
     retry: RetryRules
     decode: PayloadDecoder
+    broadcast: bool = True
+    """False if its events always name the consumer as their target."""
 
     @property
     def name(self) -> str:
@@ -50,6 +53,7 @@ class Consumer:
         self.name = name
         self.importance = importance
         self.handlers: dict[str, Handler] = {}
+        self.lifespans: list[Callable[[Any], AbstractAsyncContextManager[None]]] = []
 
     def __repr__(self) -> str:
         return f"Consumer({self.name!r})"
@@ -77,6 +81,17 @@ class Consumer:
         """Registers `handler(event)`, for an effect outside PostgreSQL. It runs at least once."""
         _check_capacity("concurrency", concurrency)
         return self._registrar(event_types, False, concurrency, timeout, retry, data)
+
+    def lifespan(self, function: Function) -> Function:
+        """Registers `async def resources(pool)`, which yields once while a worker runs.
+
+        Open clients before the `yield` and close them after it. `pool` is a psycopg pool of
+        autocommit connections to fanline's database.
+        """
+        if not inspect.isasyncgenfunction(function):
+            raise UsageError(f"Write `async def {function.__name__}(pool)` with one `yield` in it.")
+        self.lifespans.append(asynccontextmanager(function))
+        return function
 
     def retry_tiers_ms(self, default: Retry) -> set[int]:
         """The delays that this consumer needs queues for."""

@@ -90,7 +90,8 @@ def explained(settings: Settings) -> Iterator[None]:
         ) from error
     except psycopg.Error as error:
         if is_away(error):
-            raise away(settings, str(error).partition("\n")[0].rpartition("failed: ")[2]) from error
+            cause = str(error).partition("\n")[0].rpartition("failed: ")[2]
+            raise away(settings, cause) from error
         raise
 
 

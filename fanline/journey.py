@@ -38,12 +38,14 @@ class Journey(msgspec.Struct, frozen=True, omit_defaults=True):
     unavailable_ms: _Count = 0
     """How long it has waited for a dependency while the breaker was closed."""
     timed_out: bool = False
+    suspect: bool = False
+    """It was redelivered and then parked, so it may still be what killed a process."""
     history: Annotated[tuple[Failure, ...], msgspec.Meta(max_length=_HISTORY_LENGTH)] = ()
 
     def history_with(self, error: BaseException) -> tuple[Failure, ...]:
         """The first failure and the latest ones."""
-        summary = _fit(one_line(f"{type(error).__name__}: {_message(error)}"), 120)
-        history = (*self.history, Failure(self.attempt, datetime.now(UTC), summary))
+        failure = Failure(self.attempt, datetime.now(UTC), _fit(summary(error), 120))
+        history = (*self.history, failure)
         return history if len(history) <= _HISTORY_LENGTH else history[:1] + history[2:]
 
 
@@ -102,6 +104,10 @@ def _read(headers: Mapping[Any, Any] | None, name: str, kind: type[_Carried]) ->
         return msgspec.json.decode(headers[name], type=kind)
     except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError):
         return None  # Any publisher can set any header.
+
+
+def summary(error: BaseException) -> str:
+    return one_line(f"{type(error).__name__}: {_message(error)[:1000]}")
 
 
 def _message(error: BaseException) -> str:

@@ -29,7 +29,7 @@ async def wait_any(*events: asyncio.Event, timeout: float | None = None) -> None
 
 
 async def keep_running(session: Callable[[], Awaitable[None]], stop: asyncio.Event) -> None:
-    """Runs `session` until it returns or `stop` is set, starting it anew after `ServerAway`."""
+    """Runs `session` until it returns, starting it anew after `ServerAway` unless `stop` is set."""
     pause = 0.0
     began = time.monotonic()
 
@@ -54,8 +54,7 @@ async def keep_running(session: Callable[[], Awaitable[None]], stop: asyncio.Eve
         ):
             with attempt:
                 began = time.monotonic()
-                if not stop.is_set():
-                    await session()
+                await session()
 
 
 @asynccontextmanager

@@ -22,11 +22,6 @@ class Crashed(Exception):
 
 
 @dataclass(frozen=True)
-class Ack:
-    pass
-
-
-@dataclass(frozen=True)
 class Again:
     """Spend an attempt, and come back after the delay."""
 
@@ -46,7 +41,7 @@ class Dead:
     reason: Reason
 
 
-Outcome = Ack | Again | Park | Dead
+Outcome = Again | Park | Dead
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ _DEAD_AT_ONCE: dict[type[Exception], Reason] = {
 
 
 def decide(
-    error: BaseException | None,
+    error: BaseException,
     journey: Journey,
     policy: Policy,
     *,
@@ -81,8 +76,6 @@ def decide(
     chance: float = 0.5,
 ) -> Outcome:
     """`chance`, from 0 to below 1, picks among the waits of a rule with jitter."""
-    if error is None:
-        return Ack()
     for kind, reason in _DEAD_AT_ONCE.items():
         if isinstance(error, kind):
             return Dead(reason)

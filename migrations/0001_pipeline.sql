@@ -71,11 +71,13 @@ CREATE TABLE fanline.consumers (
     name                text COLLATE "C" PRIMARY KEY,
     retry_tiers_ms      bigint[] NOT NULL,
     importance          text NOT NULL DEFAULT 'high',
+    -- False if it handles only events that name it as their target, such as its own jobs.
+    broadcast           boolean NOT NULL DEFAULT true,
     retired_at          timestamptz,
     paused_at           timestamptz,
     paused_by           text,
-    -- Held back for now in favour of the timeline's backlog.
-    shed                boolean NOT NULL DEFAULT false,
+    -- Held back in favour of the timeline's backlog. It lapses unless it is renewed.
+    shed_until          timestamptz,
     -- Null: the breaker is closed. In the future: open. In the past: half-open.
     breaker_open_until  timestamptz,
     breaker_opened_at   timestamptz,

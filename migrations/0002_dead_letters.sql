@@ -36,3 +36,22 @@ LANGUAGE sql AS $$
     SET body = excluded.body, reason = excluded.reason, error = excluded.error,
         dead_at = excluded.dead_at, state = 'open'
 $$;
+
+-- What was published for a consumer and is neither done, dead nor back in the outbox.
+-- An event that was published several times has several rows.
+CREATE FUNCTION fanline.outstanding(of_consumer text) RETURNS SETOF fanline.event_log
+LANGUAGE sql STABLE AS $$
+    SELECT log.*
+    FROM fanline.event_log log
+    JOIN fanline.subscriptions wanted
+      ON wanted.consumer = of_consumer AND wanted.event_type = log.event_type
+    WHERE (log.target = of_consumer OR log.target IS NULL AND log.published_at >= wanted.since)
+      AND NOT EXISTS (
+          SELECT FROM fanline.inbox WHERE consumer = of_consumer AND event_id = log.event_id)
+      AND NOT EXISTS (
+          SELECT FROM fanline.dead_letters
+          WHERE consumer = of_consumer AND event_id = log.event_id AND state = 'open')
+      AND NOT EXISTS (
+          SELECT FROM fanline.outbox
+          WHERE coalesce(target, of_consumer) = of_consumer AND event_id = log.event_id)
+$$;

@@ -13,6 +13,12 @@ Result = TypeVar("Result")
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
+    import structlog
+
+    from operations.logs import configure_logs
+
+    if not structlog.is_configured():  # Its default would write among the results.
+        configure_logs("warning", "cli")
     try:
         from uvloop import new_event_loop
     except ImportError:

@@ -16,7 +16,10 @@ import httpx
 from fanline import database, emit_many_async
 from operations.app import load_consumers
 from operations.environment import as_environment
+from outbox_relay.batch import Marks, publish_batch
 from tests.support.waiting import eventually
+from topology.declare import declare_app
+from topology.publisher import Message, Publisher
 
 FANLINE = [sys.executable, "-P", "-m", "operations"]
 
@@ -123,8 +126,6 @@ class Pipeline:
 
     async def declare(self):
         """`fanline topology declare`, without the cost of a process."""
-        from topology.declare import declare_app
-
         await declare_app(self.settings, load_consumers(self.settings.app).values())
 
     async def run(self, *consumers):
@@ -132,6 +133,12 @@ class Pipeline:
         await self.declare()
         self.start("relay")
         return [self.start("consume", name) for name in consumers]
+
+    async def relay_once(self):
+        """Publishes all that is due, without the cost of a process."""
+        async with database.connection(self.settings) as db, Publisher(self.settings) as publisher:
+            while (done := await publish_batch(self.settings, db, publisher, Marks())).claimed:
+                assert not done.refused
 
     async def rows(self, query, parameters=None):
         """On a new connection each time, so that it works across a restart of PostgreSQL."""
@@ -171,8 +178,6 @@ class Pipeline:
 
     async def publish(self, *bodies, exchange="posts", key="", headers=None):
         """Straight to the broker. A body is bytes, or else is sent as JSON."""
-        from topology.publisher import Message, Publisher
-
         encoded = [b if isinstance(b, bytes) else json.dumps(b).encode() for b in bodies]
         async with Publisher(self.settings) as publisher:
             assert all(

@@ -142,7 +142,9 @@ class World:
         return [payload for (payload,) in await self.rows(query, [event_type])]
 
     async def states(self):
-        query = "SELECT coalesce(reason, state) FROM fanline.push_deliveries ORDER BY post_id, device_id"
+        query = """
+            SELECT coalesce(reason, state) FROM fanline.push_deliveries ORDER BY post_id, device_id
+        """
         return [state for (state,) in await self.rows(query)]
 
     async def disabled(self):

@@ -1,0 +1,43 @@
+"""What the parts of one worker share, for as long as its process lives."""
+
+from asyncio import Event
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from consumers.runtime.crashes import Marks
+from consumers.runtime.heartbeat import Heartbeat
+from consumers.runtime.redis_keys import Leases, ProcessedKeys
+from consumers.runtime.time_limit import TimeLimit
+from fanline import Consumer, database
+from fanline.settings import Settings
+from topology.layout import Layout
+from topology.publisher import Publisher
+
+_OWN_STATEMENT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    consumer: Consumer
+    layout: Layout
+    tiers_ms: list[int]
+    stop: Event
+    pool: database.Pool
+    publisher: Publisher
+    relay_hint: database.RelayHint
+    heartbeat: Heartbeat
+    time_limit: TimeLimit
+    marks: Marks
+    processed: ProcessedKeys
+    leases: Leases | None
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[database.Connection]:
+        """For the worker's own short statements. Raises `ServerAway`."""
+        async with (
+            database.deadline(self.settings, _OWN_STATEMENT_SECONDS),
+            self.pool.connection() as db,
+        ):
+            yield db

@@ -1,0 +1,82 @@
+"""Turns deliveries into the events that a handler gets."""
+
+from datetime import UTC, datetime
+
+import msgspec
+
+from consumers.runtime.context import Context
+from consumers.runtime.delivery import Delivery, Results
+from fanline import Event, Unavailable, database
+from fanline.consumer import Handler
+from fanline.errors import ServerAway
+from fanline.event import InvalidData, Malformed
+
+_REFERENCED = "SELECT convert_to(fanline.referenced_payload(%s, %s)::text, 'UTF8')"
+
+
+async def without_duplicates(
+    context: Context, batch: list[Delivery], results: Results
+) -> list[Delivery]:
+    """Leaves out what Redis knows to be done, and repeats within the batch."""
+    known = await context.processed.positions([delivery.event_id for delivery in batch])
+    distinct: dict[str, Delivery] = {}
+    for position, delivery in enumerate(batch):
+        # A repeat is safe to acknowledge: its first copy is handled, passed on or given back.
+        if position in known or distinct.setdefault(delivery.event_id, delivery) is not delivery:
+            results.duplicate.append(delivery)
+    return list(distinct.values())
+
+
+async def with_payloads(
+    context: Context, batch: list[Delivery], results: Results
+) -> list[Delivery]:
+    """Fetches the payloads that travel by reference."""
+    whole = []
+    for delivery in batch:
+        if reference := delivery.envelope.data_ref:
+            try:
+                async with context.connection() as db:
+                    where = [reference.row, delivery.event_id]
+                    cursor = await db.execute(_REFERENCED, where, binary=True)
+                    (payload,) = await cursor.fetchone() or (None,)
+                    await cursor.close()
+                if payload is None:
+                    raise Malformed("The payload that it refers to is not in the event log.")
+            except (ServerAway, Malformed) as error:
+                results.fail([delivery], error)
+                continue
+            delivery.envelope.data = msgspec.Raw(payload)
+        whole.append(delivery)
+    return whole
+
+
+def decode(handler: Handler, batch: list[Delivery], results: Results) -> dict[Delivery, Event]:
+    """New objects on each call, since a handler that failed may have changed the last ones."""
+    events = {}
+    now = datetime.now(UTC)
+    for delivery in batch:
+        envelope = delivery.envelope
+        try:
+            data = handler.decode(envelope.data)
+        except Exception as error:  # A declared type's validators can raise anything.
+            invalid = InvalidData(f"The data does not fit {handler.name}: {error}")
+            results.fail([delivery], invalid)
+        else:
+            events[delivery] = Event(
+                envelope.event_id,
+                envelope.event_type,
+                envelope.occurred_at or now,
+                data,
+                delivery.journey.attempt,
+                delivery.lane.vip,
+            )
+    return events
+
+
+def as_outage(error: BaseException) -> BaseException:
+    """libpq reports a refused connection as text, so `fanline.outcome` cannot see it."""
+    if not database.is_away(error):
+        return error
+    outage = Unavailable(error).with_traceback(error.__traceback__)
+    outage.__cause__ = error
+    return outage

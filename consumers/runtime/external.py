@@ -1,0 +1,144 @@
+"""Runs an external handler: lease, check the inbox, handle, write the inbox row, release.
+
+Events run one by one and many at once, but each step around them serves a whole batch.
+"""
+
+import asyncio
+
+import structlog
+
+from consumers.runtime import events, inbox
+from consumers.runtime.context import Context
+from consumers.runtime.crashes import Floor
+from consumers.runtime.delivery import Delivery, Results
+from consumers.runtime.settle import Settler
+from consumers.runtime.waiting import BATCH_BYTES, Waiting
+from fanline import Event
+from fanline.consumer import Handler
+from fanline.errors import ServerAway
+from fanline.lifecycle import keep_running, task_group
+from fanline.outcome import NotNow
+
+_IN_FLIGHT_BYTES = 2 * BATCH_BYTES
+
+
+class External:
+    def __init__(self, context: Context, handler: Handler, settler: Settler) -> None:
+        assert context.leases is not None
+        self._context = context
+        self._leases = context.leases
+        self._handler = handler
+        self._settler = settler
+        self._busy = self._busy_bytes = 0
+        self._freed = asyncio.Event()
+        self._finished = Results()
+        self._recording = asyncio.Lock()
+
+    async def serve(self, waiting: Waiting, floor: Floor) -> None:
+        async with task_group() as running:
+            while await waiting.ready():
+                if self._busy >= self._handler.capacity or self._busy_bytes >= _IN_FLIGHT_BYTES:
+                    self._freed.clear()
+                    await self._freed.wait()
+                    continue
+                await floor.enter()
+                batch = waiting.take(self._handler.capacity - self._busy)
+                self._occupy(batch, 1)
+                running.create_task(self._run(batch)).add_done_callback(lambda _: floor.leave())
+
+    async def process(self, batch: list[Delivery]) -> None:
+        self._occupy(batch, 1)
+        await self._run(batch)
+
+    async def _run(self, batch: list[Delivery]) -> None:
+        skipped = Results()
+        leased = await self._lease(batch, skipped)
+        claimed = await self._check(leased, skipped)
+        if unclaimed := [delivery for delivery in leased if delivery not in claimed]:
+            await self._leases.release([delivery.event_id for delivery in unclaimed])
+        async with task_group() as running:
+            for delivery, event in claimed.items():
+                running.create_task(self._handle(delivery, event))
+                await asyncio.sleep(0)  # Heartbeats go out between handlers that block the loop.
+            await self._settler.settle(skipped, self._handler)
+            self._occupy([delivery for delivery in batch if delivery not in claimed], -1)
+
+    async def _lease(self, batch: list[Delivery], skipped: Results) -> list[Delivery]:
+        batch = await events.without_duplicates(self._context, batch, skipped)
+        if not batch:
+            return []
+        try:
+            won = await self._leases.acquire([delivery.event_id for delivery in batch])
+        except NotNow as error:
+            skipped.fail(batch, error)
+            return []
+        lost = [delivery for position, delivery in enumerate(batch) if position not in won]
+        skipped.fail(lost, NotNow("Another worker holds its lease."))
+        return [delivery for position, delivery in enumerate(batch) if position in won]
+
+    async def _check(self, leased: list[Delivery], skipped: Results) -> dict[Delivery, Event]:
+        context = self._context
+        if not leased:
+            return {}
+        try:
+            async with context.connection() as db:
+                known = await inbox.find(db, context.consumer.name, [d.event_id for d in leased])
+                fresh = [delivery for delivery in leased if delivery.event_id not in known]
+                if suspects := [delivery for delivery in fresh if delivery.suspect]:
+                    await context.marks.set(db, suspects)
+        except ServerAway as error:
+            skipped.fail(leased, error)
+            return {}
+        skipped.duplicate += [delivery for delivery in leased if delivery.event_id in known]
+        fresh = await events.with_payloads(context, fresh, skipped)
+        return events.decode(self._handler, fresh, skipped)
+
+    async def _handle(self, delivery: Delivery, event: Event) -> None:
+        breaker = self._context.heartbeat.breaker
+        structlog.contextvars.bind_contextvars(event_id=event.event_id, attempt=event.attempt)
+        error = await self._context.time_limit.call(
+            self._handler.timeout, self._handler.function, event
+        )
+        structlog.contextvars.unbind_contextvars("event_id", "attempt")
+        if error is None:
+            self._finished.done.append(delivery)
+            breaker.succeeded()
+        else:
+            error = events.as_outage(error)
+            self._finished.fail([delivery], error)
+            breaker.failed(delivery.event_id, error)
+        # A group commit: whoever gets the lock records all that have finished by then.
+        async with self._recording:
+            finished, self._finished = self._finished, Results()
+            if finished.done or finished.failed:
+                await self._record(finished)
+
+    async def _record(self, finished: Results) -> None:
+        context = self._context
+        deliveries = [*finished.done, *(delivery for delivery, _ in finished.failed)]
+        done_ids = [delivery.event_id for delivery in finished.done]
+        suspects = [delivery for delivery in deliveries if delivery.suspect]
+        recorded = False
+
+        async def write() -> None:
+            nonlocal recorded
+            async with context.connection() as db:
+                if done_ids:
+                    await inbox.add(db, context.consumer.name, done_ids)
+                if suspects:
+                    await context.marks.clear(db, suspects, finished)
+            recorded = True
+
+        # The effects have happened, so the leases are held until the database is back.
+        await keep_running(write, context.stop)
+        if recorded:
+            await context.processed.remember(done_ids)
+        await self._leases.release([delivery.event_id for delivery in deliveries])
+        if recorded:
+            await self._settler.settle(finished, self._handler)
+        self._occupy(deliveries, -1)
+
+    def _occupy(self, deliveries: list[Delivery], sign: int) -> None:
+        self._busy += sign * len(deliveries)
+        self._busy_bytes += sign * sum(delivery.size for delivery in deliveries)
+        self._freed.set()

@@ -1,0 +1,143 @@
+"""What a worker keeps in Redis: a shortcut past the inbox, and leases. Never the authority."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import redis
+import redis.asyncio
+import structlog
+
+from fanline.outcome import NotNow
+from fanline.settings import Settings
+from fanline.text import one_line
+
+log = structlog.get_logger()
+
+PROCESSED_SECONDS = 3600
+LEASE_MS = 5000
+_RENEW_SECONDS = 1
+_REST_AFTER_FAILURE_SECONDS = 5
+_CLIENT_OPTIONS: dict[str, Any] = {"socket_timeout": 2, "socket_connect_timeout": 2}
+
+# Each script takes a whole batch. The keys come joined by NUL, which no event id holds: a thousand
+# arguments would cost the client more than all the rest of the work.
+_EACH_KEY = (
+    "local n = 0 for id in string.gmatch(ARGV[2], '%Z+') do local key = ARGV[1] .. id n = n + 1"
+)
+_MATCHING = f"""
+    local found = {{}}
+    {_EACH_KEY} if redis.call('GET', key) == ARGV[3] then found[#found + 1] = n end end
+    return found
+"""
+_SET = f"{_EACH_KEY} redis.call('SET', key, ARGV[3], 'EX', {PROCESSED_SECONDS}) end"
+_ACQUIRE = f"""
+    local won = {{}}
+    {_EACH_KEY}
+        if redis.call('SET', key, ARGV[3], 'NX', 'PX', {LEASE_MS}) then won[#won + 1] = n end
+    end
+    return won
+"""
+# A lease that a flush or a restart took away is taken again, unless somebody else has it by now.
+_RENEW = f"""{_EACH_KEY}
+    local holder = redis.call('GET', key)
+    if not holder or holder == ARGV[3] then redis.call('SET', key, ARGV[3], 'PX', {LEASE_MS}) end
+end"""
+_RELEASE = f"{_EACH_KEY} if redis.call('GET', key) == ARGV[3] then redis.call('DEL', key) end end"
+
+
+@asynccontextmanager
+async def redis_client(settings: Settings) -> AsyncIterator[redis.asyncio.Redis | None]:
+    if not settings.has_redis:
+        yield None
+        return
+    async with redis.asyncio.Redis.from_url(settings.redis_url, **_CLIENT_OPTIONS) as client:
+        yield client
+
+
+async def _run(
+    client: redis.asyncio.Redis, script: str, prefix: str, ids: Sequence[str], value: str
+) -> Any:
+    return await client.eval(script, 0, prefix, "\0".join(ids), value)
+
+
+class ProcessedKeys:
+    """`processed:{consumer}:{event_id}`. While Redis is away, the inbox alone decides."""
+
+    def __init__(
+        self, client: redis.asyncio.Redis | None, prefix: str, stamp: Callable[[], str]
+    ) -> None:
+        self._client = client
+        self._prefix = prefix
+        self._stamp = stamp
+        self._resting_until = 0.0
+
+    async def positions(self, ids: Sequence[str]) -> set[int]:
+        """Which of the events are known to be done, by a key that names today's inbox."""
+        return {n - 1 for n in await self._try(_MATCHING, ids) or ()}
+
+    async def remember(self, ids: Sequence[str]) -> None:
+        await self._try(_SET, ids)
+
+    async def _try(self, script: str, ids: Sequence[str]) -> Any:
+        stamp = self._stamp()
+        if not (self._client and ids and stamp) or time.monotonic() < self._resting_until:
+            return None
+        try:
+            return await _run(self._client, script, self._prefix, ids, stamp)
+        except redis.RedisError as error:
+            self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_SECONDS
+            log.warning("Going on without Redis", error=one_line(error))
+            return None
+
+
+class Leases:
+    """Keeps two workers from running an external handler on one event at the same time."""
+
+    def __init__(self, url: str, client: redis.asyncio.Redis, prefix: str, token: str) -> None:
+        self._url = url
+        self._client = client
+        self._prefix = prefix
+        self._token = token
+        self._held: set[str] = set()
+
+    async def acquire(self, ids: Sequence[str]) -> set[int]:
+        """The positions of the events whose lease it got. Raises `NotNow` if Redis is away."""
+        try:
+            won = await _run(self._client, _ACQUIRE, self._prefix, ids, self._token)
+        except redis.RedisError as error:
+            log.warning("No lease can be had without Redis", error=one_line(error))
+            await asyncio.sleep(0.5)  # Or the whole backlog would race through the retry queues.
+            raise NotNow("Redis is away.") from error
+        # After a flush, Redis would grant a lease that this worker still holds.
+        positions = {n - 1 for n in won if ids[n - 1] not in self._held}
+        self._held.update(ids[position] for position in positions)
+        return positions
+
+    async def release(self, ids: Sequence[str]) -> None:
+        self._held.difference_update(ids)
+        try:
+            await _run(self._client, _RELEASE, self._prefix, ids, self._token)
+        except redis.RedisError as error:
+            log.warning("Leases are left to expire", error=one_line(error))
+
+    async def keep_renewed(self) -> None:
+        """In a thread, so that a handler that blocks the event loop loses nobody's lease."""
+        ended = threading.Event()
+        threading.Thread(target=self._renew_until, args=[ended], daemon=True).start()
+        try:
+            await asyncio.Future()
+        finally:
+            ended.set()
+
+    def _renew_until(self, ended: threading.Event) -> None:
+        with redis.Redis.from_url(self._url, **_CLIENT_OPTIONS) as client:
+            while not ended.wait(_RENEW_SECONDS):
+                if held := self._held.copy():
+                    try:
+                        client.eval(_RENEW, 0, self._prefix, "\0".join(held), self._token)
+                    except redis.RedisError as error:
+                        log.warning("Leases could not be renewed", error=one_line(error))

@@ -1,0 +1,185 @@
+"""Carries out each outcome, always in this order: publish, confirm, acknowledge.
+
+A crash anywhere in here causes a duplicate, never a loss.
+"""
+
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, assert_never
+
+import psycopg
+import structlog
+from msgspec.structs import replace
+from psycopg.types.json import Jsonb
+
+from consumers.runtime.context import Context
+from consumers.runtime.delivery import Delivery, Lane, Results
+from fanline.consumer import Handler
+from fanline.durations import spell
+from fanline.errors import FanlineError, ServerAway, TimeLimitExceeded
+from fanline.journey import DEATH_HEADER, JOURNEY_HEADER, Death, Journey, as_header, summary
+from fanline.lifecycle import wait_any
+from fanline.outcome import Again, Dead, Outcome, Park, Policy, decide
+from topology.layout import TIER_HEADER
+from topology.publisher import Blocked, Message
+
+log = structlog.get_logger()
+
+_FOREIGN_HEADER_BYTES = 1200
+# RabbitMQ acts on CC, BCC and its own x- headers. The others are written anew.
+_NOT_CARRIED = ("CC", "BCC", TIER_HEADER, JOURNEY_HEADER, DEATH_HEADER)
+_BROKER_PREFIXES = ("x-death", "x-first-death", "x-last-death", "x-delivery", "x-acquired")
+_DEFER = """
+    INSERT INTO fanline.outbox
+        (event_id, event_type, payload, occurred_at, target, vip, headers, available_at)
+    VALUES (%s, %s, convert_from(%b, 'UTF8')::json, coalesce(%s, now()), %s, %s, %s,
+            now() + %s * interval '1 millisecond')
+"""
+
+
+class Settler:
+    def __init__(
+        self, context: Context, *, probing: bool, give_up: Callable[[FanlineError], None]
+    ) -> None:
+        """`give_up` ends the session, which returns all that is unacknowledged to its queue."""
+        self._context = context
+        self._probing = probing
+        self._give_up = give_up
+
+    async def settle(self, results: Results, handler: Handler | None = None) -> None:
+        self._ack([*results.done, *results.duplicate, *results.ignored])
+        counts = self._context.heartbeat.counts
+        counts["done"] += len(results.done)
+        counts["duplicate"] += len(results.duplicate)
+        counts["ignored"] += len(results.ignored)
+        # The broker has given back whatever came by a channel that has closed since.
+        if failed := [failure for failure in results.failed if failure[0].lane.channel.raw.is_open]:
+            await self._pass_on(failed, handler)
+
+    async def _pass_on(
+        self, failed: list[tuple[Delivery, BaseException]], handler: Handler | None
+    ) -> None:
+        context = self._context
+        rules = handler.retry if handler else {}
+        policy = Policy(rules, context.settings.default_retry, context.tiers_ms)
+        closed = not self._probing and context.heartbeat.breaker.state == "closed"
+        outgoing: dict[Delivery, Message] = {}
+        for delivery, error in failed:
+            outcome = decide(
+                error, delivery.journey, policy, breaker_closed=closed, chance=random.random()
+            )
+            journey = _after(delivery, error, outcome)
+            headers = _carried(delivery.headers) | {JOURNEY_HEADER: as_header(journey)}
+            match outcome:
+                case Dead(reason):
+                    headers[DEATH_HEADER] = as_header(
+                        Death.of(context.consumer.name, reason, error)
+                    )
+                    exchange = context.layout.dead
+                case Again(delay_ms) | Park(delay_ms):
+                    if delay_ms > context.tiers_ms[-1]:
+                        if await self._defer(delivery, headers, delay_ms):
+                            self._report(delivery, error, outcome)
+                            self._ack([delivery])
+                            continue
+                        delay_ms = context.tiers_ms[-1]
+                    headers[TIER_HEADER] = spell(delay_ms)
+                    exchange = context.layout.retry(context.consumer.name)
+                case _:
+                    assert_never(outcome)
+            self._report(delivery, error, outcome)
+            outgoing[delivery] = Message(exchange, delivery.lane.queue, delivery.body, headers)
+        self._ack(await self._confirmed(outgoing))
+
+    async def _confirmed(self, outgoing: dict[Delivery, Message]) -> list[Delivery]:
+        while True:
+            try:
+                taken = await self._context.publisher.publish(list(outgoing.values()))
+            except ServerAway as error:
+                if not isinstance(error, Blocked) or self._context.stop.is_set():
+                    self._give_up(error)
+                    return []
+                # Giving the events back would only run them again, and at no attempt's cost.
+                log.warning("Waiting for a server", error=str(error))
+                await wait_any(self._context.stop, timeout=1)
+                continue
+            if not all(taken):
+                self._give_up(ServerAway("A retry or dead-letter queue is missing or full."))
+            return [delivery for delivery, safe in zip(outgoing, taken, strict=True) if safe]
+
+    async def _defer(self, delivery: Delivery, headers: dict[Any, Any], delay_ms: int) -> bool:
+        """Waits in the outbox for longer than any queue can. False if it could not be stored."""
+        envelope = delivery.envelope
+        texts = {name: value for name, value in headers.items() if isinstance(value, str)}
+        try:
+            async with self._context.connection() as db:
+                await db.execute(
+                    _DEFER,
+                    [
+                        envelope.event_id,
+                        envelope.event_type,
+                        bytes(envelope.data),
+                        envelope.occurred_at,
+                        self._context.consumer.name,
+                        delivery.lane.vip,
+                        Jsonb(texts),
+                        delay_ms,
+                    ],
+                )
+        except (ServerAway, psycopg.DataError, psycopg.IntegrityError):
+            return False
+        return True
+
+    def _ack(self, deliveries: list[Delivery]) -> None:
+        tags: dict[Lane, list[int]] = {}
+        for delivery in deliveries:
+            tags.setdefault(delivery.lane, []).append(delivery.tag)
+        for lane, own in tags.items():
+            lane.ack(own)
+
+    def _report(self, delivery: Delivery, error: BaseException, outcome: Outcome) -> None:
+        label, write, message = {
+            Again: ("retried", log.warning, "An event failed and will be retried"),
+            Park: ("parked", log.warning, "An event is parked"),
+            Dead: ("dead", log.error, "An event is dead"),
+        }[type(outcome)]
+        self._context.heartbeat.counts[label] += 1
+        write(
+            message,
+            consumer=self._context.consumer.name,
+            event_id=delivery.event_id,
+            attempt=delivery.journey.attempt,
+            error=summary(error),
+        )
+
+
+def _after(delivery: Delivery, error: BaseException, outcome: Outcome) -> Journey:
+    journey = delivery.journey
+    if isinstance(outcome, Park):
+        waited_ms = outcome.delay_ms if outcome.counts_as_unavailable else 0
+        return replace(
+            journey,
+            parks=journey.parks + 1,
+            unavailable_ms=journey.unavailable_ms + waited_ms,
+            suspect=delivery.suspect,
+        )
+    return Journey(
+        attempt=journey.attempt + isinstance(outcome, Again),
+        unavailable_ms=journey.unavailable_ms,
+        timed_out=isinstance(error, TimeLimitExceeded),
+        history=journey.history_with(error),
+    )
+
+
+def _carried(headers: Mapping[Any, Any] | None) -> dict[Any, Any]:
+    """The publisher's own simple headers, as far as they fit; its trace context first."""
+    carried: dict[Any, Any] = {}
+    room = _FOREIGN_HEADER_BYTES
+    for name, value in sorted((headers or {}).items(), key=lambda item: item[0] != "traceparent"):
+        if not isinstance(name, str) or name in _NOT_CARRIED or name.startswith(_BROKER_PREFIXES):
+            continue
+        if isinstance(value, str | bytes) or (isinstance(value, int) and abs(value) < 2**63):
+            size = len(name.encode()) + len(str(value).encode()) + 14
+            if size <= room:
+                carried[name], room = value, room - size
+    return carried

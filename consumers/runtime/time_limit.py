@@ -1,0 +1,128 @@
+"""Ends a handler that runs too long, whether it waits or blocks the event loop.
+
+A waiting handler is cancelled. A blocking one is interrupted by SIGALRM, which fires only while
+the loop stands still. One that even ignores signals takes the process down, and its event is then
+found like any other that crashes a worker.
+"""
+
+import asyncio
+import faulthandler
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType, TracebackType
+
+from fanline.errors import TimeLimitExceeded
+
+LONGEST_BLOCK_SECONDS = 60
+"""However long the handler's limit: beyond this the broker would miss the heartbeats."""
+_TICK_SECONDS = 0.25
+# psycopg takes up to 5 s to cancel a query.
+_CANCEL_SECONDS = 7
+_LAST_RESORT_SECONDS = 15
+_STDERR = 2
+
+
+class Abandoned(TimeLimitExceeded):
+    """The handler ignored its cancellation and is still running."""
+
+
+class _Interrupted(BaseException):
+    """No Exception, so that a handler's `except Exception` does not swallow it."""
+
+
+@dataclass(slots=True)
+class _Call:
+    deadline: float
+    """On the clock of `TimeLimit._now`."""
+
+
+_running: ContextVar[_Call | None] = ContextVar("fanline_call", default=None)
+
+
+class TimeLimit:
+    def __init__(self, longest_timeout: float) -> None:
+        self._last_resort = min(longest_timeout, LONGEST_BLOCK_SECONDS) + _LAST_RESORT_SECONDS
+        self._loop_seen = self._accounted = time.monotonic()
+        self._stalled = 0.0
+        self._abandoned: set[asyncio.Task[BaseException | None]] = set()
+
+    async def watch(self) -> None:
+        """Keeps putting the alarms off. Runs in the main thread."""
+        previous = signal.signal(signal.SIGALRM, self._on_stall)
+        try:
+            while True:
+                self._put_off_last_resort()
+                for _ in range(8):
+                    self._loop_seen = self._accounted = time.monotonic()
+                    signal.setitimer(signal.ITIMER_REAL, 2 * _TICK_SECONDS, _TICK_SECONDS)
+                    await asyncio.sleep(_TICK_SECONDS)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous)
+
+    async def call(
+        self, timeout: float, function: Callable[..., Awaitable[object]], *arguments: object
+    ) -> BaseException | None:
+        """Returns what the handler raised, or None."""
+        call = _Call(self._now() + timeout)
+        exceeded = f"The handler ran past its time limit of {timeout:g} s."
+
+        async def run() -> BaseException | None:
+            _running.set(call)
+            try:
+                await function(*arguments)
+            except BaseException as error:  # Also sys.exit(), which must not end the worker.
+                return error
+            return None
+
+        task = asyncio.create_task(run())
+        try:
+            while not task.done() and (left := call.deadline - self._now()) > 0:
+                await asyncio.wait([task], timeout=left)
+        finally:
+            overdue = task.cancel()
+        if overdue:
+            await asyncio.wait([task], timeout=_CANCEL_SECONDS)
+            if not task.done():
+                self._abandoned.add(task)
+                task.add_done_callback(self._abandoned.discard)
+                return Abandoned(exceeded)
+        error = asyncio.CancelledError() if task.cancelled() else task.result()
+        if overdue or isinstance(error, _Interrupted):
+            # The traceback shows where the handler was stuck.
+            frames = None if error is None else _handlers_frames(error)
+            return TimeLimitExceeded(exceeded).with_traceback(frames)
+        return error
+
+    def _now(self) -> float:
+        """Stands still while the loop does, so that a blocker's neighbours lose no time."""
+        return time.monotonic() - self._stalled
+
+    def _on_stall(self, _signal: int, _frame: FrameType | None) -> None:
+        now = time.monotonic()
+        stalled, self._accounted = now - self._accounted, now
+        self._stalled += stalled
+        if blocker := _running.get():
+            blocker.deadline -= stalled
+            if blocker.deadline <= self._now() or now - self._loop_seen > LONGEST_BLOCK_SECONDS:
+                if blocker.deadline > self._now() - 1:  # Not for one that keeps catching it.
+                    self._put_off_last_resort()
+                self._loop_seen = now
+                raise _Interrupted
+
+    def _put_off_last_resort(self) -> None:
+        faulthandler.dump_traceback_later(self._last_resort, exit=True, file=_STDERR)
+
+
+def _handlers_frames(error: BaseException) -> TracebackType | None:
+    """Without the signal handler's own frame, which would hide the place."""
+    frame = error.__traceback__
+    while frame and frame.tb_next:
+        if frame.tb_next.tb_frame.f_code is TimeLimit._on_stall.__code__:
+            frame.tb_next = None
+        frame = frame.tb_next
+    return error.__traceback__

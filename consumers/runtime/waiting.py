@@ -1,0 +1,108 @@
+"""Deliveries that have arrived and wait for their handler."""
+
+import asyncio
+import os
+import tempfile
+import weakref
+from collections import deque
+from dataclasses import dataclass, replace
+
+from consumers.runtime.delivery import Delivery
+from fanline.event import Envelope, decode_envelope
+
+BATCH_BYTES = 4 * 1024 * 1024
+_MEMORY_BYTES = 8 * 1024 * 1024
+_SMALL_BYTES = 2048
+_SEGMENT_BYTES = 64 * 1024 * 1024
+_VIP_TURNS = 4
+
+
+class _Segment:
+    """A nameless file, gone when nothing refers to it or the process ends."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.size = 0
+        weakref.finalize(self, self.file.close)
+
+
+@dataclass(slots=True)
+class _Spilled:
+    without_body: Delivery
+    segment: _Segment
+    offset: int
+    size: int
+
+    def load(self) -> Delivery:
+        delivery = self.without_body
+        delivery.body = os.pread(self.segment.file.fileno(), self.size, self.offset)
+        if delivery.event_id:
+            delivery.envelope = decode_envelope(delivery.body)
+        return delivery
+
+
+class Spill:
+    """Bounds the memory of waiting bodies. RabbitMQ's prefetch counts messages, not bytes."""
+
+    def __init__(self) -> None:
+        self._in_memory = 0
+        self._segment: _Segment | None = None
+
+    def store(self, delivery: Delivery) -> Delivery | _Spilled:
+        size = len(delivery.body)
+        if size <= _SMALL_BYTES or self._in_memory + size <= _MEMORY_BYTES:
+            self._in_memory += size
+            return delivery
+        if self._segment is None or self._segment.size > _SEGMENT_BYTES:
+            self._segment = _Segment()
+        segment, offset = self._segment, self._segment.size
+        segment.file.write(delivery.body)
+        segment.file.flush()
+        segment.size += size
+        names = Envelope(delivery.event_id, delivery.envelope.event_type)
+        return _Spilled(replace(delivery, body=b"", envelope=names), segment, offset, size)
+
+    def fetch(self, stored: Delivery | _Spilled) -> Delivery:
+        if isinstance(stored, _Spilled):
+            return stored.load()
+        self._in_memory -= len(stored.body)
+        return stored
+
+
+class Waiting:
+    """Serves the vip lane four to one, so that neither lane starves."""
+
+    def __init__(self, spill: Spill) -> None:
+        self._spill = spill
+        self._vip: deque[Delivery | _Spilled] = deque()
+        self._normal: deque[Delivery | _Spilled] = deque()
+        self._turn = 0
+        self._changed = asyncio.Event()
+        self._closed = False
+
+    def put(self, delivery: Delivery) -> None:
+        (self._vip if delivery.lane.vip else self._normal).append(self._spill.store(delivery))
+        self._changed.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.set()
+
+    async def ready(self) -> bool:
+        """Waits for a delivery. False once closed: what is left goes back to the broker."""
+        while not (self._vip or self._normal or self._closed):
+            self._changed.clear()
+            await self._changed.wait()
+        return not self._closed
+
+    def take(self, limit: int) -> list[Delivery]:
+        """Whatever has arrived, up to the limit and about `BATCH_BYTES`."""
+        batch: list[Delivery] = []
+        size = 0
+        while (self._vip or self._normal) and len(batch) < limit and size < BATCH_BYTES:
+            self._turn = (self._turn + 1) % (_VIP_TURNS + 1)
+            lane = (self._vip or self._normal) if self._turn else (self._normal or self._vip)
+            delivery = self._spill.fetch(lane.popleft())
+            batch.append(delivery)
+            size += delivery.size
+        return [] if self._closed else batch

@@ -1,0 +1,128 @@
+"""A worker's process: it sets up what the handlers need, and runs one session after another."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+
+import redis
+import redis.asyncio
+import structlog
+
+from consumers.runtime.context import Context
+from consumers.runtime.crashes import Marks
+from consumers.runtime.heartbeat import Heartbeat
+from consumers.runtime.redis_keys import Leases, ProcessedKeys, redis_client
+from consumers.runtime.session import Session
+from consumers.runtime.time_limit import LONGEST_BLOCK_SECONDS, TimeLimit
+from fanline import Consumer, database
+from fanline.errors import FanlineError, ServerAway, UsageError
+from fanline.lifecycle import in_background, keep_running, wait_any
+from fanline.settings import Settings
+from fanline.text import one_line
+from topology.broker import connected
+from topology.declare import declare, declare_app
+from topology.layout import Layout
+from topology.publisher import Publisher
+
+log = structlog.get_logger()
+
+# Beside one for each handler: the worker's own statements, and the consumer's lifespans.
+_SPARE_CONNECTIONS = 4
+
+
+async def run_worker(
+    settings: Settings, app: Mapping[str, Consumer], name: str, stop: asyncio.Event
+) -> None:
+    """Returns once `stop` is set and all that was running is settled. Needs the main thread."""
+    consumer = app[name]
+    async with AsyncExitStack() as stack:
+        client = await stack.enter_async_context(redis_client(settings))
+        if not all(handler.transactional for handler in consumer.handlers.values()):
+            await _require_redis(client, name)
+        # All of the app is subscribed, or the first worker to start would get the only copy.
+        await declare_app(settings, app.values(), only=name, revive=False)
+        context = await _open(stack, settings, consumer, client, stop)
+        for lifespan in consumer.lifespans:
+            await stack.enter_async_context(lifespan(context.pool))
+        chores = [context.heartbeat.run(), context.relay_hint.run(), context.time_limit.watch()]
+        if context.leases:
+            chores.append(context.leases.keep_renewed())
+        async with in_background(*chores):
+            await keep_running(lambda: _consume(context), stop)
+        await context.heartbeat.leave()
+
+
+async def _open(
+    stack: AsyncExitStack,
+    settings: Settings,
+    consumer: Consumer,
+    client: redis.asyncio.Redis | None,
+    stop: asyncio.Event,
+) -> Context:
+    handlers = set(consumer.handlers.values())
+    size = len(handlers) + _SPARE_CONNECTIONS
+    pool = await stack.enter_async_context(database.pool(settings, size=size))
+    publisher = Publisher(settings, heartbeat=_heartbeat_seconds(consumer))
+    heartbeat = Heartbeat(settings, consumer.name, pool)
+    leases = None
+    if client and not all(handler.transactional for handler in handlers):
+        prefix = f"{settings.prefix}lease:{consumer.name}:"
+        leases = Leases(settings.redis_url, client, prefix, heartbeat.worker_id)
+    processed = f"{settings.prefix}processed:{consumer.name}:"
+    return Context(
+        settings=settings,
+        consumer=consumer,
+        layout=Layout(settings.prefix),
+        tiers_ms=sorted(consumer.retry_tiers_ms(settings.default_retry)),
+        stop=stop,
+        pool=pool,
+        publisher=await stack.enter_async_context(publisher),
+        relay_hint=database.RelayHint(pool),
+        heartbeat=heartbeat,
+        time_limit=TimeLimit(max(handler.timeout for handler in handlers)),
+        marks=Marks(consumer.name, heartbeat.worker_id),
+        processed=ProcessedKeys(client, processed, lambda: heartbeat.inbox_stamp),
+        leases=leases,
+    )
+
+
+async def _consume(context: Context) -> None:
+    heartbeat, name = context.heartbeat, context.consumer.name
+    while not context.stop.is_set():
+        if heartbeat.retired:
+            raise FanlineError(
+                f"The consumer {name} is retired. `fanline topology declare` brings it back."
+            )
+        if (mode := heartbeat.mode) == "hold":
+            heartbeat.changed.clear()
+            await wait_any(heartbeat.changed, context.stop)
+            continue
+        seconds = _heartbeat_seconds(context.consumer)
+        async with connected(context.settings, heartbeat=seconds) as broker:
+            async with context.connection() as db:
+                await declare(db, broker, context.layout, {name: set(context.tiers_ms)}, only=name)
+            if mode == "consume":
+                log.info("Consuming", consumer=name)
+            await Session(context, broker, mode).run()
+
+
+def _heartbeat_seconds(consumer: Consumer) -> int:
+    """Long enough for the connection to outlast a handler that blocks the event loop."""
+    longest = max(handler.timeout for handler in consumer.handlers.values())
+    return max(15, min(math.ceil(longest), LONGEST_BLOCK_SECONDS))
+
+
+async def _require_redis(client: redis.asyncio.Redis | None, consumer: str) -> None:
+    if client is None:
+        raise UsageError(
+            f"The consumer {consumer} has an external handler, which needs Redis for its leases. "
+            "Set FANLINE_REDIS_URL."
+        )
+    try:
+        await client.ping()
+    except redis.RedisError as error:
+        raise ServerAway(
+            f"Cannot reach Redis: {one_line(error).rstrip('.')}. Check FANLINE_REDIS_URL, or for "
+            "the embedded servers run `fanline embedded start`."
+        ) from error

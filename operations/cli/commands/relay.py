@@ -1,0 +1,12 @@
+import typer
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel="Run")
+def relay() -> None:
+    """Publish the outbox to RabbitMQ. Any number of relays may run."""
+    from operations.cli.running import run_process
+    from outbox_relay.relay import Relay
+
+    run_process("relay", lambda settings, stop: Relay(settings, stop).run())

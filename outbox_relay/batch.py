@@ -1,0 +1,189 @@
+"""One pass of the relay: claim due rows, publish them, and move the confirmed ones to the log."""
+
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+import structlog
+
+from fanline import database
+from fanline.event import (
+    MAX_INLINE_BYTES,
+    MAX_PAYLOAD_BYTES,
+    Envelope,
+    PayloadReference,
+    encode_envelope,
+)
+from fanline.settings import Settings
+from topology.layout import VIP_KEY, Layout
+from topology.publisher import Message, Publisher
+
+log = structlog.get_logger()
+
+LANE_ROWS = 1000
+_LANE_BYTES = 4 * 1024 * 1024
+_START = datetime.min.replace(tzinfo=UTC)
+# A sweep from the start of the index may take this share of the relay's time.
+_SWEEP_SHARE = 0.1
+_LONGEST_SWEEP_GAP = 1.5
+_STATEMENT_SECONDS = 30
+
+PUBLISHING_LOCK = "hashtext('fanline'), hashtext('publishing')"
+"""Each pass shares this advisory lock, so whoever gets it alone knows that earlier ones ended."""
+
+# A plan made for an empty outbox would scan it whole after a burst, so scans are ruled out.
+# The commit need not wait for the disk: if it is lost, the rows are back and are sent again.
+_BEGIN = f"""
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;
+    SET LOCAL jit = off;
+    SET LOCAL synchronous_commit = off;
+    SET LOCAL idle_in_transaction_session_timeout = '45s';
+    SELECT pg_advisory_xact_lock_shared({PUBLISHING_LOCK})
+"""
+# SKIP LOCKED lets several relays share the table. Each lane has its own limits, so neither starves.
+_CLAIM = f"""
+    SELECT place::text, id, event_id, event_type, occurred_at, available_at, target, vip, headers,
+           bytes, CASE WHEN bytes <= {MAX_INLINE_BYTES} THEN payload::text END,
+           target IS NULL OR target = ANY(ARRAY(
+               SELECT name FROM fanline.consumers WHERE retired_at IS NULL))
+    FROM (VALUES (true, %(vip_mark)s), (false, %(mark)s)) AS lane (is_vip, mark),
+    LATERAL (
+        SELECT *, sum(bytes) OVER (ROWS UNBOUNDED PRECEDING) - bytes AS bytes_before
+        FROM (
+            SELECT ctid AS place, * FROM fanline.outbox
+            WHERE vip = lane.is_vip AND available_at BETWEEN lane.mark AND statement_timestamp()
+            ORDER BY available_at, id LIMIT %(limit)s
+            FOR UPDATE SKIP LOCKED
+        ) locked
+    ) due
+    WHERE bytes_before < {_LANE_BYTES}
+"""
+_MOVE_TO_LOG = """
+    WITH sent AS (DELETE FROM fanline.outbox WHERE ctid = ANY(%b::text[]::tid[]) RETURNING *)
+    INSERT INTO fanline.event_log
+        (id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers)
+    SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers FROM sent
+"""
+_SET_ASIDE = """
+    WITH unsendable AS (DELETE FROM fanline.outbox WHERE ctid = %s::tid RETURNING outbox)
+    SELECT fanline.set_aside(outbox, %s) FROM unsendable
+"""
+
+
+class _Row(NamedTuple):
+    place: str
+    id: int
+    event_id: str
+    event_type: str
+    occurred_at: datetime
+    available_at: datetime
+    target: str | None
+    vip: bool
+    headers: dict[str, Any] | None
+    bytes: int
+    payload: str | None
+    target_is_known: bool
+
+
+@dataclass(frozen=True)
+class Pass:
+    claimed: int
+    refused: int
+    """Rows that no queue took. They stay in the outbox."""
+    swept: bool
+    """Whether it looked at the whole outbox."""
+
+
+class Marks:
+    """Where each lane's claim starts: a shortcut past dead rows that an old snapshot keeps alive.
+
+    A transaction can commit a row behind a mark, so a sweep from the start is made as often as
+    its cost allows. With few dead rows that is nearly every pass.
+    """
+
+    def __init__(self) -> None:
+        self.at = {True: _START, False: _START}
+        self._next_sweep = 0.0
+
+    @property
+    def seconds_to_sweep(self) -> float:
+        return max(self._next_sweep - time.monotonic(), 0)
+
+    def rewind_if_due(self) -> bool:
+        due = not self.seconds_to_sweep
+        if due:
+            self.at = dict.fromkeys(self.at, _START)
+        return due
+
+    def swept(self, seconds: float) -> None:
+        self._next_sweep = time.monotonic() + min(seconds / _SWEEP_SHARE, _LONGEST_SWEEP_GAP)
+
+
+async def publish_batch(
+    settings: Settings,
+    db: database.Connection,
+    publisher: Publisher,
+    marks: Marks,
+    limit: int = LANE_ROWS,
+) -> Pass:
+    """After an error the caller closes `db`, which gives the claimed rows back."""
+    async with database.deadline(settings, _STATEMENT_SECONDS):
+        await db.execute(_BEGIN, prepare=False)
+        sweeping, began = marks.rewind_if_due(), time.monotonic()
+        claimed = await _claim(db, marks, limit)
+        if sweeping:
+            marks.swept(time.monotonic() - began)
+        rows = [row for row in claimed if not await _set_aside_if_unsendable(db, row)]
+    layout = Layout(settings.prefix)
+    taken = await publisher.publish([_message(layout, row) for row in rows])
+    sent = [row.place for row, confirmed in zip(rows, taken, strict=True) if confirmed]
+    async with database.deadline(settings, _STATEMENT_SECONDS):
+        if sent:
+            await db.execute(_MOVE_TO_LOG, [sent], prepare=False)
+        await db.commit()
+    if len(sent) == len(rows):
+        marks.at.update((row.vip, row.available_at) for row in claimed)
+    return Pass(len(claimed), len(rows) - len(sent), sweeping)
+
+
+async def _claim(db: database.Connection, marks: Marks, limit: int) -> list[_Row]:
+    where = {"vip_mark": marks.at[True], "mark": marks.at[False], "limit": limit}
+    cursor = await db.execute(_CLAIM, where, binary=True)
+    return list(map(_Row._make, await cursor.fetchall()))
+
+
+async def _set_aside_if_unsendable(db: database.Connection, row: _Row) -> bool:
+    if not row.target_is_known:
+        error = (
+            f"Its target {row.target!r:.80} is no consumer. Add that consumer to FANLINE_APP, run "
+            "`fanline topology declare`, and replay it."
+        )
+    elif row.bytes > MAX_PAYLOAD_BYTES:
+        error = (
+            f"Its payload is {row.bytes:,} bytes, above the limit of {MAX_PAYLOAD_BYTES:,}. "
+            "Edit it or discard it."
+        )
+    else:
+        return False
+    await db.execute(_SET_ASIDE, [row.place, error])
+    log.error("An outbox row became a dead letter", event_id=row.event_id, error=error)
+    return True
+
+
+def _message(layout: Layout, row: _Row) -> Message:
+    envelope = Envelope(row.event_id, row.event_type, row.occurred_at.astimezone(UTC))
+    if row.payload is None:
+        envelope.data_ref = PayloadReference(row.id, row.bytes)
+    else:
+        envelope.data = msgspec.Raw(row.payload)
+    headers = row.headers and {
+        name: value
+        for name, value in row.headers.items()
+        # RabbitMQ routes by CC and BCC, and AMQP gives a name 255 bytes.
+        if isinstance(value, str) and name not in ("CC", "BCC") and len(name.encode()) <= 255
+    }
+    exchange = layout.events if row.target is None else layout.lanes(row.target)
+    return Message(exchange, VIP_KEY if row.vip else "", encode_envelope(envelope), headers)

@@ -1,0 +1,97 @@
+"""The relay's process: it publishes, listens for hints, and keeps the topology whole."""
+
+import asyncio
+
+import structlog
+
+from fanline import database
+from fanline.errors import ServerAway
+from fanline.lifecycle import in_background, keep_running, wait_any
+from fanline.settings import Settings
+from outbox_relay.batch import LANE_ROWS, Marks, publish_batch
+from outbox_relay.repair import run_requested_repairs
+from topology.broker import connected
+from topology.declare import declare
+from topology.layout import Layout
+from topology.publisher import Publisher
+
+log = structlog.get_logger()
+
+_TOPOLOGY_CHECK_SECONDS = 5
+_LISTENER_CHECK_SECONDS = 5
+_CHECK_DEADLINE_SECONDS = 120
+
+
+class Relay:
+    def __init__(self, settings: Settings, stop: asyncio.Event) -> None:
+        self._settings = settings
+        self._stop = stop
+        self._hinted = asyncio.Event()
+        self._publisher = Publisher(settings)
+        self._limit = LANE_ROWS
+        self._reported: set[str] = set()
+
+    async def run(self) -> None:
+        """Returns once `stop` is set and the batch in hand is finished."""
+        async with self._publisher:
+            await self._publisher.ready()
+            log.info("Relaying")
+            async with in_background(
+                keep_running(self._listen, self._stop),
+                keep_running(self._watch_topology, self._stop),
+            ):
+                await keep_running(self._publish, self._stop)
+
+    async def _publish(self) -> None:
+        if self._stop.is_set():
+            return
+        await self._publisher.ready()
+        async with database.connection(self._settings) as db:
+            # A fanout confirms a message even when one of its queues is missing.
+            await self._declare(db)
+            marks = Marks()
+            while not self._stop.is_set():
+                self._hinted.clear()
+                done = await publish_batch(self._settings, db, self._publisher, marks, self._limit)
+                if done.refused:
+                    # The queues that did take a refused message get it again on each try.
+                    self._limit = 1
+                    raise ServerAway(
+                        "RabbitMQ takes no events: a queue is full, or none is bound. They wait in "
+                        "the outbox. Run `fanline topology declare`."
+                    )
+                if done.claimed:
+                    self._limit = min(self._limit * 4, LANE_ROWS)
+                elif done.swept:
+                    await wait_any(self._hinted, self._stop, timeout=self._settings.relay_poll)
+                else:  # A row may have committed behind the marks.
+                    await wait_any(self._hinted, self._stop, timeout=marks.seconds_to_sweep)
+
+    async def _listen(self) -> None:
+        async with database.connection(self._settings) as db:
+            await db.execute(f"LISTEN {database.OUTBOX_CHANNEL}")
+            self._hinted.set()  # For whatever was committed while nobody listened.
+            while True:
+                async for _ in db.notifies(timeout=_LISTENER_CHECK_SECONDS):
+                    self._hinted.set()
+                # Only a statement shows that a connection has gone silent.
+                async with database.deadline(self._settings, _LISTENER_CHECK_SECONDS):
+                    await db.execute("SELECT")
+
+    async def _watch_topology(self) -> None:
+        async with database.connection(self._settings) as db:
+            while True:
+                await run_requested_repairs(db)
+                await asyncio.sleep(_TOPOLOGY_CHECK_SECONDS)
+                await self._declare(db)
+
+    async def _declare(self, db: database.Connection) -> None:
+        async with (
+            database.deadline(self._settings, _CHECK_DEADLINE_SECONDS),
+            connected(self._settings) as broker,
+        ):
+            mismatches = await declare(db, broker, Layout(self._settings.prefix))
+        # Such a queue still takes events, so the relay goes on.
+        for mismatch in set(map(str, mismatches)) - self._reported:
+            self._reported.add(mismatch)
+            log.warning("The topology differs", error=mismatch)

@@ -1,0 +1,128 @@
+"""The exchanges, queues and bindings as data, and the names of them all."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from fanline.durations import spell
+
+VIP_KEY = "vip"
+TIER_HEADER = "retry-tier"  # A headers exchange skips names that start with "x-".
+
+Arguments = Mapping[str, str | int]
+
+_QUORUM: Arguments = {
+    "x-queue-type": "quorum",
+    # The default of 20 would dead-letter the bystanders of a crash, and on 3.13 -1 means zero.
+    "x-delivery-limit": 2_000_000_000,
+}
+
+
+@dataclass(frozen=True)
+class Exchange:
+    name: str
+    kind: str
+    arguments: Arguments = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    arguments: Arguments
+
+
+@dataclass(frozen=True)
+class Binding:
+    source: str
+    destination: str
+    to_exchange: bool = False
+    key: str = ""
+    arguments: Arguments = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Part:
+    """What all consumers share, or what one of them has. Declare it in this order."""
+
+    exchanges: list[Exchange]
+    queues: list[Queue]
+    bindings: list[Binding]
+
+
+@dataclass(frozen=True)
+class Layout:
+    prefix: str = ""
+
+    @property
+    def events(self) -> str:
+        return f"{self.prefix}posts"
+
+    @property
+    def dead(self) -> str:
+        """The exchange for dead letters, and the queue behind it."""
+        return f"{self.events}.dlq"
+
+    @property
+    def undecodable(self) -> str:
+        """Takes what a client rejects from the dead-letter queue because it cannot decode it."""
+        return f"{self.dead}.undecodable"
+
+    def lanes(self, consumer: str) -> str:
+        """The exchange that reaches this consumer alone."""
+        return f"{self.prefix}{consumer}.lanes"
+
+    def lane(self, consumer: str, *, vip: bool) -> str:
+        return f"{self.prefix}{consumer}.{'vip' if vip else 'worker'}"
+
+    def retry(self, consumer: str) -> str:
+        return f"{self.prefix}{consumer}.retry"
+
+    def retry_queue(self, consumer: str, delay_ms: int) -> str:
+        return f"{self.retry(consumer)}.{spell(delay_ms)}"
+
+    def owner(self, queue: str) -> tuple[str, bool] | None:
+        """The consumer whose lane this queue is, and whether it is the vip one."""
+        consumer, _, lane = queue.removeprefix(self.prefix).partition(".")
+        return (consumer, lane == "vip") if lane in ("vip", "worker") else None
+
+    def shared(self) -> Part:
+        onward = {**_dead_lettering(""), "x-dead-letter-routing-key": self.undecodable}
+        return Part(
+            [Exchange(self.events, "fanout"), Exchange(self.dead, "fanout")],
+            [Queue(self.undecodable, _QUORUM), Queue(self.dead, onward)],
+            [Binding(self.dead, self.dead)],
+        )
+
+    def of(self, consumer: str, tiers_ms: Iterable[int], *, broadcast: bool = True) -> Part:
+        lanes, retry = self.lanes(consumer), self.retry(consumer)
+        vip, worker = self.lane(consumer, vip=True), self.lane(consumer, vip=False)
+        # Whatever key a foreign publisher uses, its message must land in a lane.
+        otherwise = f"{lanes}.normal"
+        part = Part(
+            [
+                Exchange(otherwise, "fanout"),
+                Exchange(lanes, "direct", {"alternate-exchange": otherwise}),
+                Exchange(retry, "headers"),
+            ],
+            [Queue(name, _dead_lettering(self.dead)) for name in (vip, worker)],
+            [Binding(lanes, vip, key=VIP_KEY), Binding(otherwise, worker)],
+        )
+        # RabbitMQ expires only the head of a queue, so each delay has its own. An expired message
+        # goes through the default exchange to the lane that its routing key names.
+        for delay in sorted(tiers_ms):
+            name = self.retry_queue(consumer, delay)
+            part.queues.append(Queue(name, {**_dead_lettering(""), "x-message-ttl": delay}))
+            match = {"x-match": "all", TIER_HEADER: spell(delay)}
+            part.bindings.append(Binding(retry, name, arguments=match))
+        if broadcast:  # Last, so that no event comes in before it has somewhere to go.
+            part.bindings.append(Binding(self.events, lanes, to_exchange=True))
+        return part
+
+
+def _dead_lettering(exchange: str) -> Arguments:
+    # Without the last two, RabbitMQ dead-letters at most once.
+    return {
+        **_QUORUM,
+        "x-dead-letter-exchange": exchange,
+        "x-dead-letter-strategy": "at-least-once",
+        "x-overflow": "reject-publish",
+    }

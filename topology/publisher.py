@@ -1,0 +1,153 @@
+"""The one way that fanline publishes: persistent, mandatory, and with pipelined confirms."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from pika.spec import Basic, BasicProperties
+
+from fanline.errors import ServerAway
+from fanline.settings import Settings
+from topology.broker import Broker, Channel, first_of
+
+_CONFIRM_SECONDS = 20
+_PERSISTENT = 2
+
+
+class Message(NamedTuple):
+    exchange: str
+    key: str
+    body: bytes
+    headers: Mapping[Any, Any] | None = None
+
+
+class Blocked(ServerAway):
+    """The broker has a memory or disk alarm, and takes no messages until it ends."""
+
+
+@dataclass
+class _Batch:
+    messages: Sequence[Message]
+    taken: list[bool]
+    unanswered: int
+    answered: asyncio.Future[None]
+
+
+class _Confirms:
+    """Matches one channel's confirms and returns to the messages that wait for them."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._last_tag = 0
+        self._waiting: dict[int, tuple[_Batch, int]] = {}
+
+    def send(self, messages: Sequence[Message]) -> _Batch:
+        answered = asyncio.get_running_loop().create_future()
+        batch = _Batch(messages, [True] * len(messages), len(messages), answered)
+        plain = _properties(None)
+        for position, (exchange, key, body, headers) in enumerate(messages):
+            properties = _properties(headers) if headers else plain
+            self.channel.raw.basic_publish(exchange, key, body, properties, mandatory=True)
+            self._last_tag += 1
+            self._waiting[self._last_tag] = (batch, position)
+        return batch
+
+    def on_confirm(self, frame: Any) -> None:
+        last = frame.method.delivery_tag
+        refused = isinstance(frame.method, Basic.Nack)
+        tags = [last]
+        if frame.method.multiple:
+            tags = list(range(next(iter(self._waiting), last), last + 1))
+        for tag in tags:
+            if tag in self._waiting:
+                batch, position = self._waiting.pop(tag)
+                if refused:
+                    batch.taken[position] = False
+                batch.unanswered -= 1
+                if not batch.unanswered:
+                    batch.answered.set_result(None)
+
+    def on_return(self, _channel: object, method: Any, _properties: object, body: bytes) -> None:
+        # A return has no tag, and an ack follows it. Equal messages all count as returned.
+        returned = (method.exchange, method.routing_key, body)
+        for batch, position in self._waiting.values():
+            if batch.messages[position][:3] == returned:
+                batch.taken[position] = False
+
+
+class Publisher:
+    """Has a connection of its own, since an alarm would otherwise hold up acknowledgements too."""
+
+    def __init__(self, settings: Settings, *, heartbeat: int = 15) -> None:
+        self._settings = settings
+        self._heartbeat = heartbeat
+        self._connecting = asyncio.Lock()
+        self._link: tuple[Broker, _Confirms] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._close()
+
+    async def publish(self, messages: Sequence[Message]) -> list[bool]:
+        """For each message, whether a queue has it safely. After `ServerAway` none is certain.
+
+        All are buffered at once, so the caller bounds their size.
+        """
+        if not messages:
+            return []
+        broker, confirms = await self.ready()
+        batch = confirms.send(messages)
+        await first_of(batch.answered, confirms.channel.ended, seconds=_CONFIRM_SECONDS)
+        if batch.answered.done():
+            return batch.taken
+        if confirms.channel.ended.done():
+            raise confirms.channel.ended.result()
+        # A blocked connection is kept: each new one would send the same messages again.
+        _require_unblocked(broker)
+        broker.abort()
+        raise broker.away(f"no confirm in {_CONFIRM_SECONDS} s")
+
+    async def ready(self) -> tuple[Broker, _Confirms]:
+        """Connects if need be. Raises `Blocked` during an alarm."""
+        async with self._connecting:
+            if self._link is None or not self._link[1].channel.raw.is_open:
+                await self._close()
+                self._link = await self._connect()
+            _require_unblocked(self._link[0])
+            return self._link
+
+    async def _connect(self) -> tuple[Broker, _Confirms]:
+        broker = await Broker.connect(self._settings, heartbeat=self._heartbeat)
+        try:
+            channel = await broker.channel()
+            confirms = _Confirms(channel)
+            channel.raw.add_on_return_callback(confirms.on_return)
+            await channel.call(channel.raw.confirm_delivery, confirms.on_confirm)
+        except BaseException:
+            broker.abort()
+            raise
+        return broker, confirms
+
+    async def _close(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            await link[0].close()
+
+
+def _properties(headers: Mapping[Any, Any] | None) -> BasicProperties:
+    return BasicProperties(
+        content_type="application/json",
+        delivery_mode=_PERSISTENT,
+        headers=None if headers is None else dict(headers),
+    )
+
+
+def _require_unblocked(broker: Broker) -> None:
+    if broker.blocked:
+        raise Blocked(
+            f"RabbitMQ has blocked publishing: {broker.blocked}. Events wait until it has memory "
+            "and disk again."
+        )
