@@ -26,7 +26,8 @@ PHONE = "ab" * 32
 # RFC 8291, section 5.
 BROWSER_KEY = "q1dXpw3UpT5VOmu_cf_v6ih07Aems3njxI-JWgLcM94"
 SUBSCRIPTION = {
-    "p256dh": "BCVxsr7N_eNgVRqvHtD0zTZsEc6-VV-JvLexhqUzORcxaOzi6-AYWXvTBHm4bjyPjs7Vd8pZGH6SRpkNtoIAiw4=",
+    "p256dh": "BCVxsr7N_eNgVRqvHtD0zTZsEc6-VV-JvLexhqUzORcxa"
+    "Ozi6-AYWXvTBHm4bjyPjs7Vd8pZGH6SRpkNtoIAiw4=",
     "auth": "BTBZMqHH6r4Tts7J_aSIgg==",
 }
 SERVER_KEY = "yfWPiYE-n46HLnH0KqZOF1fJJU3MYrct3AELtAQ-oRw"
@@ -152,7 +153,7 @@ async def test_a_revoked_fcm_key_disables_no_device(world, fcm, receiver):
 
 
 @pytest.fixture
-async def apns(tls_receiver, start_sender, tmp_path):
+async def apns(request, tls_receiver, start_sender, tmp_path):
     (tmp_path / "key.p8").write_bytes(pem(p256(SERVER_KEY)))
     return await start_sender(
         apns_key_file=tmp_path / "key.p8",
@@ -162,6 +163,7 @@ async def apns(tls_receiver, start_sender, tmp_path):
         apns_url=f"{tls_receiver.url}/production",
         apns_sandbox_url=f"{tls_receiver.url}/sandbox",
         ca_file=tls_receiver.ca_file,
+        timeout=getattr(request, "param", "15s"),
     )
 
 
@@ -181,6 +183,19 @@ async def test_apns_is_sent_over_http2_with_one_token(world, apns, tls_receiver)
     assert (first.headers["apns-topic"], first.headers["apns-push-type"]) == ("test.app", "alert")
     assert 4090 < len(first.body) <= 4096 and first.json.items() >= IDS.items()
     assert LONG.startswith(first.json["aps"]["alert"]["body"].removesuffix("…"))
+
+
+@pytest.mark.parametrize("apns", ["1s"], indirect=True)
+async def test_apns_recovers_from_a_silent_connection(world, apns, tls_receiver):
+    devices = [await world.device(user, "apns", PHONE) for user in range(2, 22)]
+    post = await world.post()
+    tls_receiver.answering.clear()
+    sends = (apns.send(post, device) for device in devices)
+    assert {type(e) for e in await asyncio.gather(*sends, return_exceptions=True)} == {Unavailable}
+
+    tls_receiver.answering.set()
+    await asyncio.gather(*(apns.send(post, device) for device in devices))
+    assert await world.states() == ["sent"] * 20
 
 
 async def test_apns_renews_a_refused_token_once_and_an_old_one_in_time(

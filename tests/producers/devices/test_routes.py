@@ -10,7 +10,8 @@ from operations.web.app import create_app
 HOOK = {"provider": "webhook", "address": "https://hooks.test/in"}
 SECRET = "whsec_" + "QUJD" * 8
 KEYS = {
-    "p256dh": "BCVxsr7N_eNgVRqvHtD0zTZsEc6-VV-JvLexhqUzORcxaOzi6-AYWXvTBHm4bjyPjs7Vd8pZGH6SRpkNtoIAiw4",
+    "p256dh": "BCVxsr7N_eNgVRqvHtD0zTZsEc6-VV-JvLexhqUzORcxa"
+    "Ozi6-AYWXvTBHm4bjyPjs7Vd8pZGH6SRpkNtoIAiw4",
     "auth": "BTBZMqHH6r4Tts7J_aSIgg",
 }
 FILL = """
