@@ -1,5 +1,8 @@
 -- The post service. A user needs no row in `users` to post or follow: there is no sign-up.
 -- A function refuses a call with SQLSTATE `RF` plus the HTTP status that fits, such as RF409.
+--
+-- Planner settings pin the everyday functions to index probes. A plan that was cached while a
+-- table was empty would otherwise go on scanning it as it grows.
 
 CREATE TABLE fanline.feed_settings (
     only_row            boolean PRIMARY KEY DEFAULT true CHECK (only_row),
@@ -90,7 +93,8 @@ CREATE FUNCTION fanline.user_lock(user_id bigint) RETURNS bigint LANGUAGE sql IM
 $$;
 
 -- Refuses an erased user, and holds off an erasure until the caller's transaction ends.
-CREATE FUNCTION fanline.require_user(user_id bigint) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION fanline.require_user(user_id bigint) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     IF (user_id >= 0) IS NOT TRUE THEN
         PERFORM fanline.refuse(422, 'A user id is a whole number from 0.');
@@ -134,13 +138,15 @@ LANGUAGE sql IMMUTABLE AS $$
     END
 $$;
 
-CREATE FUNCTION fanline.next_post_id() RETURNS bigint LANGUAGE plpgsql AS $$
+CREATE FUNCTION fanline.next_post_id() RETURNS bigint
+LANGUAGE plpgsql SET enable_sort = off SET jit = off AS $$
 DECLARE
     drawn bigint;
     highest bigint;
 BEGIN
     -- The snapshot precedes the draw, so only an id that a caller chose can be the higher one.
-    SELECT nextval('fanline.post_ids'), (SELECT max(id) FROM fanline.posts) INTO drawn, highest;
+    SELECT nextval('fanline.post_ids'), (SELECT id FROM fanline.posts ORDER BY id DESC LIMIT 1)
+    INTO drawn, highest;
     RETURN CASE WHEN drawn <= highest THEN setval('fanline.post_ids', highest + 1) ELSE drawn END;
 END
 $$;
@@ -149,7 +155,8 @@ $$;
 CREATE FUNCTION fanline.submit_post(
     author_id bigint, body text, id bigint, created_at timestamptz, idempotency_key text,
     OUT post_id bigint, OUT posted_at timestamptz, OUT event_id text
-) LANGUAGE plpgsql AS $$
+)
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     fault text := fanline.post_fault(id, body, created_at);
@@ -174,9 +181,11 @@ BEGIN
         VALUES (author_id, idempotency_key, post_id, event_id, fingerprint)
         ON CONFLICT ON CONSTRAINT idempotency_keys_pkey DO UPDATE SET key = used.key WHERE false;
         IF NOT FOUND THEN
-            SELECT used.post_id, post.created_at, used.event_id, used.fingerprint = fingerprint
+            SELECT used.post_id, (SELECT post.created_at FROM fanline.posts post
+                                  WHERE post.id = used.post_id),
+                   used.event_id, used.fingerprint = fingerprint
             INTO STRICT post_id, posted_at, event_id, same_request
-            FROM fanline.idempotency_keys used JOIN fanline.posts post ON post.id = used.post_id
+            FROM fanline.idempotency_keys used
             WHERE used.author_id = author_id AND used.key = idempotency_key;
             IF NOT same_request THEN
                 PERFORM fanline.refuse(
@@ -226,7 +235,8 @@ CREATE FUNCTION fanline.create_post(
 $$;
 
 -- Returns whether there was such a post to delete.
-CREATE FUNCTION fanline.delete_post(post_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION fanline.delete_post(post_id bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     author bigint;
 BEGIN

@@ -49,7 +49,7 @@ END
 $$;
 
 CREATE FUNCTION fanline.follow(follower_id bigint, followee_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     PERFORM fanline.require_pair(follower_id, followee_id, 'follow');
     IF EXISTS (SELECT FROM fanline.blocks WHERE (blocker_id, blocked_id)
@@ -89,7 +89,7 @@ END
 $$;
 
 CREATE FUNCTION fanline.unblock(blocker_id bigint, blocked_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     DELETE FROM fanline.blocks known
     WHERE known.blocker_id = unblock.blocker_id AND known.blocked_id = unblock.blocked_id;
@@ -108,7 +108,7 @@ END
 $$;
 
 CREATE FUNCTION fanline.unmute(muter_id bigint, muted_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     DELETE FROM fanline.mutes known
     WHERE known.muter_id = unmute.muter_id AND known.muted_id = unmute.muted_id;

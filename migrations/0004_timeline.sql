@@ -1,8 +1,5 @@
 -- Stored timelines, and all that writes them. Every function reads the current state of posts and
 -- follows, so events may come twice and in any order.
---
--- The planner settings pin each statement to index probes. A plan that was cached while a table
--- was nearly empty would otherwise scan it for as long as the connection lives.
 
 CREATE TABLE fanline.timeline_entries (
     user_id bigint NOT NULL,
