@@ -1,0 +1,36 @@
+# Every target sets up what it needs: a virtual environment here, and the servers on first use.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test test-containers lint chaos constraints
+
+demo: $(INSTALLED)
+	$(BIN)/fanline demo $(ARGS)
+
+# Two test processes, each with servers of its own.
+test: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-containers: $(INSTALLED)
+	FANLINE_TEST_SERVERS=containers $(BIN)/pytest -q $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Pins what is installed. To upgrade, empty constraints.txt and remove .venv first.
+constraints: $(INSTALLED)
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fanline needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing the Python packages, which takes about a minute."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
