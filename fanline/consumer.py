@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, get_args
 from fanline.durations import Duration, to_seconds
 from fanline.errors import UsageError
 from fanline.event import MAX_TYPE_BYTES, is_name
+from fanline.jobs import Job, Parent, define_job
 from fanline.payload import PayloadDecoder, payload_decoder
 from fanline.retry import Retry, RetryOption, RetryRules, rules_from
 
@@ -53,6 +54,7 @@ class Consumer:
         self.name = name
         self.importance = importance
         self.handlers: dict[str, Handler] = {}
+        self.jobs: dict[str, Job] = {}
         self.lifespans: list[Callable[[Any], AbstractAsyncContextManager[None]]] = []
 
     def __repr__(self) -> str:
@@ -81,6 +83,42 @@ class Consumer:
         """Registers `handler(event)`, for an effect outside PostgreSQL. It runs at least once."""
         _check_capacity("concurrency", concurrency)
         return self._registrar(event_types, False, concurrency, timeout, retry, data)
+
+    def cron(
+        self,
+        expression: str,
+        *,
+        tz: str = "UTC",
+        after: Parent | Iterable[Parent] = (),
+        name: str | None = None,
+        catch_up: bool = False,
+        retry: RetryOption = None,
+        timeout: Duration = 60,
+    ) -> Callable[[Function], Function]:
+        """Schedules `job(run)`, which is external, or `job(run, db)`, which is transactional.
+
+        after: the jobs, of any consumer, whose run of the same tick must succeed first.
+        catch_up: run every missed tick, and not only the latest.
+        """
+        from fanline.jobs_handler import JobHandler
+        from fanline.jobs_schedule import Schedule
+
+        schedule = Schedule.parse(expression, tz)
+
+        def register(function: Function) -> Function:
+            job = define_job(function, schedule, name, after, catch_up)
+            if job.name in self.jobs:
+                raise UsageError(f"{self!r} has two jobs named {job.name}. Give one a name=.")
+            add = self._registrar(
+                (job.event_type,), job.transactional, 1, timeout, retry, Any, broadcast=False
+            )
+            handler = JobHandler(job, to_seconds(timeout))
+            add(handler.function)
+            self.lifespans.append(handler.lifespan)
+            self.jobs[job.name] = job
+            return function
+
+        return register
 
     def lifespan(self, function: Function) -> Function:
         """Registers `async def resources(pool)`, which yields once while a worker runs.
@@ -112,6 +150,7 @@ class Consumer:
         timeout: Duration,
         retry: RetryOption,
         data: Any,
+        broadcast: bool = True,
     ) -> Callable[[Function], Function]:
         if not event_types or callable(event_types[0]):
             raise UsageError('Name the event type in the decorator, as in ("order.paid").')
@@ -123,7 +162,7 @@ class Consumer:
         rules, decode = rules_from(retry), payload_decoder(data)
 
         def register(function: Function) -> Function:
-            handler = Handler(function, transactional, capacity, seconds, rules, decode)
+            handler = Handler(function, transactional, capacity, seconds, rules, decode, broadcast)
             _check_signature(handler)
             for event_type in event_types:
                 if event_type in self.handlers:
