@@ -107,10 +107,10 @@ class External:
             error = events.as_outage(error)
             self._finished.fail([delivery], error)
             breaker.failed(delivery.event_id, error)
-        # A group commit: whoever gets the lock records all that have finished by then.
-        async with self._recording:
-            finished, self._finished = self._finished, Results()
-            if finished.done or finished.failed:
+        # A group commit: the first to finish records all that have joined it when its turn comes.
+        if len(self._finished.done) + len(self._finished.failed) == 1:
+            async with self._recording:
+                finished, self._finished = self._finished, Results()
                 await self._record(finished)
 
     async def _record(self, finished: Results) -> None:

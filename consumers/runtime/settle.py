@@ -4,7 +4,7 @@ A crash anywhere in here causes a duplicate, never a loss.
 """
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, assert_never
 
 import psycopg
@@ -63,7 +63,9 @@ class Settler:
         rules = handler.retry if handler else {}
         policy = Policy(rules, context.settings.default_retry, context.tiers_ms)
         closed = not self._probing and context.heartbeat.breaker.state == "closed"
+        longest_ms = context.tiers_ms[-1]
         outgoing: dict[Delivery, Message] = {}
+        deferred: dict[Delivery, list[object]] = {}
         for delivery, error in failed:
             outcome = decide(
                 error, delivery.journey, policy, breaker_closed=closed, chance=random.random()
@@ -72,23 +74,22 @@ class Settler:
             headers = _carried(delivery.headers) | {JOURNEY_HEADER: as_header(journey)}
             match outcome:
                 case Dead(reason):
-                    headers[DEATH_HEADER] = as_header(
-                        Death.of(context.consumer.name, reason, error)
-                    )
+                    death = Death.of(context.consumer.name, reason, error)
+                    headers[DEATH_HEADER] = as_header(death)
                     exchange = context.layout.dead
                 case Again(delay_ms) | Park(delay_ms):
-                    if delay_ms > context.tiers_ms[-1]:
-                        if await self._defer(delivery, headers, delay_ms):
-                            self._report(delivery, error, outcome)
-                            self._ack([delivery])
-                            continue
-                        delay_ms = context.tiers_ms[-1]
-                    headers[TIER_HEADER] = spell(delay_ms)
+                    if delay_ms > longest_ms:
+                        deferred[delivery] = self._outbox_row(delivery, headers, delay_ms)
+                    headers[TIER_HEADER] = spell(min(delay_ms, longest_ms))
                     exchange = context.layout.retry(context.consumer.name)
                 case _:
                     assert_never(outcome)
             self._report(delivery, error, outcome)
             outgoing[delivery] = Message(exchange, delivery.lane.queue, delivery.body, headers)
+        # If the outbox cannot take them, the longest queue has to do.
+        if deferred and await self._defer(deferred.values()):
+            self._ack(list(deferred))
+            outgoing = {each: message for each, message in outgoing.items() if each not in deferred}
         self._ack(await self._confirmed(outgoing))
 
     async def _confirmed(self, outgoing: dict[Delivery, Message]) -> list[Delivery]:
@@ -107,25 +108,24 @@ class Settler:
                 self._give_up(ServerAway("A retry or dead-letter queue is missing or full."))
             return [delivery for delivery, safe in zip(outgoing, taken, strict=True) if safe]
 
-    async def _defer(self, delivery: Delivery, headers: dict[Any, Any], delay_ms: int) -> bool:
-        """Waits in the outbox for longer than any queue can. False if it could not be stored."""
+    def _outbox_row(self, delivery: Delivery, headers: dict[Any, Any], ms: int) -> list[object]:
         envelope = delivery.envelope
-        texts = {name: value for name, value in headers.items() if isinstance(value, str)}
+        return [
+            envelope.event_id,
+            envelope.event_type,
+            bytes(envelope.data),
+            envelope.occurred_at,
+            self._context.consumer.name,
+            delivery.lane.vip,
+            Jsonb({name: value for name, value in headers.items() if isinstance(value, str)}),
+            ms,
+        ]
+
+    async def _defer(self, rows: Iterable[list[object]]) -> bool:
+        """The outbox is for waits that are longer than any queue's."""
         try:
-            async with self._context.connection() as db:
-                await db.execute(
-                    _DEFER,
-                    [
-                        envelope.event_id,
-                        envelope.event_type,
-                        bytes(envelope.data),
-                        envelope.occurred_at,
-                        self._context.consumer.name,
-                        delivery.lane.vip,
-                        Jsonb(texts),
-                        delay_ms,
-                    ],
-                )
+            async with self._context.connection() as db, db.transaction():
+                await db.cursor().executemany(_DEFER, rows)
         except (ServerAway, psycopg.DataError, psycopg.IntegrityError):
             return False
         return True
