@@ -1,0 +1,18 @@
+import typer
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel="Run")
+def scheduler() -> None:
+    """Start scheduled jobs when they are due, and do the housekeeping. Any number may run."""
+    from operations.app import load_consumers
+    from operations.cli.running import run_process
+    from operations.environment import load_settings
+    from operations.housekeeping import with_housekeeping
+    from operations.scheduling.scheduler import run_scheduler
+
+    settings = load_settings()
+    # Before the event loop starts: a user's module may run one of its own as it loads.
+    consumers = with_housekeeping(settings, load_consumers(settings.app))
+    run_process("scheduler", lambda settings, stop: run_scheduler(settings, consumers, stop))

@@ -1,0 +1,108 @@
+"""The jobs of an app as a graph, checked before anything is scheduled."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from graphlib import CycleError, TopologicalSorter
+
+from fanline import Consumer
+from fanline.errors import UsageError
+from fanline.jobs import Job, Parent
+from fanline.jobs_schedule import Schedule
+
+_NEAREST_TICKS = 200
+# Steps that drift through the hours, minutes and seconds, over more than a year.
+_PROBES, _PROBE_GAP = 400, timedelta(hours=25, minutes=1, seconds=1)
+# Far enough for a leap day, and for every way that weekdays fall in a month.
+_HORIZON = timedelta(days=12 * 365)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """All that scheduling needs to know of a job: none of its code."""
+
+    name: str
+    consumer: str
+    schedule: Schedule
+    parents: tuple[str, ...]
+    catch_up: bool
+
+
+Graph = dict[str, Definition]
+"""By name, with parents before their children."""
+
+
+def job_graph(consumers: Iterable[Consumer]) -> Graph:
+    jobs: dict[str, tuple[str, Job]] = {}
+    for consumer in consumers:
+        for name, job in consumer.jobs.items():
+            if name in jobs:
+                raise UsageError(
+                    f"The consumers {jobs[name][0]} and {consumer.name} both have a job {name}. "
+                    "Give one of them another name=."
+                )
+            jobs[name] = (consumer.name, job)
+    known = [job for _, job in jobs.values()]
+    graph = {}
+    for name, (owner, job) in jobs.items():
+        parents = tuple(sorted({_parent_name(job, parent, known) for parent in job.after}))
+        graph[name] = Definition(name, owner, job.schedule, parents, job.catch_up)
+    try:
+        order = list(TopologicalSorter({n: job.parents for n, job in graph.items()}).static_order())
+    except CycleError as error:
+        raise UsageError(
+            f"Jobs wait for each other in a cycle: {' -> '.join(error.args[1])}. Take one of "
+            "them out of an after=."
+        ) from None
+    for child in graph.values():
+        for parent in child.parents:
+            _check_ticks(child, graph[parent])
+    return {name: graph[name] for name in order}
+
+
+def ancestors(graph: Graph, name: str) -> set[str]:
+    found: set[str] = set()
+    waiting = [name]
+    while waiting:
+        new = set(graph[waiting.pop()].parents) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def _parent_name(child: Job, parent: Parent, known: list[Job]) -> str:
+    names = [job.name for job in known if parent in (job.name, job.function)]
+    if len(names) > 1:
+        raise UsageError(
+            f"The job {child.name} runs after a function that is several jobs: "
+            f"{', '.join(names)}. Put the name of one in after=."
+        )
+    if not names:
+        raise UsageError(
+            f"The job {child.name} runs after {getattr(parent, '__name__', parent)!r:.80}, which "
+            "is no job. Mend its after=, or add the parent's consumer to FANLINE_APP."
+        )
+    return names[0]
+
+
+def _check_ticks(child: Definition, parent: Definition) -> None:
+    if child.schedule == parent.schedule:
+        return
+    for tick in _sample(child.schedule):
+        if not parent.schedule.has(tick):
+            raise UsageError(
+                f"The job {child.name} is due at {tick:%Y-%m-%d %H:%M:%S}Z, but its parent "
+                f"{parent.name} is not. A job waits for its parents' run of the same tick, so "
+                "give both the same expression and tz."
+            )
+
+
+def _sample(schedule: Schedule) -> Iterator[datetime]:
+    tick = now = datetime.now(UTC)
+    for _ in range(_NEAREST_TICKS):
+        if (tick := schedule.after(tick)) > now + _HORIZON:
+            break
+        yield tick
+    for probe in range(_PROBES):
+        if (moment := now + probe * _PROBE_GAP) > tick:
+            yield (tick := schedule.after(moment))

@@ -1,0 +1,69 @@
+"""The scheduler's process: it plans ticks, and is the worker of the housekeeping jobs."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+import structlog
+
+from consumers.runtime.worker import run_worker
+from fanline import Consumer, database
+from fanline.lifecycle import keep_running, task_group, wait_any
+from fanline.settings import Settings
+from operations.housekeeping import HOUSEKEEPING
+from operations.scheduling import definitions
+from operations.scheduling.graph import Graph, job_graph
+from operations.scheduling.planner import plan_due
+from topology.declare import declare_app
+
+log = structlog.get_logger()
+
+_STATEMENT_SECONDS = 60
+_SHORTEST_PAUSE_SECONDS = 0.02
+_UPKEEP_SECONDS = 30
+
+
+async def run_scheduler(
+    settings: Settings, app: Mapping[str, Consumer], stop: asyncio.Event
+) -> None:
+    """`app` includes housekeeping. Returns once `stop` is set. Needs the main thread."""
+    graph = job_graph(app.values())
+    await declare_owners(settings, app, {job.consumer for job in graph.values()})
+    async with database.connection(settings) as db:
+        for job in graph.values():
+            await definitions.register(db, job, scheduled=True)
+    log.info("Scheduling", jobs=len(graph))
+    async with task_group() as tasks:
+        tasks.create_task(keep_running(lambda: _plan(settings, graph, stop), stop))
+        tasks.create_task(run_housekeeping(settings, app, stop))
+
+
+async def run_housekeeping(
+    settings: Settings, app: Mapping[str, Consumer], stop: asyncio.Event
+) -> None:
+    await run_worker(settings, {HOUSEKEEPING: app[HOUSEKEEPING]}, HOUSEKEEPING, stop)
+
+
+async def declare_owners(settings: Settings, app: Mapping[str, Consumer], owners: set[str]) -> None:
+    """An event for a consumer that nobody has declared yet would become a dead letter."""
+    if HOUSEKEEPING in owners:
+        await declare_app(settings, [app[HOUSEKEEPING]], only=HOUSEKEEPING)
+    if owners - {HOUSEKEEPING}:
+        # All of the app, or the owners would get the only copy of other events.
+        users = [consumer for name, consumer in app.items() if name != HOUSEKEEPING]
+        await declare_app(settings, users, revive=False)
+
+
+async def _plan(settings: Settings, graph: Graph, stop: asyncio.Event) -> None:
+    next_upkeep = 0.0
+    async with database.connection(settings) as db:
+        while not stop.is_set():
+            async with database.deadline(settings, _STATEMENT_SECONDS):
+                done = await plan_due(db, graph)
+                if time.monotonic() >= next_upkeep:
+                    next_upkeep = time.monotonic() + _UPKEEP_SECONDS
+                    await definitions.renew(db, graph)
+                    await db.execute("SELECT fanline.mend_job_runs()")
+            for job, tick in done.planned:
+                log.info("A job is due", job=job, tick=tick.isoformat())
+            await wait_any(stop, timeout=max(done.pause, _SHORTEST_PAUSE_SECONDS))
