@@ -1,0 +1,41 @@
+import asyncio
+
+import psycopg
+import pytest
+
+from fanline import database
+from migrations import runner
+from tests.support import sandbox
+
+
+@pytest.fixture
+def blank(pipeline, servers):
+    with sandbox.new_database(servers.urls) as url:
+        pipeline.configure(database_url=url)
+        yield pipeline
+
+
+async def migrate(settings):
+    async with database.connection(settings) as db:
+        return await runner.migrate(db)
+
+
+async def test_runners_at_once_apply_each_file_once(blank):
+    runs = await asyncio.gather(*(migrate(blank.settings) for _ in range(4)))
+    assert sorted(name for run in runs for name in run) == [m.name for m in runner.shipped()]
+    assert (await blank.cli("migrate", "--json")).json == {"applied": []}
+
+
+async def test_a_file_that_fails_leaves_nothing_behind(db, monkeypatch):
+    broken = runner.Migration("9999_broken", "CREATE TABLE fanline.half (); SELECT 1 / 0")
+    monkeypatch.setattr(runner, "shipped", lambda: [broken])
+    with pytest.raises(psycopg.errors.DivisionByZero):
+        await runner.migrate(db)
+    assert await runner.pending(db) == [broken]
+    assert await (await db.execute("SELECT to_regclass('fanline.half')")).fetchone() == (None,)
+
+
+async def test_a_missing_migration_is_one_line_with_its_remedy(blank):
+    (line,) = (await blank.cli("relay", code=1)).err.splitlines()
+    assert "0001_pipeline" in line
+    assert "`fanline migrate`" in line

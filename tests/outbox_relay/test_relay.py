@@ -1,0 +1,179 @@
+import asyncio
+import json
+
+import pytest
+
+from fanline import database, emit_async
+from fanline.event import MAX_PAYLOAD_BYTES
+from outbox_relay.batch import Marks, publish_batch
+from tests.consumers.runtime.apps import Shop
+from tests.support.waiting import eventually
+from topology.publisher import Publisher
+
+PENDING = "SELECT count(*) FROM fanline.outbox"
+LOGGED = "SELECT count(*) FROM fanline.event_log"
+LISTENERS = """
+    SELECT pid FROM pg_stat_activity
+    WHERE datname = current_database() AND query IN ('SELECT', 'LISTEN fanline_outbox')
+"""
+
+
+@pytest.fixture
+def shop(pipeline):
+    return Shop(pipeline)
+
+
+async def take_all(pipeline, queue):
+    count = await pipeline.depth(queue)
+    bodies = []
+
+    async def keep(message):
+        bodies.append(message)
+
+    async with pipeline.channel() as channel:
+        await (await channel.get_queue(queue)).consume(keep, no_ack=True)
+        await eventually(lambda: len(bodies), count)
+    return [json.loads(message.body) for message in bodies]
+
+
+async def test_a_late_commit_is_published_and_a_rollback_is_not(shop, pipeline, db, pool):
+    await shop.open()
+    async with db.transaction(), pool.connection() as other:
+        late = await emit_async(db, "order.paid", {})
+        async with other.transaction(force_rollback=True):
+            await emit_async(other, "order.paid", {})
+        early = await pipeline.emit("order.paid", {})
+        await shop.has_effects(early)
+    await shop.has_effects([*early, late])
+    await pipeline.until(PENDING, 0)
+
+
+async def test_two_relays_publish_each_row_once(pipeline):
+    await pipeline.declare()
+    ids = await pipeline.emit("post.created", *[{}] * 6000)
+    pipeline.start("relay")
+    pipeline.start("relay")
+    await pipeline.until(PENDING, 0)
+    assert await pipeline.value(LOGGED) == 6000
+    for consumer in ("timeline", "push", "analytics"):
+        assert await pipeline.depth(f"{consumer}.worker") == 6000
+    assert sorted(e["event_id"] for e in await take_all(pipeline, "push.worker")) == sorted(ids)
+
+
+async def test_a_plain_insert_is_an_event_with_its_payload_as_written(shop, pipeline):
+    await shop.declare()
+    await pipeline.rows(
+        "INSERT INTO fanline.outbox (event_id, event_type, payload) "
+        """VALUES ('evt_1', 'order.paid', '{"z": 12345678901234567890123, "a": "\\u0000"}')"""
+    )
+    await pipeline.relay_once()
+    (event,) = await take_all(pipeline, "shop.worker")
+    assert event.pop("occurred_at").endswith("Z")
+    data = {"z": 12345678901234567890123, "a": "\0"}
+    assert event == {"event_id": "evt_1", "event_type": "order.paid", "data": data}
+
+
+async def test_target_lane_and_delay_decide_where_and_when(pipeline):
+    await pipeline.declare()
+    await pipeline.emit("post.created", {}, target="push")
+    await pipeline.emit("post.created", {}, {}, vip=True)
+    await pipeline.emit("post.created", {}, delay="1h")
+    await pipeline.relay_once()
+    queues = ["push.worker", "push.vip", "timeline.worker", "timeline.vip"]
+    assert [await pipeline.depth(queue) for queue in queues] == [1, 2, 0, 2]
+    assert await pipeline.value(PENDING) == 1
+
+
+async def test_rows_that_cannot_be_sent_block_nothing(shop, pipeline):
+    await shop.open()
+    await pipeline.rows(
+        """
+        INSERT INTO fanline.outbox (event_id, event_type, payload, target) VALUES
+            ('huge', 'order.paid', to_json(repeat('x', %s)), NULL),
+            ('astray', 'order.paid', '{}', 'nobody'),
+            ('second', 'order.paid', '{}', NULL), ('third', 'order.paid', '{}', NULL)
+        """,
+        [MAX_PAYLOAD_BYTES],
+    )
+    await shop.has_effects(["second", "third"])
+    await pipeline.until(PENDING, 0)
+    dead = dict(await pipeline.rows("SELECT event_id, error FROM fanline.dead_letters"))
+    assert "above the limit" in dead["huge"]
+    assert "'nobody' is no consumer" in dead["astray"]
+    assert await pipeline.value(LOGGED) == 2
+
+
+async def test_a_burst_after_an_idle_spell_reads_only_its_batch(shop, pipeline, db):
+    await shop.declare()
+    await db.execute("VACUUM ANALYZE fanline.outbox")
+    async with Publisher(pipeline.settings) as publisher:
+        for _ in range(15):  # Enough for a prepared statement to settle on a plan.
+            await publish_batch(pipeline.settings, db, publisher, Marks())
+        await pipeline.emit("order.paid", *[{}] * 20_000)
+        rows_read = (
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'outbox'"
+        )
+        assert (await publish_batch(pipeline.settings, db, publisher, Marks())).claimed == 1000
+        await db.execute("SELECT pg_stat_force_next_flush()")
+        await eventually(lambda: pipeline.value(rows_read))
+        assert await pipeline.value(rows_read) < 5000
+
+
+async def test_it_listens_again_after_losing_its_connection(shop, pipeline, db):
+    await shop.declare()
+    pipeline.start("relay", FANLINE_RELAY_POLL="10m")
+    listener = await eventually(lambda: pipeline.value(LISTENERS))
+    await db.execute("SELECT pg_terminate_backend(%s, 10000)", [listener])
+    await pipeline.emit("order.paid", {})
+    await database.hint_relay(db)
+    await pipeline.until(LOGGED, 1)
+
+    await eventually(lambda: pipeline.value(LISTENERS))
+    await pipeline.emit("order.paid", {})
+    await database.hint_relay(db)
+    await pipeline.until(LOGGED, 2)
+
+
+async def test_events_wait_out_a_restart_an_alarm_and_an_outage(shop, pipeline, faults, db):
+    pipeline.extra_environment["FANLINE_RELAY_POLL"] = "10m"
+    await (await shop.open()).logged("Consuming")
+    relay = pipeline.processes[0]
+
+    async def emit(count):
+        ids = await pipeline.emit("order.paid", *[{}] * count)
+        await pipeline.rows("NOTIFY fanline_outbox")
+        return ids
+
+    await eventually(lambda: pipeline.value(LISTENERS))
+    await asyncio.to_thread(faults.stop, "postgres")
+    await asyncio.to_thread(faults.start)
+    ids = await emit(1)
+    await shop.has_effects(ids)
+
+    await asyncio.to_thread(faults.rabbitmqctl, "set_vm_memory_high_watermark", "0")
+    try:
+        ids += await emit(20)
+        await relay.logged("RabbitMQ has blocked publishing")
+        assert await pipeline.value(PENDING) == 20
+    finally:
+        await asyncio.to_thread(faults.rabbitmqctl, "set_vm_memory_high_watermark", "0.6")
+    await shop.has_effects(ids)
+
+    await asyncio.to_thread(faults.stop, "rabbitmq")
+    ids += await emit(100)
+    await relay.logged("Cannot reach RabbitMQ")
+    assert await pipeline.value(PENDING) >= 100
+    await asyncio.to_thread(faults.start)
+    await shop.has_effects(ids)
+    assert await relay.terminate() == 0
+
+
+async def test_what_a_deleted_queue_held_is_sent_again(shop, pipeline):
+    await shop.declare()
+    ids = await shop.queue_up("order.paid", *[{}] * 50)
+    async with pipeline.channel() as channel:
+        await channel.queue_delete("shop.worker")
+    pipeline.start("relay")
+    pipeline.start("consume", "shop")
+    await shop.has_effects(ids)
+    await pipeline.until("SELECT repair_until IS NULL FROM fanline.consumers", True)
