@@ -1,39 +1,23 @@
 """Makes the broker match the layout, and starts a repair wherever something had gone missing."""
 
-import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
 from fanline import Consumer, database
 from fanline.errors import FanlineError
 from fanline.settings import Settings
-from fanline.text import one_line
-from topology import registry
-from topology.broker import NOT_FOUND, PRECONDITION_FAILED, Broker, Refused, connected
-from topology.layout import Binding, Exchange, Layout, Part, Queue
+from topology import registry, replacements
+from topology.broker import Broker, connected
+from topology.layout import Binding, Layout, Part
+from topology.management import Management, NoAnswer
+from topology.things import MIGRATE, Mismatch, bind, declare_one, exists, mismatches, unbind
+
+__all__ = ["Mismatch", "bind", "declare", "declare_app", "declare_one", "missing", "subscribe"]
 
 log = structlog.get_logger()
-_INEQUIVALENT = re.compile(r"inequivalent arg '(.+?)' for .*: received (.+) but current is (.+)")
-_QUOTED = re.compile(r"'(.*?)'")
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """An exchange or a queue that exists with other arguments."""
-
-    kind: str
-    name: str
-    argument: str
-    wanted: str
-    found: str
-
-    def __str__(self) -> str:
-        return (
-            f"The {self.kind} {self.name} has {self.argument} {self.found}, but fanline needs "
-            f"{self.wanted}. Run `fanline topology declare --migrate`."
-        )
 
 
 async def declare_app(
@@ -44,12 +28,34 @@ async def declare_app(
     revive: bool = True,
 ) -> None:
     """Subscribes the consumers and declares their topology, or only that of one of them."""
-    tiers = {each.name: each.retry_tiers_ms(settings.default_retry) for each in consumers}
     async with database.connection(settings) as db, connected(settings) as broker:
-        await registry.register(db, consumers, revive=revive)
-        mismatches = await declare(db, broker, Layout(settings.prefix), tiers, only=only)
-    if mismatches:
-        raise FanlineError("\n".join(map(str, mismatches)))
+        if found := await subscribe(settings, db, broker, consumers, only=only, revive=revive):
+            raise FanlineError("\n".join(map(str, await _in_full(settings, db, found))))
+        for noun, name in await replacements.unfinished(db):
+            log.warning("A replacement has not finished", **{noun: name}, remedy=MIGRATE)
+
+
+async def subscribe(
+    settings: Settings,
+    db: database.Connection,
+    broker: Broker,
+    consumers: Collection[Consumer],
+    *,
+    only: str | None = None,
+    revive: bool = True,
+) -> list[Mismatch]:
+    """`declare` for an app's consumers. It also removes the bindings that bypass their lanes."""
+    layout, api = Layout(settings.prefix), Management(settings)
+    tiers = {each.name: each.retry_tiers_ms(settings.default_retry) for each in consumers}
+    await registry.register(db, consumers, revive=revive)
+    found = await declare(db, broker, layout, tiers, only=only, api=api)
+    async with replacements.none_beginning(db) as unfinished:
+        # Until every exchange is right, such a binding may be an event's only way.
+        if not unfinished and all(mismatch.kind != "exchange" for mismatch in found):
+            names = [each.name for each in await registry.active(db) if only in (None, each.name)]
+            for binding in await _shortcuts(api, layout, names):
+                await unbind(broker, binding)
+    return found
 
 
 async def declare(
@@ -59,82 +65,94 @@ async def declare(
     new_tiers: Mapping[str, set[int]] | None = None,
     *,
     only: str | None = None,
+    api: Management | None = None,
 ) -> list[Mismatch]:
-    """Declares all that the registered consumers need. What differs is left and returned."""
-    known = await registry.active(db)
-    damaged = set()
-    if await missing(broker, layout.shared()):
-        damaged = {consumer.name for consumer in known}
-    wanted = [consumer for consumer in known if only in (None, consumer.name)]
-    for consumer in wanted:
-        # The queue of a delay that is new never held anything, so its absence lost nothing.
-        if gone := await missing(broker, layout.of(consumer.name, consumer.tiers_ms)):
-            damaged.add(consumer.name)
-            if consumer.tiers_ms:
-                log.warning("Declaring again what is missing", consumer=consumer.name, missing=gone)
-    for name in damaged:
-        await registry.begin_repair(db, name)
+    """Declares all that the registered consumers need. What differs is left and returned.
 
-    mismatches = await _declare_part(broker, layout.shared())
-    for consumer in wanted:
-        tiers = consumer.tiers_ms.union((new_tiers or {}).get(consumer.name, ()))
-        part = layout.of(consumer.name, tiers, broadcast=consumer.broadcast)
-        mismatches += await _declare_part(broker, part)
-        if tiers != consumer.tiers_ms:
-            await registry.add_tiers(db, consumer.name, tiers)
-        await registry.bound_repair(db, consumer.name, begun_here=consumer.name in damaged)
-    return mismatches
+    Without `api` a missing binding is made again, but nobody can tell that it was missing.
+    """
+    # A transaction of its own, so that a crash further down cannot hide what was missing.
+    async with replacements.none_beginning(db) as unfinished:
+        known = await registry.active(db)
+        wanted = [consumer for consumer in known if only in (None, consumer.name)]
+        parts = [layout.shared(), *(consumer.part(layout) for consumer in wanted)]
+        losses, bound = await _losses(broker, api, [part.without(unfinished) for part in parts])
+        damaged = {consumer.name for consumer in known} if losses[0] else set()
+        # The queue of a delay that is new never held anything, so its absence lost nothing.
+        for consumer, gone in zip(wanted, losses[1:], strict=True):
+            if gone:
+                damaged.add(consumer.name)
+            if gone and consumer.tiers_ms:
+                log.warning("Declaring again what is missing", consumer=consumer.name, missing=gone)
+        for name in sorted(damaged):
+            await registry.begin_repair(db, name)
+
+    added = new_tiers or {}
+    grown = [replace(c, tiers_ms=c.tiers_ms.union(added.get(c.name, ()))) for c in wanted]
+    async with replacements.none_beginning(db) as unfinished:
+        found = []
+        for part in (layout.shared(), *(consumer.part(layout) for consumer in grown)):
+            found += await _declare_part(broker, part.without(unfinished), bound)
+        for before, consumer in zip(wanted, grown, strict=True):
+            if consumer != before:
+                await registry.add_tiers(db, consumer.name, consumer.tiers_ms)
+            await registry.bound_repair(db, consumer.name, begun_here=consumer.name in damaged)
+    return found
 
 
 async def missing(broker: Broker, part: Part) -> list[str]:
     """The names of its exchanges and queues that do not exist. AMQP cannot ask for a binding."""
-    gone = [queue.name for queue in part.queues if await broker.inspect(queue.name) is None]
-    for exchange in part.exchanges:
-        try:
-            await broker.call("exchange_declare", exchange.name, passive=True)
-        except Refused as refusal:
-            if refusal.code != NOT_FOUND:
-                raise
-            gone.append(exchange.name)
-    return gone
+    return [thing.name for thing in part.things if not await exists(broker, thing)]
 
 
-async def declare_one(broker: Broker, thing: Exchange | Queue) -> Mismatch | None:
-    options = {"durable": True, "arguments": dict(thing.arguments)}
+async def _losses(
+    broker: Broker, api: Management | None, parts: list[Part]
+) -> tuple[list[list[str]], list[Binding]]:
+    """What each part lacks, and the bindings that are known to be there."""
+    losses = [await missing(broker, part) for part in parts]
+    if api is None:
+        return losses, []
+    gone = {name for names in losses for name in names}
+    sources = {binding.source for part in parts for binding in part.bindings} - gone
     try:
-        if isinstance(thing, Exchange):
-            await broker.call("exchange_declare", thing.name, thing.kind, **options)
-        else:
-            await broker.call("queue_declare", thing.name, **options)
-    except Refused as refusal:
-        difference = _INEQUIVALENT.search(refusal.text)
-        if refusal.code != PRECONDITION_FAILED or difference is None:
-            raise
-        argument, wanted, found = difference.groups()
-        kind = type(thing).__name__.lower()
-        return Mismatch(kind, thing.name, argument, _value(wanted), _value(found))
-    return None
+        bound = await api.bindings_from(sorted(sources))
+    except NoAnswer:
+        return losses, []
+    for names, part in zip(losses, parts, strict=True):
+        if not names:
+            names += [str(binding) for binding in part.bindings if binding not in bound]
+    return losses, bound
 
 
-async def bind(broker: Broker, binding: Binding) -> None:
-    await broker.call(
-        "exchange_bind" if binding.to_exchange else "queue_bind",
-        binding.destination,
-        binding.source,
-        routing_key=binding.key,
-        arguments=dict(binding.arguments),
-    )
-
-
-async def _declare_part(broker: Broker, part: Part) -> list[Mismatch]:
-    things: list[Exchange | Queue] = [*part.exchanges, *part.queues]
-    mismatches = [found for thing in things if (found := await declare_one(broker, thing))]
+async def _declare_part(broker: Broker, part: Part, bound: list[Binding]) -> list[Mismatch]:
+    found = [mismatch for thing in part.things if (mismatch := await declare_one(broker, thing))]
+    # One that went since it was seen stays away until the next pass, which starts its repair.
     for binding in part.bindings:
-        await bind(broker, binding)
-    return mismatches
+        if binding not in bound:
+            await bind(broker, binding)
+    return found
 
 
-def _value(phrase: str) -> str:
-    """From the broker's "the value '5' of type 'long'", "'5'" or "none"."""
-    quoted = _QUOTED.search(phrase)
-    return (one_line(quoted[1]) or '""') if quoted else "unset"
+async def _shortcuts(api: Management, layout: Layout, consumers: list[str]) -> list[Binding]:
+    try:
+        bound = await api.bindings_from([layout.events])
+    except NoAnswer:
+        return [binding for name in consumers for binding in layout.usual_shortcuts(name)]
+    return [each for each in bound if any(layout.is_shortcut(each, name) for name in consumers)]
+
+
+async def _in_full(
+    settings: Settings, db: database.Connection, found: list[Mismatch]
+) -> list[Mismatch]:
+    """Every argument that differs, where the API can tell, and not only each one's first."""
+    layout, api = Layout(settings.prefix), Management(settings)
+    parts = [layout.shared(), *(consumer.part(layout) for consumer in await registry.active(db))]
+    things = {(thing.noun, thing.name): thing for part in parts for thing in part.things}
+    full = []
+    for first in found:
+        listed = []
+        with suppress(NoAnswer):
+            thing = things[first.kind, first.name]
+            listed = mismatches(thing, await api.describe(thing))
+        full += listed or [first]
+    return full

@@ -1,7 +1,8 @@
 """The exchanges, queues and bindings as data, and the names of them all."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from fanline.durations import spell
 
@@ -19,6 +20,7 @@ _QUORUM: Arguments = {
 
 @dataclass(frozen=True)
 class Exchange:
+    noun: ClassVar[str] = "exchange"
     name: str
     kind: str
     arguments: Arguments = field(default_factory=dict)
@@ -26,6 +28,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Queue:
+    noun: ClassVar[str] = "queue"
     name: str
     arguments: Arguments
 
@@ -38,6 +41,15 @@ class Binding:
     key: str = ""
     arguments: Arguments = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        key = f" (key {self.key})" if self.key else ""
+        return f"{self.source} -> {self.destination}{key}"
+
+    def touches(self, noun: str, name: str) -> bool:
+        """Whether that queue or exchange is at one of its ends."""
+        destination = (Exchange.noun if self.to_exchange else Queue.noun, self.destination)
+        return (noun, name) in ((Exchange.noun, self.source), destination)
+
 
 @dataclass(frozen=True)
 class Part:
@@ -46,6 +58,18 @@ class Part:
     exchanges: list[Exchange]
     queues: list[Queue]
     bindings: list[Binding]
+
+    @property
+    def things(self) -> list[Exchange | Queue]:
+        return [*self.exchanges, *self.queues]
+
+    def without(self, left_out: Collection[tuple[str, str]]) -> "Part":
+        """Leaves out queues and exchanges, given as (noun, name), and their bindings."""
+        return Part(
+            [each for each in self.exchanges if (each.noun, each.name) not in left_out],
+            [each for each in self.queues if (each.noun, each.name) not in left_out],
+            [each for each in self.bindings if not any(each.touches(*key) for key in left_out)],
+        )
 
 
 @dataclass(frozen=True)
@@ -83,6 +107,23 @@ class Layout:
         """The consumer whose lane this queue is, and whether it is the vip one."""
         consumer, _, lane = queue.removeprefix(self.prefix).partition(".")
         return (consumer, lane == "vip") if lane in ("vip", "worker") else None
+
+    def holding(self, queue: str) -> Queue:
+        """Keeps a queue's messages while that is replaced."""
+        return Queue(f"{queue}.migrating", _QUORUM)
+
+    def is_shortcut(self, binding: Binding, consumer: str) -> bool:
+        """Whether it goes straight from `posts` to a lane, so that an event can reach both."""
+        return (
+            binding.source == self.events
+            and not binding.to_exchange
+            and binding.destination in (self.lane(consumer, vip=vip) for vip in (True, False))
+        )
+
+    def usual_shortcuts(self, consumer: str) -> list[Binding]:
+        """With the keys that clients bind by default, for when no API can list the real ones."""
+        lanes = [self.lane(consumer, vip=vip) for vip in (True, False)]
+        return [Binding(self.events, lane, key=key) for lane in lanes for key in ("", "#", lane)]
 
     def shared(self) -> Part:
         onward = {**_dead_lettering(""), "x-dead-letter-routing-key": self.undecodable}

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from fanline import Consumer
 from fanline.database import Connection
+from fanline.retry import Retry
+from topology.layout import Layout, Part
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,9 @@ class Registration:
     """The retry delays whose queues have been declared."""
     broadcast: bool
     """Whether it gets a copy of every event that has no target."""
+
+    def part(self, layout: Layout) -> Part:
+        return layout.of(self.name, self.tiers_ms, broadcast=self.broadcast)
 
 
 _REGISTER = """
@@ -45,6 +50,10 @@ _ACTIVE = """
     SELECT name, retry_tiers_ms, broadcast FROM fanline.consumers
     WHERE retired_at IS NULL ORDER BY name
 """
+_RETIRED = "SELECT name FROM fanline.consumers WHERE retired_at IS NOT NULL"
+_SUBSCRIPTIONS = """
+    SELECT consumer, array_agg(event_type) FROM fanline.subscriptions GROUP BY consumer
+"""
 _BEGIN_REPAIR = "UPDATE fanline.consumers SET repair_until = 'infinity' WHERE name = %s"
 _BOUND_REPAIR = """
     UPDATE fanline.consumers SET repair_until = clock_timestamp()
@@ -70,6 +79,31 @@ async def active(db: Connection) -> list[Registration]:
     """The consumers that are not retired."""
     rows = await (await db.execute(_ACTIVE)).fetchall()
     return [Registration(name, frozenset(tiers), broadcast) for name, tiers, broadcast in rows]
+
+
+async def retired(db: Connection) -> set[str]:
+    return {name for (name,) in await (await db.execute(_RETIRED)).fetchall()}
+
+
+async def subscriptions(db: Connection) -> dict[str, set[str]]:
+    """Each consumer's event types."""
+    rows = await (await db.execute(_SUBSCRIPTIONS)).fetchall()
+    return {consumer: set(event_types) for consumer, event_types in rows}
+
+
+def combined(
+    registered: Iterable[Registration], app: Iterable[Consumer], default: Retry
+) -> list[Registration]:
+    """What would be registered once the app's consumers were declared."""
+    merged = {known.name: known for known in registered}
+    for consumer in app:
+        known = merged.get(consumer.name, Registration(consumer.name, frozenset(), False))
+        merged[consumer.name] = Registration(
+            consumer.name,
+            known.tiers_ms.union(consumer.retry_tiers_ms(default)),
+            known.broadcast or any(handler.broadcast for handler in consumer.handlers.values()),
+        )
+    return [merged[name] for name in sorted(merged)]
 
 
 async def add_tiers(db: Connection, consumer: str, tiers_ms: Iterable[int]) -> None:

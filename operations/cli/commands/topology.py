@@ -1,27 +1,150 @@
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
-from operations.cli.output import AsJson, print_json, say
+from fanline.errors import FanlineError
+from operations.cli.output import AsJson, note, print_json, progress, say
+
+if TYPE_CHECKING:
+    from topology.plan import Plan
+    from topology.registry import Registration
 
 app = typer.Typer(name="topology", help="The broker's exchanges and queues.", no_args_is_help=True)
 
+_STYLES = {
+    "create": "green",
+    "replace": "yellow",
+    "change": "yellow",
+    "remove": "red",
+    "keep": "dim",
+}
+_MATCHES = "The topology is as it should be."
+
 
 @app.command()
-def declare(as_json: AsJson = False) -> None:
+def declare(
+    migrate: Annotated[
+        bool,
+        typer.Option(
+            "--migrate", help="Replace queues and exchanges that differ, keeping their messages."
+        ),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Subscribe the consumers of FANLINE_APP, and declare all that they need."""
     from operations.app import load_consumers
     from operations.cli.running import run
     from operations.environment import load_settings, migrated_database
+    from topology import replacements
     from topology.declare import declare_app
+    from topology.things import MIGRATE
 
     settings = load_settings()
     consumers = load_consumers(settings.app)
 
-    async def apply() -> None:
-        async with migrated_database(settings):
-            await declare_app(settings, consumers.values())
+    async def apply() -> list[str]:
+        async with migrated_database(settings) as db:
+            if migrate:
+                from topology.migrate import migrate_app
 
-    run(apply())
+                return await migrate_app(settings, consumers.values(), note, progress)
+            for noun, name in await replacements.unfinished(db):
+                raise FanlineError(
+                    f"The replacement of the {noun} {name} has not finished. {MIGRATE}"
+                )
+            await declare_app(settings, consumers.values())
+            return []
+
+    replaced = run(apply())
     if as_json:
-        print_json({"consumers": list(consumers)})
+        print_json({"consumers": list(consumers), "replaced": replaced})
+        return
+    if replaced:
+        say(f"Replaced {', '.join(replaced)}.")
+    say(f"Declared {', '.join(consumers)}.")
+
+
+@app.command()
+def check(as_json: AsJson = False) -> None:
+    """Name each difference from what the consumers need, and exit 1 if there is one."""
+    found = _compare()
+    if as_json:
+        print_json(found.faults)
     else:
-        say(f"Declared {', '.join(consumers)}.")
+        for fault in found.faults:
+            say(str(fault))
+        if not found.faults:
+            say("No difference was found." if found.unchecked else _MATCHES, "green")
+    if found.faults:
+        raise typer.Exit(1)
+
+
+@app.command()
+def plan(as_json: AsJson = False) -> None:
+    """Show what would have to change, and what is left over. It changes nothing."""
+    found = _compare()
+    if as_json:
+        print_json(found.differences)
+        return
+    for difference in found.differences:
+        say(f"{difference.action:<8} {difference}", _STYLES[difference.action])
+    if not found.faults:
+        say("Nothing to change.")
+
+
+@app.command()
+def export(
+    vhost: Annotated[
+        str | None, typer.Option(help="The virtual host. By default that of FANLINE_AMQP_URL.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it on one line.")] = False,
+) -> None:
+    """Print the topology as RabbitMQ definitions. It needs no broker."""
+    import json
+
+    from fanline.settings import Settings
+    from operations.app import load_consumers
+    from operations.cli.running import run
+    from topology.export import definitions
+    from topology.layout import Layout
+    from topology.management import virtual_host
+    from topology.registry import combined
+
+    settings = Settings.load()
+    own = load_consumers(settings.app).values()
+    consumers = combined(run(_registered()), own, settings.default_retry)
+    exported = definitions(Layout(settings.prefix), consumers, vhost or virtual_host(settings))
+    print(json.dumps(exported, indent=None if as_json else 2))
+
+
+def _compare() -> "Plan":
+    from operations.app import load_consumers
+    from operations.cli.running import run
+    from operations.environment import load_settings, migrated_database
+    from topology.broker import connected
+    from topology.plan import plan as compare
+
+    settings = load_settings()
+    consumers = load_consumers(settings.app)
+
+    async def look() -> "Plan":
+        async with migrated_database(settings) as db, connected(settings) as broker:
+            return await compare(settings, db, broker, consumers.values())
+
+    found = run(look())
+    if found.unchecked:
+        note(found.unchecked)
+    return found
+
+
+async def _registered() -> list["Registration"]:
+    from fanline.text import without_passwords
+    from operations.environment import load_settings, migrated_database
+    from topology.registry import active
+
+    try:
+        async with migrated_database(load_settings()) as db:
+            return await active(db)
+    except FanlineError as error:
+        note(f"Only the consumers of FANLINE_APP are exported. {without_passwords(str(error))}")
+        return []

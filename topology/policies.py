@@ -1,0 +1,39 @@
+"""Which settings of a policy undo what a queue's or an exchange's own arguments promise."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from topology.layout import Exchange, Queue
+
+_STALLS = "so a backlog stops the relay or is dropped"
+
+
+def harm(thing: Exchange | Queue, definition: Mapping[str, Any], version: str) -> dict[str, str]:
+    """Each harmful key of the effective policy, with its consequence."""
+    found = {key: _consequence(thing, key, value, version) for key, value in definition.items()}
+    return {key: consequence for key, consequence in found.items() if consequence}
+
+
+def _consequence(thing: Exchange | Queue, key: str, value: Any, version: str) -> str:
+    own = thing.arguments.get(f"x-{key}")
+    if isinstance(thing, Exchange):
+        diverts = key == "alternate-exchange" and key not in thing.arguments
+        return "so a message that reaches no queue counts as delivered" if diverts else ""
+    # For limits the lower value wins. Dead-letter arguments beat a policy; overflow does not.
+    match key:
+        case "message-ttl" if own is None:
+            return "so a healthy backlog expires"
+        case "message-ttl" if value < own:
+            return "so retries come early"
+        case "expires":
+            return "so RabbitMQ deletes the queue when it is idle"
+        case "max-length" | "max-length-bytes":
+            return _STALLS
+        case "overflow" if own not in (None, value):
+            return "so dead-lettering can lose messages"
+        case "delivery-limit" if value < own and (value >= 0 or version.startswith("3.")):
+            return "so a crash or a restart dead-letters innocent events"
+        case "dead-letter-routing-key" if "x-message-ttl" in thing.arguments:
+            return "so retries do not return to their lane"
+        case _:
+            return ""
