@@ -9,11 +9,14 @@ from typing import Any
 import pika
 import pika.channel
 import pika.exceptions
+import structlog
 from pika.adapters.asyncio_connection import AsyncioConnection
 
 from fanline.errors import FanlineError, ServerAway, UsageError
 from fanline.settings import Settings
 from fanline.text import one_line
+
+log = structlog.get_logger()
 
 NOT_FOUND = 404
 PRECONDITION_FAILED = 406
@@ -171,6 +174,10 @@ class Broker:
 
     def _on_alarm(self, _connection: object, frame: Any) -> None:
         self.blocked = str(getattr(frame.method, "reason", ""))
+        if self.blocked:
+            log.warning("RabbitMQ has blocked publishing", reason=self.blocked)
+        else:
+            log.info("RabbitMQ takes messages again")
 
 
 @asynccontextmanager
