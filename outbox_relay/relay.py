@@ -13,6 +13,7 @@ from outbox_relay.repair import run_requested_repairs
 from topology.broker import connected
 from topology.declare import declare
 from topology.layout import Layout
+from topology.management import Management
 from topology.publisher import Publisher
 
 log = structlog.get_logger()
@@ -90,7 +91,8 @@ class Relay:
             database.deadline(self._settings, _CHECK_DEADLINE_SECONDS),
             connected(self._settings) as broker,
         ):
-            mismatches = await declare(db, broker, Layout(self._settings.prefix))
+            api = Management(self._settings)
+            mismatches = await declare(db, broker, Layout(self._settings.prefix), api=api)
         # Such a queue still takes events, so the relay goes on.
         for mismatch in set(map(str, mismatches)) - self._reported:
             self._reported.add(mismatch)

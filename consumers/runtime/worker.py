@@ -23,6 +23,7 @@ from fanline.text import one_line
 from topology.broker import connected
 from topology.declare import declare, declare_app
 from topology.layout import Layout
+from topology.management import Management
 from topology.publisher import Publisher
 
 log = structlog.get_logger()
@@ -101,7 +102,8 @@ async def _consume(context: Context) -> None:
         seconds = _heartbeat_seconds(context.consumer)
         async with connected(context.settings, heartbeat=seconds) as broker:
             async with context.connection() as db:
-                await declare(db, broker, context.layout, {name: set(context.tiers_ms)}, only=name)
+                tiers, api = {name: set(context.tiers_ms)}, Management(context.settings)
+                await declare(db, broker, context.layout, tiers, only=name, api=api)
             if mode == "consume":
                 log.info("Consuming", consumer=name)
             await Session(context, broker, mode).run()
