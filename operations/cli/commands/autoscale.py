@@ -1,0 +1,50 @@
+from typing import Annotated
+
+import typer
+
+from fanline.errors import UsageError
+from operations.cli.output import AsJson, print_json, print_table
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel="Run")
+def autoscale(
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print what it would do now, and start nothing.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run each consumer's workers, as many as its backlog calls for."""
+    from functools import partial
+
+    from fanline.settings import Settings
+    from operations.cli.running import run, run_process
+    from operations.environment import load_settings, migrated_database
+    from operations.supervision.autoscaler import Autoscaler, Scaling
+    from operations.supervision.up import RefusedToStart, load_app, supervise
+    from topology.broker import connected
+
+    if as_json and not dry_run:
+        raise UsageError("Only a dry run has a result to print. Add --dry-run, or drop --json.")
+    tuning, consumers = load_app(Settings.load())
+    if not dry_run:
+        try:
+            run_process("autoscale", partial(supervise, tuning=tuning, consumers=consumers))
+        except RefusedToStart as refusal:
+            raise typer.Exit(refusal.exit_code) from refusal
+        return
+
+    async def look() -> list[Scaling]:
+        settings = load_settings()
+        async with migrated_database(settings) as db, connected(settings) as broker:
+            return await Autoscaler(settings, tuning, consumers).look(db, broker)
+
+    scalings = run(look())
+    if as_json:
+        print_json(scalings)
+    else:
+        print_table(
+            ["Consumer", "Depth", "Running", "Would run", "Cap", "Why"],
+            [list(vars(scaling).values()) for scaling in scalings],
+        )

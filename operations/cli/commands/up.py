@@ -1,0 +1,57 @@
+from typing import Annotated
+
+import typer
+
+from operations.cli.output import note, say
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel="Run")
+def up(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="Any but a loopback address needs FANLINE_API_TOKEN.")
+    ] = "127.0.0.1",
+) -> None:
+    """Migrate, declare, and run every process, restarting any that dies."""
+    import signal
+    from functools import partial
+
+    from fanline.settings import Settings
+    from operations.cli.running import run, run_process
+    from operations.embedded import Embedded
+    from operations.supervision import up
+    from operations.supervision.autoscaler import Scaling
+
+    # All that can be wrong is tried before a server starts, which takes seconds.
+    given = Settings.load()
+    tuning, consumers = up.load_app(given)
+    port = up.free_port(given, host, port)
+
+    def greet(scalings: list[Scaling]) -> None:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        names = (each.consumer + ("" if each.workers else " (retired)") for each in scalings)
+        where = "your own" if given.database_url else f"embedded, in {Embedded(given.home).home}"
+        say("fanline is up. Ctrl-C stops it.", "bold green")
+        say(f"  API        {url}\n  API docs   {url}/docs")
+        say(f"  Consumers  {', '.join(names)}\n  Servers    {where}")
+
+    supervise = partial(
+        up.supervise,
+        tuning=tuning,
+        consumers=consumers,
+        beside=up.services(host, port),
+        address=(host, port),
+        on_ready=greet,
+        on_stop=lambda: note("Finishing what is in hand. Ctrl-C stops at once."),
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until `run_process` takes over.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    try:
+        with up.servers(given, note) as settings:
+            run(up.prepare(settings, consumers))
+            run_process("up", supervise)
+    except up.RefusedToStart as refusal:
+        raise typer.Exit(refusal.exit_code) from refusal

@@ -1,0 +1,1 @@
+"""The whole pipeline on throwaway servers, checked against what its input must lead to."""

@@ -1,0 +1,1 @@
+"""Runs fanline's processes: starts them, restarts them, and decides how many workers there are."""
