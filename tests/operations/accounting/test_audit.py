@@ -1,0 +1,128 @@
+import asyncio
+import os
+import signal
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from fanline.lifecycle import in_background
+from operations.accounting import Account, audit, audit_and_repair
+from operations.accounting.search import Round, borne_out
+from tests.support.waiting import eventually
+
+
+async def account(pipeline, **options):
+    [only] = await audit(pipeline.settings, **options)
+    return only
+
+
+async def lose(shop, count):
+    ids = await shop.queue_up("order.paid", *[{}] * count)
+    async with shop.pipeline.channel() as channel:
+        await (await channel.get_queue("shop.worker")).purge()
+    return ids
+
+
+async def traffic(shop):
+    while True:
+        await shop.pipeline.emit("order.paid", {})
+        await asyncio.sleep(0.03)
+
+
+async def test_purged_events_are_reported_and_repaired(shop, pipeline):
+    await shop.declare()
+    lost = await lose(shop, 5)
+    waiting = await shop.queue_up("order.paid", {}, {})
+    waiting += await pipeline.emit("order.paid", {})
+
+    found = await pipeline.cli("audit", "--json", code=1)
+    assert found.json == [
+        {"consumer": "shop", "done": 0, "waiting": 3, "dead": 0, "discarded": 0, "unaccounted": 5}
+    ]
+    assert "audit --repair" in found.err
+
+    await pipeline.cli("audit", "--repair")
+    await pipeline.relay_once()
+    pipeline.start("consume", "shop")
+    await shop.has_effects(lost + waiting)
+    assert await account(pipeline) == Account("shop", 8, 0, 0, 0, 0)
+
+
+async def test_events_in_any_queue_or_hand_are_not_lost(shop, pipeline):
+    pipeline.configure(retry_delays=("1m",))
+    await shop.declare()
+    await shop.queue_up("order.paid", {"do": "raise Permanent"}, {"do": "raise ValueError"}, {})
+    await shop.queue_up("order.shipped", {"do": "await asyncio.sleep(50)"})
+    await pipeline.emit("order.paid", {}, delay="1h")
+    worker = pipeline.start("consume", "shop")
+    await eventually(lambda: pipeline.depth("posts.dlq"), 1)
+    await eventually(shop.effects)
+    assert await account(pipeline) == Account("shop", 1, 3, 1, 0, 0)
+
+    os.kill(worker.pid, signal.SIGSTOP)
+    await shop.queue_up("order.paid", *[{}] * 10)
+    await eventually(lambda: pipeline.depth("shop.worker"), 0)
+    assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0)
+
+    worker.kill()
+    assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0)
+
+
+async def test_neither_traffic_nor_a_parked_event_hides_a_loss_or_feigns_one(shop, pipeline):
+    await shop.declare()
+    await lose(shop, 3)
+    after_the_loss = datetime.now(UTC)
+    await shop.open()
+    await pipeline.emit("order.shipped", {"down_while": ".", "destination": "one customer"})
+    await eventually(lambda: len(shop.batches()) > 2)
+
+    async with in_background(traffic(shop)):
+        whole, later = await asyncio.gather(
+            account(pipeline), account(pipeline, since=after_the_loss)
+        )
+    assert (whole.unaccounted, later.unaccounted) == (3, 0)
+    assert later.waiting >= 1
+
+
+async def test_a_loss_shows_while_the_queue_grows_behind_it(shop, pipeline):
+    await shop.declare()
+    await lose(shop, 2)
+    pipeline.start("relay")
+    async with in_background(traffic(shop)):
+        await eventually(lambda: pipeline.depth("shop.worker"))
+        [repaired] = await audit_and_repair(pipeline.settings)
+    assert repaired.unaccounted == 2 < repaired.resent
+
+
+async def test_a_window_leaves_out_what_was_published_outside_it(shop, pipeline):
+    await shop.declare()
+    await lose(shop, 2)
+    an_hour_ago = datetime.now(UTC) - timedelta(hours=1)
+    assert await account(pipeline, until=an_hour_ago) == Account("shop", 0, 0, 0, 0, 0)
+    assert (await account(pipeline, since=an_hour_ago)).unaccounted == 2
+
+
+@pytest.mark.parametrize(
+    ("seen", "shortfall"),
+    [
+        (Round([5] * 8, 5, in_hand=0, most_in_hand=0, failures=0), 5),
+        (Round([5] * 8, 5, in_hand=5, most_in_hand=5, failures=0), 0),
+        # One reading caught messages between two queues.
+        (Round([0] * 7 + [9], 0, in_hand=0, most_in_hand=0, failures=0), 0),
+        # Half of the readings caught new events.
+        (Round([5, 3] * 4, 3, in_hand=0, most_in_hand=0, failures=0), 5),
+        # They were in hand, and had failed by the time of the report.
+        (Round([5] * 8, 0, in_hand=0, most_in_hand=0, failures=5), 0),
+        (Round([5] * 8, 5, in_hand=0, most_in_hand=0, failures=10), 5),
+        (Round([9000] * 8, 9000, in_hand=0, most_in_hand=0, failures=1000), 0),
+    ],
+)
+def test_a_rounds_shortfall(seen, shortfall):
+    assert seen.shortfall == shortfall
+
+
+@pytest.mark.parametrize(
+    ("shortfalls", "lost"), [([5], 0), ([5, 5], 5), ([900, 400, 0], 0), ([5, 0, 2, 5], 5)]
+)
+def test_a_loss_must_be_found_twice(shortfalls, lost):
+    assert borne_out(shortfalls) == lost

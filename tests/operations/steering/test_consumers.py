@@ -1,0 +1,86 @@
+import asyncio
+
+import pytest
+
+from operations import steering
+from operations.monitoring import UnknownConsumer, find_consumer, list_consumers
+from tests.support.waiting import eventually
+from topology.broker import connected
+from topology.declare import declare, missing
+from topology.layout import Layout
+
+
+async def test_a_paused_consumer_handles_nothing_until_it_is_resumed(shop, pipeline, db):
+    await shop.declare()
+    pipeline.start("consume", "shop")
+    ids = await shop.queue_up("order.paid", {})
+    await shop.has_effects(ids)
+
+    assert await steering.pause(pipeline.settings, db, "shop", by="ada")
+    ids += await shop.queue_up("order.paid", {}, {})
+    queue = await pipeline.queue("shop.worker")
+    assert (queue.message_count, queue.consumer_count) == (2, 0)
+    [listed] = (await pipeline.cli("consumers", "list", "--json")).json
+    assert (listed["state"], listed["paused_by"], len(listed["workers"])) == ("paused", "ada", 1)
+
+    assert await steering.resume(db, "shop")
+    await shop.has_effects(ids)
+    assert not await steering.resume(db, "shop")
+
+
+async def test_a_reset_closes_the_breaker_and_the_worker_goes_on(shop, pipeline, db):
+    await shop.declare()
+    await db.execute("UPDATE fanline.consumers SET breaker_open_until = 'infinity'")
+    ids = await shop.queue_up("order.paid", {})
+    pipeline.start("consume", "shop")
+    await pipeline.until("SELECT count(*) FROM fanline.workers", 1)
+    assert await steering.reset_breaker(db, "shop")
+    await shop.has_effects(ids)
+    assert (await find_consumer(db, "shop")).breaker == "closed"
+
+
+async def test_a_backlog_is_dropped_only_once_that_is_confirmed(shop, pipeline, db):
+    await shop.declare()
+    await shop.queue_up("order.paid", {}, {})
+    asked = await pipeline.cli("consumers", "retire", "shop", code=2)
+    assert "backlog of 2" in asked.err
+    with pytest.raises(steering.HasBacklog):
+        await steering.retire(pipeline.settings, db, "shop", "order.paid")
+
+    assert await steering.retire(pipeline.settings, db, "shop", "order.shipped") == 0
+    assert (await find_consumer(db, "shop")).event_types == ["order.paid"]
+    assert await pipeline.depth("shop.worker") == 2
+
+
+async def test_retiring_outlasts_a_relay_that_declares_it_once_more(shop, pipeline, db, pool):
+    await shop.declare()
+    worker = pipeline.start("consume", "shop")
+    await worker.logged("Consuming")
+    layout = Layout()
+    part = layout.of("shop", [100, 200])
+    everything = len(part.queues) + len(part.exchanges)
+
+    async with connected(pipeline.settings) as broker, pool.connection() as relays_db:
+
+        async def gone():
+            return len(await missing(broker, part))
+
+        retiring = asyncio.create_task(steering.retire(pipeline.settings, db, "shop"))
+        await eventually(gone, everything)
+        async with relays_db.transaction(force_rollback=True):  # As the relay saw it earlier.
+            await relays_db.execute("UPDATE fanline.consumers SET retired_at = NULL")
+            await declare(relays_db, broker, layout)
+        await retiring
+        await declare(relays_db, broker, layout)
+        assert await gone() == everything
+
+    assert await worker.exit_code() == 1 and "is retired" in worker.log
+    assert await list_consumers(db) == []
+    assert await pipeline.value("SELECT count(*) FROM fanline.subscriptions") == 0
+
+
+async def test_an_unknown_name_is_answered_with_the_known_ones(shop, db):
+    await shop.declare()
+    for name in ("shoq", "\udcff\0"):
+        with pytest.raises(UnknownConsumer, match="There are: shop"):
+            await steering.resume(db, name)
