@@ -1,7 +1,8 @@
 """Real servers for every test.
 
 They are throwaway embedded ones. FANLINE_TEST_HOME names a home to use and leave running instead,
-which saves their start when you run a few tests often.
+which saves their start when you run a few tests often. With FANLINE_TEST_SERVERS=containers they
+come from testcontainers, except for a test that asks for `faults` or is marked `embedded`.
 """
 
 import os
@@ -15,11 +16,25 @@ import pytest
 from fanline import database
 from fanline.settings import Settings
 from operations.embedded import Embedded
-from tests.support import sandbox
+from tests.support import containers, sandbox
 from tests.support.pipeline import Pipeline
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+SERVERS = os.environ.get("FANLINE_TEST_SERVERS") or "embedded"
+
+
+def pytest_configure(config):
+    if SERVERS not in ("embedded", "containers"):
+        raise pytest.UsageError(f"FANLINE_TEST_SERVERS is {SERVERS!r}. Use embedded or containers.")
+    config.addinivalue_line("markers", "embedded: needs more of `servers` than their URLs")
+
+
+def pytest_report_header():
+    if SERVERS == "containers":
+        return f"servers: {', '.join(map(containers.image, containers.IMAGES))}"
+    return "servers: embedded"
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +50,7 @@ def throwaway_servers(at_exit):
 
 
 @pytest.fixture(scope="session")
-def shared_servers(request):
+def embedded_servers(request):
     if home := os.environ.get("FANLINE_TEST_HOME"):
         servers = Embedded(Path(home))
         servers.start()
@@ -43,10 +58,19 @@ def shared_servers(request):
     return request.getfixturevalue("throwaway_servers")
 
 
+@pytest.fixture(scope="session")
+def shared_servers(request, at_exit):
+    if SERVERS == "containers":
+        return at_exit.enter_context(containers.started())
+    return request.getfixturevalue("embedded_servers")
+
+
 @pytest.fixture
 def servers(request):
-    fragile = "faults" in request.fixturenames
-    return request.getfixturevalue("throwaway_servers" if fragile else "shared_servers")
+    if "faults" in request.fixturenames:
+        return request.getfixturevalue("throwaway_servers")
+    marked = request.node.get_closest_marker("embedded")
+    return request.getfixturevalue("embedded_servers" if marked else "shared_servers")
 
 
 @pytest.fixture

@@ -1,0 +1,72 @@
+# One worker for each 10,000 events in a consumer's two lanes together.
+#
+# Over HTTP, because AMQP counts no event that a worker has prefetched. Never to zero, because a
+# broker that has just restarted reports full queues as empty. The caps keep the workers'
+# connections within PostgreSQL's limit.
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: rabbitmq
+spec:
+  secretTargetRef:
+    - { parameter: host, name: fanline, key: FANLINE_MANAGEMENT_URL }
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: timeline
+spec:
+  scaleTargetRef: { name: timeline }
+  minReplicaCount: 1
+  maxReplicaCount: 6
+  triggers:
+    - type: rabbitmq
+      authenticationRef: { name: rabbitmq }
+      metadata:
+        protocol: http
+        vhostName: /
+        queueName: ^timeline\.(vip|worker)$
+        useRegex: "true"
+        operation: sum
+        mode: QueueLength
+        value: "10000"
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: push
+spec:
+  scaleTargetRef: { name: push }
+  minReplicaCount: 1
+  maxReplicaCount: 4
+  triggers:
+    - type: rabbitmq
+      authenticationRef: { name: rabbitmq }
+      metadata:
+        protocol: http
+        vhostName: /
+        queueName: ^push\.(vip|worker)$
+        useRegex: "true"
+        operation: sum
+        mode: QueueLength
+        value: "10000"
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: analytics
+spec:
+  scaleTargetRef: { name: analytics }
+  minReplicaCount: 1
+  maxReplicaCount: 2
+  triggers:
+    - type: rabbitmq
+      authenticationRef: { name: rabbitmq }
+      metadata:
+        protocol: http
+        vhostName: /
+        queueName: ^analytics\.(vip|worker)$
+        useRegex: "true"
+        operation: sum
+        mode: QueueLength
+        value: "10000"

@@ -1,0 +1,29 @@
+"""What a deployment must know about fanline, taken from fanline itself."""
+
+import typer
+
+from operations.app import BUILT_IN, load_consumers
+from operations.cli.app import app
+
+PROCESSES = {
+    "serve": "serve",
+    "relay": "relay",
+    "archiver": "dlq archive",
+    "scheduler": "scheduler",
+    **dict.fromkeys(BUILT_IN, "consume"),
+}
+"""Each service's name, and its command."""
+
+
+def parse(arguments):
+    """Returns the command's name and its options, or raises where the real one would."""
+    command, names, rest = typer.main.get_command(app), [], list(arguments)
+    while hasattr(command, "commands"):
+        names.append(rest.pop(0))
+        command = command.commands[names[-1]]
+    return " ".join(names), command.make_context(names[-1], rest).params
+
+
+def longest_batch_seconds():
+    consumers = load_consumers(BUILT_IN).values()
+    return max(handler.timeout for consumer in consumers for handler in consumer.handlers.values())
