@@ -105,5 +105,5 @@ def _takes_db(function: Callable[..., Any], name: str) -> bool:
             return "db" in parameters
     raise UsageError(
         f"The job {name} has the wrong form. Write `async def job(run)`, or `async def "
-        "job(run, db)` for work that commits exactly once."
+        "job(run, db)` for work that commits exactly once, with no `yield`."
     )

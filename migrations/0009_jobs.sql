@@ -58,8 +58,8 @@ $$;
 
 CREATE FUNCTION fanline.job_event_id(job text, tick timestamptz, step integer) RETURNS text
 LANGUAGE sql STABLE AS $$
-    SELECT concat_ws(
-        ':', 'job', job, to_char(tick AT TIME ZONE 'UTC', 'YYYYMMDD"T"HH24MISS"Z"'), nullif(step, 0))
+    SELECT concat_ws(':', 'job', job, to_char(tick AT TIME ZONE 'UTC', 'YYYYMMDD"T"HH24MISS"Z"'),
+                     nullif(step, 0))
 $$;
 
 -- By the vip lane, so that a consumer's backlog does not make its jobs late.
@@ -145,8 +145,9 @@ DECLARE
     at_tick timestamptz := coalesce(wanted, date_trunc('second', (fanline.job_clock()).now));
 BEGIN
     PERFORM fanline.lock_jobs();
-    WHILE wanted IS NULL AND EXISTS (SELECT FROM fanline.job_runs WHERE job = of_job AND tick = at_tick)
-    LOOP
+    WHILE wanted IS NULL AND EXISTS (
+        SELECT FROM fanline.job_runs WHERE job = of_job AND tick = at_tick
+    ) LOOP
         at_tick := at_tick + interval '1 second';
     END LOOP;
     INSERT INTO fanline.job_runs AS run (job, tick, consumer, parents, manual)
@@ -171,8 +172,9 @@ BEGIN
     SELECT * INTO run FROM fanline.job_runs WHERE event_id = of_event AND status <> 'succeeded';
     IF NOT FOUND THEN
         verdict := 'over';
-    ELSIF EXISTS (SELECT FROM fanline.job_runs WHERE job = run.job AND has_turn AND tick <> run.tick)
-    THEN
+    ELSIF EXISTS (
+        SELECT FROM fanline.job_runs WHERE job = run.job AND has_turn AND tick <> run.tick
+    ) THEN
         verdict := 'busy';
     ELSE
         UPDATE fanline.job_runs
@@ -211,11 +213,8 @@ $$;
 -- A run follows its dead letter, whichever process or command changes that.
 CREATE FUNCTION fanline.follow_dead_letter() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
-    letter fanline.dead_letters := CASE WHEN TG_OP = 'DELETE' THEN OLD ELSE NEW END;
-    new_status text := CASE
-        WHEN TG_OP = 'DELETE' OR letter.state = 'discarded' THEN 'discarded'
-        WHEN letter.state = 'open' THEN 'failed'
-        WHEN letter.state = 'replayed' THEN 'queued'
+    new_status text := CASE NEW.state
+        WHEN 'open' THEN 'failed' WHEN 'replayed' THEN 'queued' WHEN 'discarded' THEN 'discarded'
     END;
     at_tick timestamptz;
 BEGIN
@@ -223,9 +222,9 @@ BEGIN
     PERFORM fanline.lock_jobs();
     UPDATE fanline.job_runs
     SET status = new_status, has_turn = false, changed_at = clock_timestamp(),
-        finished_at = CASE WHEN new_status <> 'queued' THEN letter.dead_at END,
-        error = concat_ws(': ', letter.reason, nullif(letter.error_type, ''), left(letter.error, 1000))
-    WHERE event_id = letter.event_id AND consumer = letter.consumer AND status <> 'succeeded'
+        finished_at = CASE WHEN new_status <> 'queued' THEN clock_timestamp() END,
+        error = concat_ws(': ', NEW.reason, nullif(NEW.error_type, ''), left(NEW.error, 1000))
+    WHERE event_id = NEW.event_id AND consumer = NEW.consumer AND status <> 'succeeded'
       AND (new_status <> 'queued' OR status IN ('failed', 'discarded'))
     RETURNING tick INTO at_tick;
     IF FOUND THEN PERFORM fanline.advance_jobs(at_tick); END IF;
@@ -234,9 +233,6 @@ END
 $$;
 CREATE TRIGGER job_run_follows AFTER INSERT OR UPDATE OF state ON fanline.dead_letters
     FOR EACH ROW WHEN (starts_with(NEW.event_type, 'fanline.job.'))
-    EXECUTE FUNCTION fanline.follow_dead_letter();
-CREATE TRIGGER job_run_follows_purge AFTER DELETE ON fanline.dead_letters
-    FOR EACH ROW WHEN (OLD.state = 'open' AND starts_with(OLD.event_type, 'fanline.job.'))
     EXECUTE FUNCTION fanline.follow_dead_letter();
 
 -- What no handler and no dead letter reports.

@@ -1,14 +1,24 @@
 """Housekeeping's jobs. Each is transactional, and commits after every bounded step."""
 
 from collections.abc import Mapping
+from datetime import timedelta
+from functools import partial
 
-from consumers.timeline.trim import trim_step
 from fanline import Consumer, JobRun
 from fanline.database import Connection
 from fanline.errors import UsageError
 from fanline.settings import Settings
+from operations.accounting.auditing import audit_and_repair
+from operations.housekeeping import built_in
+from operations.housekeeping.expiry import Expiry
+from operations.housekeeping.rules import expiries
+from operations.housekeeping.settings import HousekeepingSettings
 
 HOUSEKEEPING = "housekeeping"
+_STEP_LIMIT = "10m"
+_SINCE_LAST_SUCCESS = """
+    SELECT now() - max(started_at) FROM fanline.job_runs WHERE job = %s AND status = 'succeeded'
+"""
 
 
 def with_housekeeping(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Consumer]:
@@ -16,11 +26,43 @@ def with_housekeeping(settings: Settings, app: Mapping[str, Consumer]) -> dict[s
     if HOUSEKEEPING in app:
         raise UsageError(f"The consumer name {HOUSEKEEPING} is fanline's own. Rename yours.")
     housekeeping = Consumer(HOUSEKEEPING)
-    housekeeping.cron("43 3 * * *", name="housekeeping.trim")(trim_timelines)
+    cron = partial(housekeeping.cron, timeout=_STEP_LIMIT)
+    retention = timedelta(seconds=HousekeepingSettings.load().retention)
+    # Each run reads the whole inbox, which a long retention makes large.
+    often = "17 * * * *" if retention < timedelta(days=7) else "17 */6 * * *"
+    cron(often, name="housekeeping.expire")(partial(expire, expiries(settings, app), retention))
+    cron("8-59/15 * * * *", name="housekeeping.audit")(partial(audit, settings, retention))
+    if built_in.has(app, "timeline"):
+        cron("43 3 * * *", name="housekeeping.trim")(built_in.trim_timelines)
     return {**app, HOUSEKEEPING: housekeeping}
 
 
-async def trim_timelines(run: JobRun, db: Connection) -> None:
-    step = await trim_step(db, run.checkpoint)
-    if step.resume_after is not None:
-        run.continue_with(step.resume_after)
+async def audit(settings: Settings, retention: timedelta, run: JobRun, db: Connection) -> None:
+    """Reaches back a day before the last audit, so that a spell without one hides no loss."""
+    [(since_last,)] = await (await db.execute(_SINCE_LAST_SUCCESS, [run.job])).fetchall()
+    window = retention if since_last is None else since_last
+    accounts = await audit_and_repair(settings, window + timedelta(days=1))
+    run.checkpoint = {"unaccounted": sum(account.unaccounted for account in accounts)}
+
+
+async def expire(
+    tables: Mapping[str, Expiry], retention: timedelta, run: JobRun, db: Connection
+) -> None:
+    """A step ends at the first table that has more to remove. The last checkpoint is the tally."""
+    so_far = run.checkpoint or {"table": None, "after": None, "removed": {}}
+    removed, after, names = so_far["removed"], so_far["after"], list(tables)
+    if so_far["table"] in tables:
+        names = names[names.index(so_far["table"]) :]
+    else:
+        after = None
+    # Compiling would take longer than any of these statements runs.
+    await db.execute("SET LOCAL jit = off")
+    [(now,)] = await (await db.execute("SELECT now()")).fetchall()
+    for name in names:
+        step = await tables[name](db, now - retention, after)
+        if step.removed:
+            removed[name] = removed.get(name, 0) + step.removed
+        if (after := step.resume) is not None:
+            run.continue_with({"table": name, "after": after, "removed": removed})
+            return
+    run.checkpoint = {"removed": removed}

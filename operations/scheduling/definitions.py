@@ -10,18 +10,24 @@ from operations.scheduling.graph import Definition, Graph
 _REGISTER = """
     INSERT INTO fanline.jobs AS known
         (name, consumer, schedule, tz, parents, catch_up, planned_until)
-    VALUES (%s, %s, %s, %s, %s, %s, CASE WHEN %s THEN (fanline.job_clock()).now END)
+    VALUES (%s, %s, %s, %s, %s, %s, (fanline.job_clock()).now)
     ON CONFLICT (name) DO UPDATE
     SET consumer = excluded.consumer, schedule = excluded.schedule, tz = excluded.tz,
         parents = excluded.parents, catch_up = excluded.catch_up, seen_at = now(),
-        planned_until = CASE
-            WHEN known.planned_until IS NULL THEN excluded.planned_until
-            WHEN (known.schedule, known.tz) = (excluded.schedule, excluded.tz)
-                THEN known.planned_until
-            ELSE (fanline.job_clock()).now
-        END
+        planned_until = CASE WHEN (known.schedule, known.tz) = (excluded.schedule, excluded.tz)
+                             THEN coalesce(known.planned_until, excluded.planned_until)
+                             ELSE excluded.planned_until END
 """
-_RENEW = "UPDATE fanline.jobs SET seen_at = now() WHERE name = %s"
+_INTRODUCE = """
+    INSERT INTO fanline.jobs AS known (name, consumer, schedule, tz, parents, catch_up)
+    VALUES (%s, %s, %s, %s, %s, %s)
+    ON CONFLICT (name) DO UPDATE SET consumer = excluded.consumer, parents = excluded.parents
+"""
+_RENEW = """
+    UPDATE fanline.jobs SET seen_at = now() WHERE name = ANY(ARRAY(
+        SELECT name FROM fanline.jobs
+        WHERE name = ANY(%s) AND seen_at < now() - interval '1 minute' FOR UPDATE SKIP LOCKED))
+"""
 _STORED = """
     SELECT name, consumer, schedule, tz, parents, catch_up,
            planned_until IS NOT NULL AND seen_at > now() - interval '5 minutes'
@@ -29,18 +35,19 @@ _STORED = """
 """
 
 
-async def register(db: Connection, job: Definition, *, scheduled: bool) -> None:
-    """A job's ticks count from when it is first `scheduled`."""
-    when = [job.schedule.expression, job.schedule.tz]
-    await db.execute(
-        _REGISTER, [job.name, job.consumer, *when, list(job.parents), job.catch_up, scheduled]
-    )
+async def register(db: Connection, job: Definition) -> None:
+    """A job's ticks count from the first time that a scheduler registers it."""
+    await db.execute(_REGISTER, _row(job))
+
+
+async def introduce(db: Connection, job: Definition) -> None:
+    """Stores what a run needs, and starts no schedule."""
+    await db.execute(_INTRODUCE, _row(job))
 
 
 async def renew(db: Connection, graph: Graph) -> None:
     """Leaves the definitions alone, so that an old scheduler does not undo a new one's."""
-    for name in graph:
-        await db.execute(_RENEW, [name])
+    await db.execute(_RENEW, [list(graph)])
 
 
 async def stored(db: Connection) -> list[tuple[Definition, bool]]:
@@ -56,3 +63,8 @@ async def clock(db: Connection) -> tuple[datetime, float]:
     """The time, and how many of its seconds pass in a real one."""
     [(now, speed)] = await (await db.execute("SELECT * FROM fanline.job_clock()")).fetchall()
     return now, speed
+
+
+def _row(job: Definition) -> list[object]:
+    when = job.schedule
+    return [job.name, job.consumer, when.expression, when.tz, list(job.parents), job.catch_up]

@@ -38,7 +38,7 @@ async def plan_due(db: Connection, graph: Graph) -> Pass:
     busy = {name for name, _, _, is_busy in rows if is_busy}
     if unknown := [job for job in graph.values() if job.name not in marks]:
         for job in unknown:
-            await definitions.register(db, job, scheduled=True)
+            await definitions.register(db, job)
         return await plan_due(db, graph)
 
     done = Pass()

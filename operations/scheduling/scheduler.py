@@ -1,7 +1,6 @@
-"""The scheduler's process: it plans ticks, and is the worker of the housekeeping jobs."""
+"""The scheduler's process: it plans ticks, is housekeeping's worker, and runs the monitor."""
 
 import asyncio
-import time
 from collections.abc import Mapping
 
 import structlog
@@ -11,7 +10,9 @@ from fanline import Consumer, database
 from fanline.lifecycle import keep_running, task_group, wait_any
 from fanline.settings import Settings
 from operations.housekeeping import HOUSEKEEPING
+from operations.monitoring import run_monitor
 from operations.scheduling import definitions
+from operations.scheduling.deaths import learn_of_deaths
 from operations.scheduling.graph import Graph, job_graph
 from operations.scheduling.planner import plan_due
 from topology.declare import declare_app
@@ -20,7 +21,7 @@ log = structlog.get_logger()
 
 _STATEMENT_SECONDS = 60
 _SHORTEST_PAUSE_SECONDS = 0.02
-_UPKEEP_SECONDS = 30
+_UPKEEP_SECONDS = 10
 
 
 async def run_scheduler(
@@ -31,11 +32,13 @@ async def run_scheduler(
     await declare_owners(settings, app, {job.consumer for job in graph.values()})
     async with database.connection(settings) as db:
         for job in graph.values():
-            await definitions.register(db, job, scheduled=True)
+            await definitions.register(db, job)
     log.info("Scheduling", jobs=len(graph))
     async with task_group() as tasks:
         tasks.create_task(keep_running(lambda: _plan(settings, graph, stop), stop))
+        tasks.create_task(keep_running(lambda: _keep_up(settings, graph, stop), stop))
         tasks.create_task(run_housekeeping(settings, app, stop))
+        tasks.create_task(run_monitor(settings, stop))
 
 
 async def run_housekeeping(
@@ -55,15 +58,21 @@ async def declare_owners(settings: Settings, app: Mapping[str, Consumer], owners
 
 
 async def _plan(settings: Settings, graph: Graph, stop: asyncio.Event) -> None:
-    next_upkeep = 0.0
     async with database.connection(settings) as db:
         while not stop.is_set():
             async with database.deadline(settings, _STATEMENT_SECONDS):
                 done = await plan_due(db, graph)
-                if time.monotonic() >= next_upkeep:
-                    next_upkeep = time.monotonic() + _UPKEEP_SECONDS
-                    await definitions.renew(db, graph)
-                    await db.execute("SELECT fanline.mend_job_runs()")
             for job, tick in done.planned:
                 log.info("A job is due", job=job, tick=tick.isoformat())
             await wait_any(stop, timeout=max(done.pause, _SHORTEST_PAUSE_SECONDS))
+
+
+async def _keep_up(settings: Settings, graph: Graph, stop: asyncio.Event) -> None:
+    """Apart from the planning, which must not wait for the broker."""
+    async with database.connection(settings) as db:
+        while not stop.is_set():
+            async with database.deadline(settings, _STATEMENT_SECONDS):
+                await definitions.renew(db, graph)
+                await db.execute("SELECT fanline.mend_job_runs()")
+                await learn_of_deaths(settings, db)
+            await wait_any(stop, timeout=_UPKEEP_SECONDS)

@@ -1,0 +1,38 @@
+"""Housekeeping for the built-in consumers. An app pays only for those that it has."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from importlib import import_module
+
+from fanline import Consumer, JobRun
+from fanline.database import Connection
+from operations.housekeeping.expiry import Expiry, deleting
+
+_PUSH_DELIVERIES = """
+    DELETE FROM fanline.push_deliveries WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM fanline.push_deliveries WHERE planned_at < %(cutoff)s
+        ORDER BY planned_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
+"""
+
+
+def has(app: Mapping[str, Consumer], name: str) -> bool:
+    """Whether the app has this built-in consumer, and not one of its own by the same name."""
+    return name in app and app[name] is getattr(import_module(f"consumers.{name}"), name)
+
+
+def push_deliveries() -> Expiry:
+    from consumers.push.settings import PushSettings
+
+    # Past that age nothing is sent, so not even a pending row is missed.
+    sendable = timedelta(seconds=PushSettings.load().push_max_age)
+    return deleting(_PUSH_DELIVERIES, keep_at_least=sendable)
+
+
+async def trim_timelines(run: JobRun, db: Connection) -> None:
+    from consumers.timeline.trim import trim_step
+
+    so_far = run.checkpoint or {"after": None, "removed": 0}
+    step = await trim_step(db, so_far["after"])
+    run.checkpoint = {"after": step.resume_after, "removed": so_far["removed"] + step.removed}
+    if step.resume_after is not None:
+        run.continue_with(run.checkpoint)

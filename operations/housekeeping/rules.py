@@ -1,0 +1,50 @@
+"""Why no table grows for ever. A test holds this to the schema, and docs/jobs.md to this."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from fanline import Consumer
+from fanline.settings import Settings
+from operations.housekeeping import built_in, expiry
+from operations.housekeeping.expiry import Expiry
+from operations.scheduling import history
+
+_USERS_DATA = "The users' own data, which grows only with them and goes when they are erased."
+
+BOUNDED_OTHERWISE = {
+    "outbox": "The relay moves each row to the event log.",
+    "timeline_entries": "housekeeping.trim cuts each timeline to its cap.",
+    "samples": "The monitor keeps the last hour.",
+    "replacements": "A row lasts until its queue or exchange has been replaced.",
+    "hourly_totals": "Kept as history: one row an hour.",
+    **dict.fromkeys(
+        ["consumers", "subscriptions", "outcome_counts"], "A few rows for each consumer."
+    ),
+    **dict.fromkeys(["feed_settings", "shedding"], "One row."),
+    "migrations": "One row for each migration.",
+    **dict.fromkeys(
+        ["users", "follower_counts", "timeline_floors", "author_totals"], "One row for each user."
+    ),
+    **dict.fromkeys(
+        ["posts", "follows", "blocks", "mutes", "devices", "author_hours"], _USERS_DATA
+    ),
+}
+
+
+def expiries(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Expiry]:
+    """By table. An inbox row outlasts its log rows and letters, and a run its inbox rows."""
+    tables = {
+        "event_log": expiry.event_log,
+        "dead_letters": partial(expiry.resolved_letters, settings),
+        "dead_letter_actions": expiry.letter_actions,
+        "inbox": expiry.inbox,
+        "jobs": expiry.deleting(history.EXPIRE_JOBS),
+        "job_runs": expiry.deleting(history.EXPIRE_RUNS),
+        "idempotency_keys": expiry.idempotency_keys,
+        "crash_marks": expiry.crash_marks,
+        "workers": expiry.workers,
+        "rewinds": expiry.rewinds,
+    }
+    if built_in.has(app, "push"):
+        tables["push_deliveries"] = built_in.push_deliveries()
+    return tables
