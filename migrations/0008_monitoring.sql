@@ -20,6 +20,19 @@ CREATE FUNCTION fanline.shedding_level() RETURNS integer LANGUAGE sql STABLE AS 
     SELECT coalesce(max(level), 0) FROM fanline.shedding WHERE until > now()
 $$;
 
+-- Whether a post has to wait. A repeat of one that was stored gets its answer all the same.
+CREATE FUNCTION fanline.sheds_post(author bigint, idempotency_key text) RETURNS boolean
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM fanline.shedding WHERE only_row AND level = 3 AND until > now()) THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM fanline.users WHERE id = author AND verified)
+       AND NOT EXISTS (
+           SELECT FROM fanline.idempotency_keys WHERE author_id = author AND key = idempotency_key);
+END
+$$;
+
 -- A row lasts until its rewind has finished.
 CREATE TABLE fanline.rewinds (
     consumer   text COLLATE "C" NOT NULL REFERENCES fanline.consumers ON DELETE CASCADE,
