@@ -25,10 +25,7 @@ _PAUSE = """
     UPDATE fanline.consumers SET paused_at = now(), paused_by = %s
     WHERE name = %s AND paused_at IS NULL
 """
-_RESUME = """
-    UPDATE fanline.consumers SET paused_at = NULL, paused_by = NULL
-    WHERE paused_by = %s AND name = %s
-"""
+_RESUME = "UPDATE fanline.consumers SET paused_at = NULL, paused_by = NULL WHERE paused_by = %s"
 
 
 async def unfinished(db: Connection) -> list[tuple[str, str]]:
@@ -59,13 +56,13 @@ async def saved_bindings(db: Connection, thing: Exchange | Queue) -> list[Bindin
     return row and [Binding(**fields) for fields in msgspec.json.decode(row[0])]
 
 
-async def finish(db: Connection, thing: Exchange | Queue) -> None:
-    await db.execute(_FINISH, [thing.noun, thing.name])
+async def finish(db: Connection, noun: str, name: str) -> None:
+    await db.execute(_FINISH, [noun, name])
 
 
 async def pause(db: Connection, consumer: str) -> None:
     await db.execute(_PAUSE, [PAUSED_BY, consumer])
 
 
-async def resume(db: Connection, consumer: str) -> None:
-    await db.execute(_RESUME, [PAUSED_BY, consumer])
+async def resume(db: Connection) -> None:
+    await db.execute(_RESUME, [PAUSED_BY])

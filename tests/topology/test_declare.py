@@ -1,0 +1,98 @@
+import subprocess
+import sys
+
+import pytest
+
+from fanline import database
+from outbox_relay.batch import Marks, publish_batch
+from tests.support.waiting import eventually
+from topology.publisher import Publisher
+
+RESENT = "SELECT count(*) FROM fanline.outbox WHERE target = 'timeline'"
+
+
+async def test_an_event_is_not_published_while_nothing_is_bound(rig, pipeline):
+    await rig.with_effects()
+    await pipeline.declare()
+    await rig.amqp("exchange_unbind", "timeline.lanes", "posts", "")
+    ids = await pipeline.emit("post.created", {})
+    settings = pipeline.settings
+    async with database.connection(settings) as db, Publisher(settings) as publisher:
+        assert (await publish_batch(settings, db, publisher, Marks())).refused == 1
+    assert await pipeline.value("SELECT count(*) FROM fanline.event_log") == 0
+
+    await pipeline.cli("topology", "declare")
+    await pipeline.relay_once()
+    pipeline.start("consume", "timeline")
+    await rig.applied_once(ids)
+
+
+async def test_an_event_from_before_any_consumer_ran_is_applied(rig, pipeline):
+    await rig.with_effects()
+    ids = await pipeline.emit("post.created", {})
+    await pipeline.start("relay").logged("none is bound")
+    assert await pipeline.value("SELECT count(*) FROM fanline.event_log") == 0
+    pipeline.start("consume", "timeline")
+    await rig.applied_once(ids)
+
+
+async def test_a_worker_brings_back_the_queue_that_was_deleted_under_it(rig, pipeline):
+    await rig.with_effects()
+    await pipeline.declare()
+    worker = pipeline.start("consume", "timeline")
+
+    async def consumers():
+        return (await pipeline.queue("timeline.worker")).consumer_count
+
+    await eventually(consumers, 1)
+    await rig.amqp("queue_delete", "timeline.worker")
+    await worker.logged("cancelled the consumer of timeline.worker")
+    await eventually(lambda: worker.log.count("Consuming") > 1)
+    await eventually(consumers, 1)
+    ids = await pipeline.emit("post.created", {})
+    await pipeline.relay_once()
+    await rig.applied_once(ids)
+
+
+@pytest.mark.parametrize(
+    "unbinding",
+    [
+        ("exchange_unbind", "timeline.lanes", "posts", ""),
+        ("queue_unbind", "timeline.worker", "timeline.lanes.normal", ""),
+    ],
+)
+async def test_a_missing_binding_starts_a_repair_and_a_whole_topology_none(
+    rig, pipeline, unbinding
+):
+    await pipeline.declare()
+    await rig.old_queue("theirs")  # With it, `posts` confirms whatever becomes of our copy.
+    await rig.amqp("queue_bind", "theirs", "posts", "")
+    await rig.watch_once()
+    await pipeline.emit("post.created", {})
+    await pipeline.relay_once()
+    await rig.watch_once()
+    assert await pipeline.value(RESENT) == 0
+
+    await rig.amqp(*unbinding)
+    await pipeline.emit("post.created", {})
+    await pipeline.relay_once()
+    await rig.watch_once()
+    assert await pipeline.value(RESENT) == 2
+    assert (await rig.plan()).differences == []
+
+
+async def test_without_the_api_bindings_are_still_mended(rig, pipeline):
+    await pipeline.declare()
+    await rig.amqp("exchange_unbind", "timeline.lanes", "posts", "")
+    await rig.amqp("queue_bind", "timeline.worker", "posts", "timeline.worker")
+    url = pipeline.settings.management_url
+    pipeline.configure(management_url=f"{url}/no/such/place")
+    await pipeline.declare()
+    assert "HTTP 404" in (await rig.plan()).unchecked
+    pipeline.configure(management_url=url)
+    assert (await rig.plan()).differences == []
+
+
+def test_the_relay_and_the_worker_load_no_http_client():
+    code = "import sys, outbox_relay.relay, consumers.runtime.worker; print('httpx' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
