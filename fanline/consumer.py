@@ -4,15 +4,20 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
+from fanline import transactions
 from fanline.durations import Duration, to_seconds
 from fanline.errors import UsageError
 from fanline.event import MAX_TYPE_BYTES, is_name
+from fanline.handler import Handler as Handler
+from fanline.handler import check_signature, data_type, is_async, name_of, runner
 from fanline.jobs import Job, Parent, define_job
-from fanline.payload import PayloadDecoder, payload_decoder
-from fanline.retry import Retry, RetryOption, RetryRules, rules_from
+from fanline.payload import payload_decoder
+from fanline.retry import Retry, RetryOption, rules_from
+from fanline.threads import Threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Importance = Literal["low", "normal", "high"]
@@ -21,23 +26,9 @@ Importance = Literal["low", "normal", "high"]
 MAX_IN_FLIGHT = 2000
 MAX_TIMEOUT_SECONDS = 20 * 60
 MAX_RETRY_QUEUES = 64
-
-
-@dataclass(frozen=True, eq=False)
-class Handler:
-    function: Callable[..., Any]
-    transactional: bool
-    capacity: int
-    """Events in a batch if transactional, and events running at once if external."""
-    timeout: float
-    retry: RetryRules
-    decode: PayloadDecoder
-    broadcast: bool = True
-    """False if its events always name the consumer as their target."""
-
-    @property
-    def name(self) -> str:
-        return getattr(self.function, "__qualname__", type(self.function).__name__)
+TASKS_AT_ONCE = 100
+# Fewer, since each thread may hold a database connection of the application's.
+THREADS_AT_ONCE = 10
 
 
 class Consumer:
@@ -67,10 +58,15 @@ class Consumer:
         timeout: Duration = 60,
         data: Any = Any,
         batch_size: int = 1000,
+        orm: Any = None,
     ) -> Callable[[Function], Function]:
-        """Registers `handler(events, db)`. What it writes through `db` happens exactly once."""
+        """Registers `handler(events, db)`. What it writes through `db` happens exactly once.
+
+        orm: "django", or a SQLAlchemy sessionmaker or engine, whose connection or session `db`
+            then is. By default `db` is a psycopg connection.
+        """
         _check_capacity("batch_size", batch_size)
-        return self._registrar(event_types, True, batch_size, timeout, retry, data)
+        return self._registrar(event_types, True, batch_size, timeout, retry, data, orm)
 
     def external(
         self,
@@ -78,10 +74,14 @@ class Consumer:
         retry: RetryOption = None,
         timeout: Duration = 60,
         data: Any = Any,
-        concurrency: int = 100,
+        concurrency: int | None = None,
     ) -> Callable[[Function], Function]:
-        """Registers `handler(event)`, for an effect outside PostgreSQL. It runs at least once."""
-        _check_capacity("concurrency", concurrency)
+        """Registers `handler(event)`, for an effect outside PostgreSQL. It runs at least once.
+
+        concurrency: how many run at once in a worker. By default 100, or 10 for a plain `def`.
+        """
+        if concurrency is not None:
+            _check_capacity("concurrency", concurrency)
         return self._registrar(event_types, False, concurrency, timeout, retry, data)
 
     def cron(
@@ -94,6 +94,7 @@ class Consumer:
         catch_up: bool = False,
         retry: RetryOption = None,
         timeout: Duration = 60,
+        orm: Any = None,
     ) -> Callable[[Function], Function]:
         """Schedules `job(run)`, which is external, or `job(run, db)`, which is transactional.
 
@@ -101,21 +102,26 @@ class Consumer:
         catch_up: run every missed tick, and not only the latest.
         """
         from fanline.jobs_handler import JobHandler
+        from fanline.jobs_plain import as_async_job, job_runner
         from fanline.jobs_schedule import Schedule
 
         schedule = Schedule.parse(expression, tz)
+        seconds, rules = _time_limit(timeout), rules_from(retry)
 
         def register(function: Function) -> Function:
-            job = define_job(function, schedule, name, after, catch_up)
+            threads = None if is_async(function) else Threads(name_of(function))
+            job = define_job(as_async_job(function, threads), schedule, name, after, catch_up)
             if job.name in self.jobs:
                 raise UsageError(f"{self!r} has two jobs named {job.name}. Give one a name=.")
-            add = self._registrar(
-                (job.event_type,), job.transactional, 1, timeout, retry, Any, broadcast=False
-            )
-            handler = JobHandler(job, to_seconds(timeout))
-            add(handler.function)
-            self.lifespans.append(handler.lifespan)
-            self.jobs[job.name] = job
+            if orm is not None and not job.transactional:
+                raise UsageError(f"orm= is for a transactional job. Write {job.name}(run, db).")
+            steps = JobHandler(job, seconds)
+            step, decode = steps.function, payload_decoder(Any)
+            run = job_runner(step) if job.transactional else step
+            handler = Handler(step, job.transactional, 1, seconds, rules, decode, run, threads)
+            self._add([job.event_type], replace(handler, broadcast=False), orm)
+            self.lifespans.append(steps.lifespan)
+            self.jobs[job.name] = replace(job, function=function)
             return function
 
         return register
@@ -146,35 +152,46 @@ class Consumer:
         self,
         event_types: tuple[str, ...],
         transactional: bool,
-        capacity: int,
+        capacity: int | None,
         timeout: Duration,
         retry: RetryOption,
         data: Any,
-        broadcast: bool = True,
+        orm: Any = None,
     ) -> Callable[[Function], Function]:
         if not event_types or callable(event_types[0]):
             raise UsageError('Name the event type in the decorator, as in ("order.paid").')
         for event_type in event_types:
             check_event_type(event_type)
-        seconds = to_seconds(timeout)
-        if not 0 < seconds <= MAX_TIMEOUT_SECONDS:
-            raise UsageError(f"timeout={timeout!r} is out of range. Use 1ms to 20m.")
-        rules, decode = rules_from(retry), payload_decoder(data)
+        seconds, rules = _time_limit(timeout), rules_from(retry)
 
         def register(function: Function) -> Function:
-            handler = Handler(function, transactional, capacity, seconds, rules, decode, broadcast)
-            _check_signature(handler)
-            for event_type in event_types:
-                if event_type in self.handlers:
-                    raise UsageError(
-                        f"Consumer {self.name!r} has two handlers for {event_type!r}: "
-                        f"{self.handlers[event_type].name} and {handler.name}. Merge them, or "
-                        "move one to a consumer of its own."
-                    )
-                self.handlers[event_type] = handler
+            check_signature(function, *(("events", "db") if transactional else ("event",)))
+            threads = None if is_async(function) else Threads(name_of(function))
+            decode = payload_decoder(data_type(function, data))
+            limit = capacity or (THREADS_AT_ONCE if threads else TASKS_AT_ONCE)
+            run = runner(function, transactional, threads)
+            handler = Handler(function, transactional, limit, seconds, rules, decode, run, threads)
+            self._add(event_types, handler, orm)
             return function
 
         return register
+
+    def _add(self, event_types: Iterable[str], handler: Handler, orm: Any) -> None:
+        if handler.transactional:
+            chosen = transactions.choose(orm, handler.name, handler.threads)
+            handler = replace(handler, new_transaction=chosen)
+        for event_type in event_types:
+            if event_type in self.handlers:
+                raise UsageError(
+                    f"Consumer {self.name!r} has two handlers for {event_type!r}: "
+                    f"{self.handlers[event_type].name} and {handler.name}. Merge them, or "
+                    "move one to a consumer of its own."
+                )
+        self.handlers.update(dict.fromkeys(event_types, handler))
+        if handler.threads:
+            self.lifespans.append(handler.threads.lifespan)
+        if orm is not None:
+            self.lifespans.append(partial(transactions.checked, chosen, handler.name))
 
 
 def check_consumer_name(name: str) -> None:
@@ -199,14 +216,8 @@ def _check_capacity(option: str, value: int) -> None:
         raise UsageError(f"{option}={value!r} is out of range. Use 1 to {MAX_IN_FLIGHT}.")
 
 
-def _check_signature(handler: Handler) -> None:
-    parameters = ("events", "db") if handler.transactional else ("event",)
-    wanted = f"Write `async def {handler.name}({', '.join(parameters)})`."
-    if not inspect.iscoroutinefunction(handler.function):
-        raise UsageError(f"The handler {handler.name} is no coroutine function. {wanted}")
-    try:
-        inspect.signature(handler.function).bind(*parameters)
-    except TypeError as error:
-        raise UsageError(
-            f"The handler {handler.name} has the wrong parameters. {wanted}"
-        ) from error
+def _time_limit(timeout: Duration) -> float:
+    seconds = to_seconds(timeout)
+    if not 0 < seconds <= MAX_TIMEOUT_SECONDS:
+        raise UsageError(f"timeout={timeout!r} is out of range. Use 1ms to 20m.")
+    return seconds

@@ -1,30 +1,31 @@
 """Writes events to the outbox, inside the caller's transaction."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from uuid import UUID
 
 from uuid_utils import uuid7
 
+from fanline import drivers
 from fanline.consumer import check_consumer_name, check_event_type
 from fanline.durations import Duration, to_milliseconds
-from fanline.errors import UsageError
+from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_ID_BYTES, is_name
-from fanline.payload import encode_payload
+from fanline.payload import encode_payload, is_model
 
-if TYPE_CHECKING:
-    from psycopg import AsyncConnection, Connection
+MAX_BATCH_BYTES = 256 * 1024 * 1024
+_UNDEFINED_TABLE = "42P01"
 
 _INSERT = """
     INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at)
-    SELECT event.id, %s, event.payload::json, %s, %s,
-           clock_timestamp() + %s * interval '1 millisecond'
-    FROM unnest(%b::text[], %b::text[]) AS event (id, payload)
+    SELECT event.id, %(type)s, event.payload::json, %(target)s, %(vip)s,
+           clock_timestamp() + %(delay)s * interval '1 millisecond'
+    FROM unnest(%(ids)b::text[], %(payloads)b::text[]) AS event (id, payload)
 """
 
 
 def emit(
-    conn: "Connection[Any]",
+    conn: object,
     event_type: str,
     data: object,
     *,
@@ -35,19 +36,19 @@ def emit(
 ) -> str:
     """Adds an event to the open transaction of `conn`, and returns its id.
 
+    conn: of psycopg, psycopg2, SQLAlchemy or Django.
     event_id: emitting one id twice has the effect of once. By default a new UUIDv7.
     target: the only consumer to receive it. By default all that handle its type.
     vip: take the lane that overtakes a backlog.
     delay: hold it back this long.
     """
     ids = None if event_id is None else [event_id]
-    return emit_many(conn, event_type, [data], event_ids=ids, target=target, vip=vip, delay=delay)[
-        0
-    ]
+    [id_] = emit_many(conn, event_type, [data], event_ids=ids, target=target, vip=vip, delay=delay)
+    return id_
 
 
 async def emit_async(
-    conn: "AsyncConnection[Any]",
+    conn: object,
     event_type: str,
     data: object,
     *,
@@ -56,7 +57,7 @@ async def emit_async(
     vip: bool = False,
     delay: Duration = 0,
 ) -> str:
-    """`emit` for an asynchronous connection."""
+    """`emit` for psycopg's AsyncConnection, asyncpg, and asynchronous SQLAlchemy."""
     ids = None if event_id is None else [event_id]
     emitted = await emit_many_async(
         conn, event_type, [data], event_ids=ids, target=target, vip=vip, delay=delay
@@ -65,7 +66,7 @@ async def emit_async(
 
 
 def emit_many(
-    conn: "Connection[Any]",
+    conn: object,
     event_type: str,
     data: Iterable[object],
     *,
@@ -76,13 +77,13 @@ def emit_many(
 ) -> list[str]:
     """`emit` for each item of `data`, in one statement."""
     ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay)
-    _require_transaction(conn, asynchronous=False)
-    conn.execute(_INSERT, parameters)
+    with _explaining_a_missing_schema():
+        drivers.execute(conn, _INSERT, parameters)
     return ids
 
 
 async def emit_many_async(
-    conn: "AsyncConnection[Any]",
+    conn: object,
     event_type: str,
     data: Iterable[object],
     *,
@@ -93,8 +94,8 @@ async def emit_many_async(
 ) -> list[str]:
     """`emit_many` for an asynchronous connection."""
     ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay)
-    _require_transaction(conn, asynchronous=True)
-    await conn.execute(_INSERT, parameters)
+    with _explaining_a_missing_schema():
+        await drivers.execute_async(conn, _INSERT, parameters)
     return ids
 
 
@@ -105,12 +106,20 @@ def _prepare(
     target: str | None,
     vip: bool,
     delay: Duration,
-) -> tuple[list[str], tuple[object, ...]]:
+) -> tuple[list[str], drivers.Parameters]:
     """Checks all before any SQL runs, so that a refusal leaves the transaction usable."""
     check_event_type(event_type)
     if target is not None:
         check_consumer_name(target)
-    payloads = [encode_payload(item).decode() for item in data]
+    if isinstance(data, str | bytes | Mapping) or is_model(data) or isinstance(event_ids, str):
+        raise UsageError("`emit_many` takes a list of data, and a list of ids. For one use `emit`.")
+    payloads, size = [], 0
+    for payload in map(encode_payload, data):
+        if (size := size + len(payload)) > MAX_BATCH_BYTES:
+            raise UsageError(
+                f"The events' data is above {MAX_BATCH_BYTES:,} bytes as JSON. Emit it in parts."
+            )
+        payloads.append(payload.decode())
     if event_ids is None:
         ids = [str(uuid7()) for _ in payloads]
     else:
@@ -119,19 +128,20 @@ def _prepare(
             raise UsageError(f"An event id must be text of 1 to {MAX_ID_BYTES} bytes, without NUL.")
         if len(ids) != len(payloads):
             raise UsageError(f"{len(payloads)} events came with {len(ids)} ids. Give one each.")
-    return ids, (event_type, target, vip, to_milliseconds(delay), ids, payloads)
+    options = {"target": target, "vip": bool(vip), "delay": to_milliseconds(delay)}
+    return ids, {"type": event_type, "ids": ids, "payloads": payloads, **options}
 
 
-def _require_transaction(conn: Any, *, asynchronous: bool) -> None:
-    import psycopg
+@contextmanager
+def _explaining_a_missing_schema() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        from fanline.driver_errors import as_psycopg
 
-    if not isinstance(conn, psycopg.AsyncConnection if asynchronous else psycopg.Connection):
-        raise UsageError(
-            f"Cannot emit on a {type(conn).__name__}. Use `emit` with a psycopg Connection, or "
-            "`await emit_async` with an AsyncConnection."
-        )
-    if conn.autocommit and conn.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
-        raise UsageError(
-            "No transaction is open, so the event would not commit together with your rows. "
-            "Emit inside `with conn.transaction():`."
-        )
+        if (cause := as_psycopg(error)) and cause.sqlstate == _UNDEFINED_TABLE:
+            raise FanlineError(
+                "This database has no outbox. Point FANLINE_DATABASE_URL at it, and run "
+                "`fanline migrate`."
+            ) from error
+        raise

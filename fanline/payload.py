@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
@@ -11,13 +12,22 @@ from fanline.event import MAX_PAYLOAD_BYTES
 PayloadDecoder = Callable[[msgspec.Raw], Any]
 
 
-def _encode_model(value: Any) -> msgspec.Raw:
-    if hasattr(value, "model_dump_json"):
-        return msgspec.Raw(value.model_dump_json(by_alias=True))
+def is_model(value: object) -> bool:
+    """Whether it is a pydantic model, or a class of them."""
+    return hasattr(value, "model_dump_json")
+
+
+def _encode_other(value: Any) -> object:
+    if is_model(value):
+        return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True))
+    if isinstance(value, str):  # A subclass, such as what Django's templates render.
+        return str.__str__(value)
+    if isinstance(value, UUID):  # asyncpg's own.
+        return str(value)
     raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_encode_model).encode
+_encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
 
 
 def encode_payload(data: object) -> bytes:
@@ -38,12 +48,24 @@ def encode_payload(data: object) -> bytes:
 
 def payload_decoder(kind: Any) -> PayloadDecoder:
     """Decodes and validates JSON as `kind`: whatever msgspec knows, or a pydantic model."""
-    if hasattr(kind, "model_validate_json"):
+    if is_model(kind):
         return lambda raw: kind.model_validate_json(bytes(raw))
     try:
-        return msgspec.json.Decoder(kind).decode
+        # A decoder accepts any class, and would then fail on every event. A schema does not.
+        msgspec.json.schema(kind, schema_hook=_require_model)
+        return msgspec.json.Decoder(kind, dec_hook=_decode_nested_model).decode
     except (TypeError, NameError) as error:
         raise UsageError(
-            f"data={kind!r} cannot be decoded from JSON: {error}. Pass a dataclass, a msgspec "
-            "struct or a pydantic model."
+            f"data={kind!r} cannot be decoded from JSON: {str(error).partition(' - ')[0]}. Pass a "
+            "dataclass, a msgspec struct or a pydantic model, with fields of plain types."
         ) from error
+
+
+def _require_model(kind: type) -> dict[str, Any]:
+    if kind is not object and not is_model(kind):
+        raise NotImplementedError
+    return {"type": "object"}
+
+
+def _decode_nested_model(kind: Any, value: object) -> object:
+    return kind.model_validate_json(_encode(value)) if is_model(kind) else value

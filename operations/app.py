@@ -3,17 +3,25 @@
 import hashlib
 import importlib
 import importlib.util
+import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from fanline import Consumer
+from dotenv import dotenv_values
+
+from fanline import Consumer, django_support
 from fanline.errors import UsageError
 from fanline.text import one_line
 
 BUILT_IN = ("timeline", "push", "analytics")
+_OWN_PACKAGES = ("consumers", "migrations", "operations", "outbox_relay", "producers", "topology")
+_OWN_ROOT = Path(__file__).resolve().parents[1]
+_DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
+_NAMES_SETTINGS = re.compile(rf"""{_DJANGO_SETTINGS}["'],\s*["']([\w.]+)["']""")
 
 
 def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
@@ -40,18 +48,29 @@ def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
     return consumers
 
 
+def prefer_own_packages() -> None:
+    """Moves to the end of the path, say PYTHONPATH's, a directory whose modules would hide ours."""
+    sys.path.sort(key=lambda entry: _hides_own_package(Path(entry)))
+
+
+def _hides_own_package(directory: Path) -> bool:
+    files = (file for name in _OWN_PACKAGES for file in (f"{name}.py", f"{name}/__init__.py"))
+    return directory.resolve() != _OWN_ROOT and any((directory / file).exists() for file in files)
+
+
 def _load(entry: str) -> ModuleType:
     if entry in BUILT_IN:
         return importlib.import_module(f"consumers.{entry}")
-    # Last on the path, so that the user's `consumers.py` does not hide fanline's package.
+    if entry.endswith(".py") and not Path(entry).is_file():
+        raise UsageError(
+            f"FANLINE_APP names {entry}, but there is no {Path(entry).resolve()}. Mend it."
+        )
     _append_to_path(Path.cwd())
-    file = Path(entry if entry.endswith(".py") else entry.replace(".", "/") + ".py")
-    if entry.endswith(".py") and not file.is_file():
-        raise UsageError(f"FANLINE_APP names {entry}, but there is no {file.resolve()}. Mend it.")
     try:
-        if entry.endswith(".py") or (_is_taken(entry) and file.is_file()):
-            return _load_file(file.resolve())
-        return importlib.import_module(entry)
+        if entry.endswith(".py"):
+            return _import_file(Path(entry).resolve())
+        _set_up_django(Path.cwd())
+        return _import_module(entry)
     except Exception as error:
         raise UsageError(
             f"FANLINE_APP names {entry}, which fails to load{_place(error)}: "
@@ -59,16 +78,47 @@ def _load(entry: str) -> ModuleType:
         ) from error
 
 
-def _is_taken(module: str) -> bool:
-    """Whether the user's module has the name of one of fanline's own packages."""
-    own = ("consumers", "migrations", "operations", "outbox_relay", "producers", "topology")
-    return module.partition(".")[0] in own
+def _import_file(file: Path) -> ModuleType:
+    """A file in a package is imported as its module, so that relative imports work."""
+    root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
+    _append_to_path(root)
+    _set_up_django(Path.cwd(), root)
+    parts = file.relative_to(root).with_suffix("").parts
+    if root == file.parent or parts[-1] == "__init__" or not all(map(str.isidentifier, parts)):
+        return _load_file(file)
+    return importlib.import_module(".".join(parts))
+
+
+def _import_module(name: str) -> ModuleType:
+    if name in _OWN_PACKAGES:
+        for directory in filter(_hides_own_package, map(Path, sys.path)):
+            for file in (directory / f"{name}.py", directory / name / "__init__.py"):
+                if file.is_file():
+                    return _load_file(file.resolve())
+    return importlib.import_module(name)
+
+
+def _set_up_django(*directories: Path) -> None:
+    """The settings are those of DJANGO_SETTINGS_MODULE, or else those that manage.py names."""
+    if django_support.is_set_up() or not importlib.util.find_spec("django"):
+        return
+    if settings := os.environ.get(_DJANGO_SETTINGS) or _find_django_settings(directories):
+        os.environ[_DJANGO_SETTINGS] = settings
+        importlib.import_module("django").setup()
+
+
+def _find_django_settings(directories: Iterable[Path]) -> str | None:
+    if settings := dotenv_values(".env").get(_DJANGO_SETTINGS):
+        return settings
+    for script in (directory / "manage.py" for directory in directories):
+        if script.is_file() and (named := _NAMES_SETTINGS.search(script.read_text("utf-8"))):
+            return named[1]
+    return None
 
 
 def _load_file(file: Path) -> ModuleType:
     name = f"_fanline_app_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name not in sys.modules:
-        _append_to_path(file.parent)
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None and spec.loader is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -81,8 +131,14 @@ def _load_file(file: Path) -> ModuleType:
 
 
 def _append_to_path(directory: Path) -> None:
+    """Last, so that the user's `consumers.py` does not hide fanline's package."""
     if str(directory) not in sys.path:
         sys.path.append(str(directory))
+    for name in _OWN_PACKAGES:  # The modules of a user's package of that name join ours.
+        if (theirs := directory / name).is_dir() and directory != _OWN_ROOT:
+            places = importlib.import_module(name).__path__
+            if str(theirs) not in places:
+                places.append(str(theirs))
 
 
 def _place(error: Exception) -> str:

@@ -8,6 +8,7 @@ from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery, Results
 from fanline import Event, Unavailable, database
 from fanline.consumer import Handler
+from fanline.driver_errors import as_psycopg
 from fanline.errors import ServerAway
 from fanline.event import InvalidData, Malformed
 
@@ -57,9 +58,8 @@ def decode(handler: Handler, batch: list[Delivery], results: Results) -> dict[De
     for delivery in batch:
         envelope = delivery.envelope
         try:
-            data = handler.decode(envelope.data)
-        except Exception as error:  # A declared type's validators can raise anything.
-            invalid = InvalidData(f"The data does not fit {handler.name}: {error}")
+            data = handler.read(envelope.data)
+        except InvalidData as invalid:
             results.fail([delivery], invalid)
         else:
             events[delivery] = Event(
@@ -75,7 +75,7 @@ def decode(handler: Handler, batch: list[Delivery], results: Results) -> dict[De
 
 def as_outage(error: BaseException) -> BaseException:
     """libpq reports a refused connection as text, so `fanline.outcome` cannot see it."""
-    if not database.is_away(error):
+    if not database.is_away(as_psycopg(error) or error):
         return error
     outage = Unavailable(error).with_traceback(error.__traceback__)
     outage.__cause__ = error

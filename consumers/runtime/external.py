@@ -16,8 +16,9 @@ from consumers.runtime.waiting import BATCH_BYTES, Waiting
 from fanline import Event
 from fanline.consumer import Handler
 from fanline.errors import ServerAway
-from fanline.lifecycle import keep_running, task_group
+from fanline.lifecycle import keep_running, task_group, wait_any
 from fanline.outcome import NotNow
+from fanline.threads import POLL_SECONDS
 
 _IN_FLIGHT_BYTES = 2 * BATCH_BYTES
 
@@ -37,12 +38,11 @@ class External:
     async def serve(self, waiting: Waiting, floor: Floor) -> None:
         async with task_group() as running:
             while await waiting.ready():
-                if self._busy >= self._handler.capacity or self._busy_bytes >= _IN_FLIGHT_BYTES:
-                    self._freed.clear()
-                    await self._freed.wait()
+                if self._room() <= 0 or self._busy_bytes >= _IN_FLIGHT_BYTES:
+                    await self._until_freed()
                     continue
                 await floor.enter()
-                batch = waiting.take(self._handler.capacity - self._busy)
+                batch = waiting.take(max(self._room(), 1))
                 self._occupy(batch, 1)
                 running.create_task(self._run(batch)).add_done_callback(lambda _: floor.leave())
 
@@ -96,9 +96,7 @@ class External:
     async def _handle(self, delivery: Delivery, event: Event) -> None:
         breaker = self._context.heartbeat.breaker
         structlog.contextvars.bind_contextvars(event_id=event.event_id, attempt=event.attempt)
-        error = await self._context.time_limit.call(
-            self._handler.timeout, self._handler.function, event
-        )
+        error = await self._context.time_limit.call(self._handler.timeout, self._handler.run, event)
         structlog.contextvars.unbind_contextvars("event_id", "attempt")
         if error is None:
             self._finished.done.append(delivery)
@@ -137,6 +135,19 @@ class External:
         if recorded:
             await self._settler.settle(finished, self._handler)
         self._occupy(deliveries, -1)
+
+    def _room(self) -> int:
+        """A thread that has outlasted its time limit still counts as running."""
+        threads = self._handler.threads
+        return self._handler.capacity - self._busy - (threads.stuck if threads else 0)
+
+    async def _until_freed(self) -> None:
+        self._freed.clear()
+        if (threads := self._handler.threads) and threads.stuck:
+            await threads.until_fewer_stuck(self._handler.capacity, self._context.stop)
+            await wait_any(self._freed, timeout=POLL_SECONDS)
+        else:
+            await self._freed.wait()
 
     def _occupy(self, deliveries: list[Delivery], sign: int) -> None:
         self._busy += sign * len(deliveries)

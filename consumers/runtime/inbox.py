@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fanline.database import Connection
+from fanline.transactions.base import Transaction
 
 # Sorted, so that two workers with copies of the same events cannot deadlock.
 _ADD = """
@@ -25,6 +26,12 @@ async def add(db: Connection, consumer: str, ids: Sequence[str]) -> set[str]:
     """Adds distinct ids, and returns those that were there already."""
     cursor = await db.execute(_ADD, {"consumer": consumer, "ids": ids})
     return {event_id for (event_id,) in await cursor.fetchall()}
+
+
+async def add_within(transaction: Transaction, consumer: str, ids: Sequence[str]) -> set[str]:
+    """`add`, in a handler's transaction."""
+    rows = await transaction.execute(_ADD, {"consumer": consumer, "ids": list(ids)})
+    return {event_id for (event_id,) in rows}
 
 
 async def find(db: Connection, consumer: str, ids: Sequence[str]) -> set[str]:

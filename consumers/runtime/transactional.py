@@ -1,9 +1,10 @@
 """Runs a transactional handler: the inbox rows and its effect commit together or not at all."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psycopg
-from psycopg.pq import TransactionStatus
+import structlog
 
 from consumers.runtime import events, inbox
 from consumers.runtime.context import Context
@@ -14,29 +15,26 @@ from consumers.runtime.time_limit import Abandoned
 from consumers.runtime.waiting import Waiting
 from fanline import database
 from fanline.consumer import Handler
-from fanline.errors import ServerAway
+from fanline.driver_errors import as_psycopg
+from fanline.errors import FanlineError, ServerAway
+from fanline.journey import summary
+from fanline.transactions.base import BrokenTransaction, Hook, Transaction
+
+log = structlog.get_logger()
 
 _CONFLICTS = (psycopg.errors.DeadlockDetected, psycopg.errors.SerializationFailure)
 _CONFLICT_TRIES = 3
 # On top of the handler's limit, for waiting on another worker that has a copy of an event.
 _OWN_SECONDS = 30
+# They are cut off from the database, so they cost only memory.
+_MAX_STUCK_THREADS = 32
 
 # While the cursor is open a COMMIT fails, and after a ROLLBACK it is gone, so that a handler
 # cannot end the transaction unnoticed. The timeout frees the locks of a frozen worker.
-_BEGIN = """
-    BEGIN;
-    SET LOCAL idle_in_transaction_session_timeout = {idle_ms};
-    DECLARE fanline_guard CURSOR WITH HOLD FOR SELECT fanline.refuse_commit()
-"""
-_COMMIT = """
-    SELECT pg_stat_get_xact_tuples_inserted('fanline.outbox'::regclass) > 0;
-    CLOSE fanline_guard;
-    COMMIT
-"""
-
-
-class BrokenTransaction(Exception):
-    """The handler returned, but left its transaction aborted or ended."""
+_GUARD = "DECLARE fanline_guard CURSOR WITH HOLD FOR SELECT fanline.refuse_commit()"
+_IDLE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = {idle_ms}"
+_HAS_EMITTED = "SELECT pg_stat_get_xact_tuples_inserted('fanline.outbox'::regclass) > 0"
+_DROP_GUARD = "CLOSE fanline_guard"
 
 
 class Transactional:
@@ -45,10 +43,13 @@ class Transactional:
         self._handler = handler
         self._settler = settler
         self._breaker = context.heartbeat.breaker
-        self._begin = _BEGIN.format(idle_ms=round((handler.timeout + _OWN_SECONDS) * 1000))
+        idle_ms = round((handler.timeout + _OWN_SECONDS) * 1000)
+        self._begin = (_IDLE_LIMIT.format(idle_ms=idle_ms), _GUARD)
 
     async def serve(self, waiting: Waiting, floor: Floor) -> None:
         while await waiting.ready():
+            if threads := self._handler.threads:
+                await threads.until_fewer_stuck(_MAX_STUCK_THREADS, self._context.stop)
             await floor.enter()
             try:
                 await self.process(waiting.take(self._handler.capacity))
@@ -87,7 +88,7 @@ class Transactional:
                 results.fail(batch, away)
                 self._breaker.failed(batch[0].event_id, away)
                 return
-            if not isinstance(error, _CONFLICTS):
+            if not isinstance(as_psycopg(error), _CONFLICTS):
                 break
         if error is None:
             results.done += tried.done
@@ -108,59 +109,69 @@ class Transactional:
 
     async def _transact(self, batch: list[Delivery], results: Results) -> BaseException | None:
         """Returns the batch's failure. `results` holds only if there is none."""
-        context = self._context
-        decoded = events.decode(self._handler, batch, results)
+        context, handler = self._context, self._handler
+        decoded = events.decode(handler, batch, results)
         if not decoded:
             return None
-        with database.explained(context.settings):
-            db = await context.pool.getconn()
+        assert handler.new_transaction is not None
+        transaction, error = handler.new_transaction(context.pool), None
         try:
-            async with database.deadline(context.settings, self._handler.timeout + _OWN_SECONDS):
-                await db.execute(self._begin.encode(), prepare=False)
-                known = await inbox.add(db, context.consumer.name, [d.event_id for d in decoded])
+            async with database.deadline(context.settings, handler.timeout + _OWN_SECONDS):
+                await transaction.begin(self._begin)
+                ids = [delivery.event_id for delivery in decoded]
+                known = await inbox.add_within(transaction, context.consumer.name, ids)
             for delivery in decoded:
                 (results.duplicate if delivery.event_id in known else results.done).append(delivery)
-            error = None
-            if results.done:
-                fresh = [decoded[delivery] for delivery in results.done]
-                error = await context.time_limit.call(
-                    self._handler.timeout, self._handler.function, fresh, db
-                )
-            if error is None:
-                return await self._commit(db)
-            if isinstance(error, Abandoned):
-                await db.close()
-            return events.as_outage(error)
+            if fresh := [decoded[delivery] for delivery in results.done]:
+                limit = context.time_limit
+                error = await limit.call(handler.timeout, handler.run, fresh, transaction)
+            return await self._commit(transaction) if error is None else events.as_outage(error)
         except _CONFLICTS as conflict:
             return conflict
         finally:
-            await self._give_back(db)
+            with suppress(ServerAway, psycopg.Error):
+                async with database.deadline(context.settings, _OWN_SECONDS):
+                    await transaction.close(in_use=isinstance(error, Abandoned))
 
-    async def _commit(self, db: database.Connection) -> BaseException | None:
-        if not db.broken and db.info.transaction_status != TransactionStatus.INTRANS:
-            return BrokenTransaction(
-                f"{self._handler.name} left its transaction aborted or ended. Let database errors "
-                "propagate, or catch them outside `async with db.transaction():`."
-            )
+    async def _commit(self, transaction: Transaction) -> BaseException | None:
+        if transaction.ended:
+            return self._left_broken()
         try:
             async with database.deadline(self._context.settings, _OWN_SECONDS):
-                cursor = await db.execute(_COMMIT, prepare=False)
-        except psycopg.errors.InvalidCursorName:
-            return BrokenTransaction(f"{self._handler.name} rolled back. Raise an error instead.")
-        except psycopg.Error as error:  # A deferred constraint, for one.
+                emitted, hooks = await transaction.commit(_HAS_EMITTED, _DROP_GUARD)
+        except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction):
+            return self._left_broken()
+        except FanlineError:
+            raise
+        except Exception as error:  # A deferred constraint, or an ORM's listener.
             return error
-        assert cursor.pgresult is not None
-        if cursor.pgresult.get_value(0, 0) == b"t":  # Whatever row factory the handler has set.
+        if emitted:
             self._context.relay_hint.nudge()
+        if hooks:
+            await self._follow_up(hooks)
         return None
 
-    async def _give_back(self, db: database.Connection) -> None:
-        try:
-            if not db.closed and db.info.transaction_status != TransactionStatus.IDLE:
-                async with database.deadline(self._context.settings, _OWN_SECONDS):
-                    await db.rollback()
-        except (ServerAway, psycopg.Error):
-            await db.close()
-        finally:
-            db.row_factory = psycopg.rows.tuple_row
-            await self._context.pool.putconn(db)
+    async def _follow_up(self, hooks: Sequence[Hook]) -> None:
+        """The events are done, so a hook's failure can only be logged."""
+        handler = self._handler
+        assert handler.threads is not None
+
+        def report(error: BaseException) -> None:
+            log.error("An on_commit hook failed", handler=handler.name, error=summary(error))
+
+        def run_all() -> None:
+            for hook in hooks:
+                try:
+                    hook()
+                except Exception as error:
+                    report(error)
+
+        limit = self._context.time_limit
+        if overdue := await limit.call(handler.timeout, handler.threads.call, run_all):
+            report(overdue)
+
+    def _left_broken(self) -> BrokenTransaction:
+        return BrokenTransaction(
+            f"{self._handler.name} left its transaction aborted or ended. To roll back, raise an "
+            "error. To catch a database error, do so outside a nested transaction block."
+        )
