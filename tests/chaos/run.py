@@ -1,0 +1,106 @@
+"""One run: a burst of events, a fault in the middle of it, and again; then the check."""
+
+import asyncio
+import shutil
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from fanline.lifecycle import in_background, task_group
+from tests.chaos import faults
+from tests.chaos.checker import check
+from tests.chaos.stage import set_up
+from tests.chaos.traffic import Traffic
+from tests.support.waiting import eventually
+
+_WORKERS_SEEN = "SELECT count(*) >= 6 FROM fanline.workers WHERE seen_at > now() - interval '2s'"
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    events: int
+    faults: int
+    cluster: bool = False
+    bug: str = ""
+    only: str = ""
+    """Only the faults whose name contains this."""
+    # RabbitMQ resends a dead-lettered message that was not confirmed after 180 s.
+    patience: float = 240
+    """Seconds without progress, after which what is missing counts as lost."""
+
+
+async def run(plan, say):
+    """Returns the verdict, and the processes that ended by themselves."""
+    directory = Path(tempfile.mkdtemp(prefix="fanline-chaos-"))
+    with ExitStack() as servers:
+        async with set_up(servers, directory, clustered=plan.cluster, bug=plan.bug) as stage:
+            async with in_background(stage.keep_processes_running()):
+                traffic = Traffic(stage, Random(f"traffic {plan.seed}"))
+                await _storm(plan, stage, traffic, say)
+                verdict = await _settled(plan, stage.pipeline, traffic.record, say)
+            record = traffic.record
+            say(f"{len(record.kinds):,} events and {len(record.posts):,} posts had committed.")
+    if (verdict.passed or plan.bug) and not stage.gave_up:
+        shutil.rmtree(directory)
+    else:
+        say(f"The processes' logs are in {directory}.")
+    return verdict, stage.gave_up
+
+
+async def _storm(plan, stage, traffic, say):
+    random = Random(f"faults {plan.seed}")
+    catalogue = {
+        name: fault for name, fault in faults.catalogue(stage).items() if plan.only in name
+    }
+    burst = -(-plan.events // plan.faults)
+    enough = asyncio.Event()
+    async with task_group() as group:
+        group.create_task(traffic.post_until(enough))
+        for number, name in enumerate(faults.schedule(catalogue, plan.faults, random), 1):
+            # A fault that met no work would prove nothing.
+            await eventually(lambda: stage.pipeline.value(_WORKERS_SEEN), timeout=180)
+            before = await _effects(stage.pipeline)
+            writing = group.create_task(traffic.emit(burst))
+            await _until_effects_pass(stage.pipeline, before)
+            await asyncio.sleep(random.uniform(0, 0.1))
+            say(f"{number:3}/{plan.faults} {name}")
+            await catalogue[name](stage, random)
+            await writing
+        enough.set()
+
+
+async def _effects(pipeline):
+    return await pipeline.value("SELECT count(*) FROM effects")
+
+
+async def _until_effects_pass(pipeline, count):
+    async def passed():
+        return await _effects(pipeline) > count
+
+    await eventually(passed, timeout=240)
+
+
+async def _settled(plan, pipeline, record, say):
+    verdict, changed = None, time.monotonic()
+    while True:
+        latest = await check(pipeline, record)
+        if latest != verdict:
+            verdict, changed = latest, time.monotonic()
+            say(f"Draining: {verdict.lost:,} effects to come.")
+        # Late copies are what could still double an effect, so all must have been consumed.
+        if not verdict.lost and await _all_consumed(pipeline):
+            return await check(pipeline, record)
+        if time.monotonic() - changed > plan.patience:
+            return verdict
+        await asyncio.sleep(2)
+
+
+async def _all_consumed(pipeline):
+    async with pipeline.management() as api:
+        queues = (await api.get("/api/queues")).json()
+    pending = "SELECT count(*) FROM fanline.outbox WHERE available_at < now() + interval '1 minute'"
+    return all(queue.get("messages") == 0 for queue in queues) and not await pipeline.value(pending)

@@ -1,0 +1,127 @@
+"""The servers, proxies and processes of a run."""
+
+import asyncio
+import secrets
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+from fanline.settings import Settings
+from operations.embedded import Embedded
+from operations.embedded.ports import free_ports
+from operations.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
+from operations.embedded.state import USER
+from operations.environment import as_environment, on_embedded
+from tests.chaos.proxy import Proxy
+from tests.support.pipeline import Pipeline
+
+APP = ("timeline", "analytics", str(Path(__file__).with_name("app.py")))
+RETRY_DELAYS = ("200ms", "400ms", "800ms", "2s")
+
+
+class Stage:
+    """`pipeline` reaches the servers directly; the processes go through the proxies."""
+
+    def __init__(self, servers, nodes, pipeline, proxies):
+        self.servers, self.nodes, self.pipeline, self.proxies = servers, nodes, pipeline, proxies
+        (self.http_port,) = free_ports(1)
+        self.commands = {
+            "relay 1": ["relay"],
+            "relay 2": ["relay"],
+            "ledger 1": ["consume", "ledger"],
+            "ledger 2": ["consume", "ledger"],
+            "mailer 1": ["consume", "mailer"],
+            "mailer 2": ["consume", "mailer"],
+            "timeline": ["consume", "timeline"],
+            "analytics": ["consume", "analytics"],
+            "archiver": ["dlq", "archive"],
+            "scheduler": ["scheduler"],
+            "serve": ["serve", "--port", str(self.http_port)],
+        }
+        self.processes = {}
+        self.killed = set()
+        self.gave_up = []
+        """Processes that had been running and then ended by themselves."""
+
+    async def keep_processes_running(self):
+        while True:
+            for name, command in self.commands.items():
+                process = self.processes.get(name)
+                if process is None or not process.running:
+                    # One that meets an outage as it starts is right to exit, in one line.
+                    if process and process not in self.killed and '"event"' in process.log:
+                        self.gave_up.append(f"{name}: {process.log[-1500:]}")
+                    self.processes[name] = self.pipeline.start(*command)
+            await asyncio.sleep(0.5)
+
+    def kill(self, name):
+        self.killed.add(self.processes[name])
+        self.processes[name].kill()
+
+
+@contextmanager
+def cluster(home):
+    """Three nodes on loopback. Yields them with their AMQP and management URLs."""
+    ports = iter(free_ports(10))
+    epmd = Epmd(home / "epmd", next(ports))
+    secret = {"password": secrets.token_hex(16), "cookie": secrets.token_hex(16)}
+    nodes = [
+        RabbitNode(
+            home / name,
+            ports=NodePorts(next(ports), next(ports), next(ports)),
+            epmd=epmd,
+            name=name,
+            **secret,
+        )
+        for name in ("one", "two", "three")
+    ]
+    try:
+        for node in nodes:
+            node.start()
+        for node in nodes[1:]:
+            node.ctl("join_cluster", nodes[0].node_name)
+        login = f"{USER}:{secret['password']}@127.0.0.1"
+        amqp = ",".join(f"amqp://{login}:{node.node_ports.amqp}/" for node in nodes)
+        yield nodes, amqp, f"http://{login}:{nodes[0].node_ports.management}"
+    finally:
+        for node in nodes:
+            node.kill()
+        epmd.stop()
+
+
+@asynccontextmanager
+async def set_up(stack, directory, *, clustered, bug):
+    servers = stack.enter_context(Embedded.throwaway())
+    pipeline = Pipeline(on_embedded(Settings.model_construct(), servers), directory)
+    pipeline.configure(app=APP, retry_delays=RETRY_DELAYS)
+    nodes = [servers.rabbitmq]
+    if clustered:
+        servers.stop("rabbitmq")
+        nodes, amqp, management = stack.enter_context(cluster(servers.home / "cluster"))
+        pipeline.configure(amqp_url=amqp, management_url=management)
+    await pipeline.cli("migrate")
+    await pipeline.cli("topology", "declare")
+    await pipeline.rows("CREATE TABLE effects (event_id text); CREATE TABLE commits (id text)")
+
+    proxies = {"postgres": [], "rabbitmq": [], "redis": []}
+
+    async def proxied(server, *urls):
+        proxies[server] += [Proxy() for _ in urls]
+        return ",".join(
+            [await p.in_front_of(u) for p, u in zip(proxies[server], urls, strict=True)]
+        )
+
+    direct = pipeline.settings
+    urls = {
+        "database_url": await proxied("postgres", direct.database_url),
+        "amqp_url": await proxied("rabbitmq", *direct.amqp_urls),
+        "redis_url": await proxied("redis", direct.redis_url),
+    }
+    pipeline.extra_environment = as_environment(direct.model_copy(update=urls)) | {"CHAOS_BUG": bug}
+    try:
+        yield Stage(servers, nodes, pipeline, proxies)
+    finally:
+        for process in pipeline.processes:
+            process.kill()
+        for group in proxies.values():
+            for proxy in group:
+                proxy.close()

@@ -1,0 +1,100 @@
+"""Writes events and posts, and keeps its own record of those that committed."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import httpx
+
+from fanline import database, emit_many_async
+from fanline.errors import ServerAway
+from tests.chaos.app import BLOB_BYTES
+
+KINDS = {"plain": 9830, "flaky": 60, "patient": 20, "parent": 70, "poison": 18, "large": 2}
+AUTHOR, FOLLOWER = 1, 2
+_TRANSACTION_EVENTS = 250
+
+
+@dataclass
+class Record:
+    kinds: dict = field(default_factory=dict)
+    """Each committed event's kind."""
+    shipped: set = field(default_factory=set)
+    """Those that the mailer handles too."""
+    posts: set = field(default_factory=set)
+
+
+class Traffic:
+    def __init__(self, stage, random):
+        self.record = Record()
+        self._pipeline = stage.pipeline
+        self._base_url = f"http://127.0.0.1:{stage.http_port}"
+        self._random = random
+        self._serial = 0
+
+    async def emit(self, count):
+        """Returns when that many more events have committed, however many tries it takes."""
+        goal = len(self.record.kinds) + count
+        while (missing := goal - len(self.record.kinds)) > 0:
+            await self._transaction(min(missing, _TRANSACTION_EVENTS))
+
+    async def post_until(self, stop):
+        """As a client would: the same key again until there is an answer."""
+        async with httpx.AsyncClient(base_url=self._base_url, trust_env=False, timeout=3) as http:
+            await self._until_answered(http.put, f"/users/{FOLLOWER}/following/{AUTHOR}")
+            while not stop.is_set():
+                created = await self._until_answered(
+                    http.post,
+                    "/posts",
+                    json={"author_id": AUTHOR, "body": "hello"},
+                    headers={"Idempotency-Key": f"post-{len(self.record.posts)}"},
+                )
+                self.record.posts.add(int(created.json()["id"]))
+                await asyncio.sleep(0.05)
+
+    async def _until_answered(self, method, path, **options):
+        async with asyncio.timeout(180):
+            while True:
+                try:
+                    response = await method(path, **options)
+                except httpx.TransportError:
+                    response = None
+                if response is not None and response.status_code not in (409, 503):
+                    return response.raise_for_status()
+                await asyncio.sleep(0.2)
+
+    async def _transaction(self, size):
+        random = self._random
+        self._serial += 1
+        name = f"{self._serial:05}"
+        drawn = random.choices(list(KINDS), list(KINDS.values()), k=size)
+        kinds = {f"{name}-{n:03}": kind for n, kind in enumerate(drawn)}
+        data = [{"kind": kind, "blob": "x" * BLOB_BYTES * (kind == "large")} for kind in drawn]
+        event_type = "order.shipped" if random.random() < 0.2 else "order.paid"
+        options = {"vip": random.random() < 0.15, "delay": random.choice([0] * 9 + [1])}
+        copies, roll_back = random.choice([1] * 9 + [2]), random.random() < 0.05
+        try:
+            async with (
+                database.connection(self._pipeline.settings) as db,
+                db.transaction(force_rollback=roll_back),
+            ):
+                await db.execute("INSERT INTO commits VALUES (%s)", [name])
+                for _ in range(copies):
+                    await emit_many_async(db, event_type, data, event_ids=kinds, **options)
+            committed = not roll_back
+        except ServerAway:
+            committed = await self._did_commit(name)
+        if committed:
+            self.record.kinds |= kinds
+            if event_type == "order.shipped":
+                self.record.shipped |= kinds.keys()
+
+    async def _did_commit(self, name):
+        """The server died, perhaps during the COMMIT."""
+        async with asyncio.timeout(180):
+            while True:
+                try:
+                    return bool(
+                        await self._pipeline.rows("SELECT FROM commits WHERE id = %s", [name])
+                    )
+                except ServerAway:
+                    await asyncio.sleep(0.2)
