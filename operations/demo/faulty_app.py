@@ -4,13 +4,12 @@ Only the demo's own workers import it. They run in a directory that has the two 
 """
 
 import json
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from consumers.analytics import analytics
 from consumers.push import push
 from consumers.timeline import timeline
+from consumers.timeline.handlers import Post, fan_out
 from fanline import Event
 from fanline.database import Connection
 from operations.demo.faults import FAULTS_FILE, MENDED_FILE
@@ -19,17 +18,15 @@ __all__ = ["analytics", "push", "timeline"]
 
 _faults = json.loads(Path(FAULTS_FILE).read_text())
 _flaky, _doomed = frozenset(_faults["flaky"]), frozenset(_faults["doomed"])
-_real = timeline.handlers["post.created"]
+_real = timeline.handlers.pop("post.created")
 
 
-async def _fan_out(events: list[Event[Any]], db: Connection) -> None:
+@timeline.transactional("post.created", data=Post, batch_size=_real.capacity)
+async def fail_or_fan_out(events: list[Event[Post]], db: Connection) -> None:
     for event in events:
         post_id = int(event.data.post_id)
         if post_id in _flaky and event.attempt == 1:
             raise RuntimeError("The demo fails this post once.")
         if post_id in _doomed and not Path(MENDED_FILE).exists():
             raise RuntimeError("The demo fails this post until its bug is mended.")
-    await _real.function(events, db)
-
-
-timeline.handlers["post.created"] = replace(_real, function=_fan_out)
+    await fan_out(events, db)

@@ -25,7 +25,7 @@ Servers = Mapping[str, psutil.Process]
 RETRY_DELAYS = ("50ms", "100ms", "200ms", "400ms", "800ms", "1600ms")
 STALL_SECONDS = 90
 """Longer than a handler may take."""
-_USERS_SETTINGS = ("FANLINE_", "PG", "OTEL_")
+_USERS_SETTINGS = ("FANLINE_", "PG", "OTEL_", "DJANGO_")
 _TITLES = {"postgres": "PostgreSQL", "rabbitmq": "RabbitMQ", "redis": "Redis"}
 
 
@@ -106,6 +106,7 @@ class Rig:
 
 async def watch(board: Board, children: Sequence[Child], servers: Servers) -> None:
     """Raises as soon as the demo cannot come to its end."""
+    board.moved_at = time.monotonic()  # Installing the servers may have taken minutes.
     while True:
         require_running(children, servers)
         if time.monotonic() - board.moved_at > STALL_SECONDS:

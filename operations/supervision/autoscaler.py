@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 WORKERS_TURN = 2
 """Workers stop after what feeds them, and before what they feed."""
-_LOOK_SECONDS = 2.0
+_LOOK_SECONDS = 3.0
 _DEADLINE_SECONDS = 30
 _FIRST_SERVED = ("high", "normal", "low")
 

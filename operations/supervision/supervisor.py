@@ -14,7 +14,7 @@ log = structlog.get_logger()
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
 HEALTHY_AFTER = 10.0
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS = 0.5
 
 
 def next_pause(last_pause: float, lived: float) -> float:

@@ -34,7 +34,7 @@ def up(
         names = (each.consumer + ("" if each.workers else " (retired)") for each in scalings)
         where = "your own" if given.database_url else f"embedded, in {Embedded(given.home).home}"
         say("fanline is up. Ctrl-C stops it.", "bold green")
-        say(f"  API        {url}\n  API docs   {url}/docs")
+        say(f"  API        {url}\n  API docs   {url}/docs\n  Console    {url}/console")
         say(f"  Consumers  {', '.join(names)}\n  Servers    {where}")
 
     supervise = partial(
