@@ -76,7 +76,8 @@ class Holding:
         await self._site.broker.call("queue_delete", self.queue.name)
 
     async def drain(self, shovel: Shovel) -> None:
-        expected = shovel.moved + (await self._counts(shovel.queue))[0]
+        ready, _ = await self._counts(shovel.queue)
+        expected = shovel.moved + shovel.in_hand + ready
         waiting_for, deadline = "", time.monotonic() + PATIENCE_SECONDS
 
         def after_each_batch() -> None:

@@ -23,6 +23,10 @@ NO_API = "FANLINE_MANAGEMENT_URL is not set. Set it to the address of RabbitMQ's
 
 # An AMQP scheme's default port, and the management API that goes with it. TLS stays TLS.
 _DEFAULTS = {"amqp": (5672, "http", 15672), "amqps": (5671, "https", 15671)}
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 _CONNECT_SECONDS = 2
 _ANSWER_SECONDS = 10
 _MAX_ANSWER_BYTES = 16 * 1024 * 1024
@@ -115,9 +119,9 @@ class Management:
     def _fetch(self, url: str, paths: Sequence[str]) -> list[Any]:
         try:
             base = urlsplit(url)
-            kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-            port = base.port or kind[base.scheme].default_port
-            connection = kind[base.scheme](base.hostname or "", port, timeout=_CONNECT_SECONDS)
+            kind = _CONNECTIONS[base.scheme]
+            port = base.port or kind.default_port
+            connection = kind(base.hostname or "", port, timeout=_CONNECT_SECONDS)
         except (KeyError, ValueError, http.client.InvalidURL):
             raise NoAnswer(
                 "FANLINE_MANAGEMENT_URL must look like http://user:password@host:15672."

@@ -64,6 +64,10 @@ class Shovel:
                     if channel.raw.is_open:
                         channel.raw.close()
 
+    @property
+    def in_hand(self) -> int:
+        return len(self._arrivals)
+
     async def run_until_quiet(self, after_each_batch: Callable[[], None]) -> None:
         while True:
             await wait_any(self._arrived, timeout=_QUIET_SECONDS)

@@ -47,3 +47,18 @@ async def test_a_malformed_url_is_named(url):
     settings = Settings.model_construct(amqp_url="amqp://mq.example:1", management_url=url)
     with pytest.raises(NoAnswer, match="must look like"):
         await Management(settings).get("overview")
+
+
+async def test_a_monitoring_user_can_check_everything(rig, pipeline):
+    await pipeline.declare()
+    user, address = pipeline.vhost, urlsplit(pipeline.settings.management_url).netloc
+    async with pipeline.management() as api:
+        await api.put(f"/api/users/{user}", json={"password": user, "tags": "monitoring"})
+        try:
+            await rig.http("PUT", "permissions", user, configure="", write="", read=".*")
+            await rig.http("PUT", "policies", "p", pattern="vip", definition={"max-length": 1})
+            pipeline.configure(management_url=f"http://{user}:{user}@{address.rpartition('@')[2]}")
+            plan = await rig.plan()
+        finally:
+            await api.delete(f"/api/users/{user}")
+    assert (plan.unchecked, [fault.argument for fault in plan.faults]) == ("", ["max-length"])

@@ -300,3 +300,14 @@ async def test_a_lost_holding_queue_starts_a_repair_and_a_persons_pause_stays(ri
     await pipeline.relay_once()
     assert await ids_in(rig, LANE) == set(ids)
     assert await pipeline.value("SELECT paused_by FROM fanline.consumers") == "ada"
+
+
+async def test_an_old_dead_letter_queue_is_replaced_by_one_of_two_migrations(rig, pipeline):
+    await rig.old_queue("posts.dlq")
+    await pipeline.publish(foreign("dead"), exchange="", key="posts.dlq", headers={"why": "bug"})
+    results = await asyncio.gather(migrate(rig), migrate(rig), return_exceptions=True)
+    results.remove(["posts.dlq"])
+    assert results == [[]] or "is running" in str(results[0])
+    ((_, properties, _),) = await take(rig, "posts.dlq")
+    assert properties.headers["why"] == "bug"
+    await assert_clean(rig)

@@ -1,0 +1,67 @@
+"""Whether a relay, workers and an archiver seem to be running. None of them has to be."""
+
+from collections.abc import AsyncIterator
+
+from fanline.database import OUTBOX_CHANNEL, Connection
+from operations.doctor.finding import Finding
+from topology.broker import Broker
+from topology.layout import Layout
+
+_LATE_SECONDS = 30
+
+# A relay's listening connection shows its LISTEN, and after that the bare SELECT that tests it.
+_RELAYS = """
+    SELECT count(*) FROM pg_stat_activity
+    WHERE datname = current_database() AND query IN ('LISTEN ' || %s, 'SELECT')
+      AND application_name = current_setting('application_name')
+"""
+_OUTBOX_AGE = """
+    SELECT extract(epoch FROM now() - min(oldest))::bigint
+    FROM (VALUES (true), (false)) AS lane (is_vip),
+    LATERAL (SELECT min(available_at) AS oldest FROM fanline.outbox WHERE vip = lane.is_vip) due
+"""
+_WORKERS = """
+    SELECT name, paused_at IS NOT NULL, breaker_open_until IS NOT NULL,
+           (SELECT count(*) FROM fanline.workers
+            WHERE consumer = name AND seen_at > now() - interval '10 seconds')
+    FROM fanline.consumers WHERE retired_at IS NULL ORDER BY name
+"""
+
+
+async def check_relay(db: Connection) -> AsyncIterator[Finding]:
+    [(relays,)] = await (await db.execute(_RELAYS, [OUTBOX_CHANNEL])).fetchall()
+    [(age,)] = await (await db.execute(_OUTBOX_AGE)).fetchall()
+    late = f" The oldest event has waited {age:,} s." if (age or 0) > _LATE_SECONDS else ""
+    if not relays:
+        yield _absent("relay", "relay", late)
+    elif late:
+        yield Finding("relay", "warning", f"{relays} running.{late} Read the relay's log.")
+    else:
+        yield Finding("relay", "ok", f"{relays} running.")
+
+
+async def check_workers(db: Connection) -> AsyncIterator[Finding]:
+    for name, paused, tripped, workers in await (await db.execute(_WORKERS)).fetchall():
+        check = f"workers.{name}"
+        if paused:
+            yield Finding(check, "warning", f"It is paused. Run `fanline consumers resume {name}`.")
+        elif not workers:
+            yield _absent(check, f"consume {name}")
+        elif tripped:
+            yield Finding(check, "warning", "Its breaker is open. `fanline status` shows why.")
+        else:
+            yield Finding(check, "ok", f"{workers} running.")
+
+
+async def check_archiver(broker: Broker, layout: Layout) -> AsyncIterator[Finding]:
+    waiting, archivers = await broker.inspect(layout.dead) or (0, 0)
+    if archivers:
+        yield Finding("archiver", "ok", f"{archivers} running.")
+    else:
+        backlog = f" Dead letters that wait in {layout.dead}: {waiting:,}." if waiting else ""
+        yield _absent("archiver", "dlq archive", backlog)
+
+
+def _absent(check: str, command: str, consequence: str = "") -> Finding:
+    detail = f"None seems to be running.{consequence} Run `fanline {command}`, or `fanline up`."
+    return Finding(check, "warning", detail)
