@@ -31,6 +31,7 @@ SPEED = 120
 START = datetime(2030, 1, 1, tzinfo=UTC)
 SECONDS_BETWEEN_KILLS = (0.3, 3.0)
 PATIENCE_SECONDS = 120
+"""How long it waits while no run succeeds."""
 
 APP = """
 from fanline import Consumer
@@ -149,7 +150,7 @@ def _race(
     last = START + timedelta(minutes=ticks)
     _set_clock(db, stop_at=last)
     began = time.monotonic()
-    deadline = began + ticks * 60 / SPEED + PATIENCE_SECONDS
+    deadline = began + PATIENCE_SECONDS
     problems, kills, hits, done = [], 0, 0, 0
     while done < ticks * len(JOBS) and time.monotonic() < deadline:
         time.sleep(chance.uniform(*SECONDS_BETWEEN_KILLS))
@@ -160,7 +161,9 @@ def _race(
         victim.kill()
         kills, hits = kills + 1, hits + victim.scheduling
         schedulers[position] = start("scheduler")
-        [(done,)] = db.execute(_SUCCEEDED, [JOBS]).fetchall()
+        [(succeeded,)] = db.execute(_SUCCEEDED, [JOBS]).fetchall()
+        if succeeded > done:
+            done, deadline = succeeded, time.monotonic() + PATIENCE_SECONDS
         if kills % 5 == 0:
             report(f"{done} of {ticks * len(JOBS)} runs, {kills} kills")
 

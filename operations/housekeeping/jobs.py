@@ -8,7 +8,7 @@ from fanline import Consumer, JobRun
 from fanline.database import Connection
 from fanline.errors import UsageError
 from fanline.settings import Settings
-from operations.accounting.auditing import audit_and_repair
+from operations.accounting import audit_and_repair
 from operations.housekeeping import built_in
 from operations.housekeeping.expiry import Expiry
 from operations.housekeeping.rules import expiries

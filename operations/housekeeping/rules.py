@@ -33,7 +33,7 @@ BOUNDED_OTHERWISE = {
 
 def expiries(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Expiry]:
     """By table. An inbox row outlasts its log rows and letters, and a run its inbox rows."""
-    tables = {
+    tables: dict[str, Expiry] = {
         "event_log": expiry.event_log,
         "dead_letters": partial(expiry.resolved_letters, settings),
         "dead_letter_actions": expiry.letter_actions,

@@ -142,7 +142,8 @@ class _Watch:
             if (await db.execute(_IS_UNSENT, [run.event_id])).rowcount:
                 return f"{state}, and its event is in the outbox. Is `fanline relay` running?"
             if not (await db.execute(_HAS_WORKER, [run.consumer])).rowcount:
-                return f"{state}, but has no worker. Run `fanline consume {run.consumer}`."
+                worker = "scheduler" if run.consumer == HOUSEKEEPING else f"consume {run.consumer}"
+                return f"{state}, but has no worker. Run `fanline {worker}`."
             if (await db.execute(_IS_HELD_BACK, [run.consumer])).rowcount:
                 return f"{state}, but {run.consumer} is held back. See `fanline status`."
         if run.status == "retrying":

@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -187,6 +188,17 @@ async def test_the_audit_resends_a_lost_event(db, pipeline, run_job):
     run = await run_job("housekeeping.audit", pipeline.settings)
     assert run.checkpoint == {"unaccounted": 1}
     assert await column(db, "SELECT event_id FROM fanline.outbox") == ["lost"]
+
+
+async def test_the_audits_own_lost_event_is_sent_again(db, jobs, database_settings):
+    await jobs.load(with_housekeeping(database_settings, {})[HOUSEKEEPING])
+    await jobs.plan("00:10")
+    lost = await jobs.take()
+    await db.execute("SELECT fanline.mend_job_runs()")
+    assert await jobs.take() is None
+    await db.execute("UPDATE fanline.job_runs SET changed_at = now() - interval '2 hours'")
+    await db.execute("SELECT fanline.mend_job_runs()")
+    assert await jobs.take() == lost == (ANY, "fanline.job.housekeeping.audit", HOUSEKEEPING)
 
 
 def test_an_app_gets_no_work_for_consumers_that_it_lacks(monkeypatch):
