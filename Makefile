@@ -3,14 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-containers lint chaos constraints
+.PHONY: demo test test-containers test-browser lint chaos backlog constraints
 
 demo: $(INSTALLED)
 	$(BIN)/fanline demo $(ARGS)
 
 # Two test processes, each with servers of its own.
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not browser" $(ARGS)
+
+# Needs Chromium on PATH.
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -q -m browser $(ARGS)
 
 test-containers: $(INSTALLED)
 	FANLINE_TEST_SERVERS=containers $(BIN)/pytest -q $(ARGS)
@@ -23,6 +27,9 @@ lint: $(INSTALLED)
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+backlog: $(INSTALLED)
+	$(BIN)/python -m benchmarks.backlog $(ARGS)
 
 # Pins what is installed. To upgrade, empty constraints.txt and remove .venv first.
 constraints: $(INSTALLED)

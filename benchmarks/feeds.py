@@ -5,32 +5,22 @@ python -m benchmarks.feeds [--graph FILE] [--quick]
 
 import argparse
 import asyncio
-import gzip
-import os
 import random
 import re
-import subprocess
-import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import httpx
 
-from consumers.timeline import timeline
-from fanline import database
-from fanline.settings import Settings
-from migrations.runner import migrate
-from operations.cli.output import note, print_table
-from operations.embedded import Embedded
-from operations.environment import as_environment, on_embedded
-from topology.declare import declare_app
+from benchmarks.figures import Figure, conclude
+from benchmarks.stage import Stage, new_stage
+from operations.cli.output import note
+from producers.imports import follow_pairs
 
 BATCH = 50_000
 ROUNDS = 3
@@ -54,35 +44,16 @@ Edge = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Figure:
-    name: str
-    value: float
-    unit: str
-    at_most: float | None = None
-
-    @property
-    def missed(self) -> bool:
-        return self.at_most is not None and self.value > self.at_most
-
-
-@dataclass(frozen=True)
 class Rig:
-    db: database.Connection
+    stage: Stage
     api: httpx.AsyncClient
-
-    async def value(self, query: str, *parameters: object) -> Any:
-        [(value,)] = await (await self.db.execute(query, parameters)).fetchall()
-        return value
 
     async def follow(self, edges: Sequence[Edge]) -> None:
         query = "SELECT count(*) FROM fanline.import_follows(%b::bigint[], %b::bigint[], NULL)"
         for start in range(0, len(edges), BATCH):
-            await self.value(query, *map(list, zip(*edges[start : start + BATCH], strict=True)))
-
-    async def settle(self) -> None:
-        """Leaves the server nothing to do in the background of a measurement."""
-        await self.db.execute("VACUUM ANALYZE")
-        await self.db.execute("CHECKPOINT")
+            await self.stage.value(
+                query, *map(list, zip(*edges[start : start + BATCH], strict=True))
+            )
 
     async def post(self, author: int) -> int:
         response = await self.api.post("/posts", json={"author_id": author, "body": "hello"})
@@ -94,44 +65,21 @@ class Rig:
 
     async def until_stored(self, reader: int, post: int) -> None:
         async with asyncio.timeout(PATIENCE_SECONDS):
-            while not await self.value(_IS_STORED, reader, post):
+            while not await self.stage.value(_IS_STORED, reader, post):
                 await asyncio.sleep(0.01)
-
-
-@contextmanager
-def process(settings: Settings, *arguments: str) -> Iterator[Path]:
-    """Runs a fanline command, and yields its log."""
-    command = [sys.executable, "-P", "-m", "operations", *arguments]
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("FANLINE_")}
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        Path(directory, "log").open("wb") as log,
-        subprocess.Popen(
-            command, env=environment | as_environment(settings), cwd=directory, stderr=log
-        ) as running,
-    ):
-        try:
-            yield Path(directory, "log")
-        finally:
-            running.terminate()
 
 
 @asynccontextmanager
 async def new_rig() -> AsyncIterator[Rig]:
-    with ExitStack() as stack:
-        servers = stack.enter_context(Embedded.throwaway(note))
-        settings = on_embedded(Settings.model_construct(app=("timeline",)), servers)
-        async with database.connection(settings) as db:
-            await migrate(db)
-            await declare_app(settings, [timeline])
-            stack.enter_context(process(settings, "relay"))
-            stack.enter_context(process(settings, "consume", "timeline"))
-            log = stack.enter_context(process(settings, "serve", "--port", "0"))
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                while not (url := re.search(r"http://127\.0\.0\.1:\d+", log.read_text())):
-                    await asyncio.sleep(0.05)
-            async with httpx.AsyncClient(base_url=url[0], trust_env=False, timeout=60) as api:
-                yield Rig(db, api)
+    async with new_stage("timeline") as stage:
+        stage.start("relay")
+        stage.start("consume", "timeline")
+        serve = stage.start("serve", "--port", "0")
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while not (url := re.search(r"http://127\.0\.0\.1:\d+", serve.last_words)):
+                await asyncio.sleep(0.05)
+        async with httpx.AsyncClient(base_url=url[0], trust_env=False, timeout=60) as api:
+            yield Rig(stage, api)
 
 
 async def seconds(work: Awaitable[object]) -> float:
@@ -144,7 +92,7 @@ async def large_audience(rig: Rig, followers: int) -> list[Figure]:
     note(f"Importing {followers:,} followers")
     await rig.follow([(0, ORDINARY), *((follower, STAR) for follower in range(followers))])
     await rig.until_stored(0, await rig.post(ORDINARY))
-    await rig.settle()
+    await rig.stage.settle()
 
     async def post_and_read() -> None:
         post = await rig.post(STAR)
@@ -162,21 +110,21 @@ async def large_audience(rig: Rig, followers: int) -> list[Figure]:
         meanwhile.append(await seconds(ordinary_post()))
         await rig.until_stored(followers - 1, post)
 
-    await rig.db.execute("UPDATE fanline.feed_settings SET celebrity_followers = 2000000000")
+    await rig.stage.db.execute("UPDATE fanline.feed_settings SET celebrity_followers = 2000000000")
     meanwhile: list[float] = []
     bare: list[float] = []
     forced: list[float] = []
     contenders: list[tuple[list[float], Callable[[], Awaitable[object]]]] = [
-        (bare, lambda: rig.db.execute(_BARE_FAN_OUT, [0, STAR])),
+        (bare, lambda: rig.stage.db.execute(_BARE_FAN_OUT, [0, STAR])),
         (forced, forced_fan_out),
     ]
     for number in range(ROUNDS):
         note(f"Fanning out, round {number + 1} of {ROUNDS}")
         for times, contender in contenders:
-            await rig.db.execute("TRUNCATE fanline.timeline_entries")
-            await rig.db.execute("CHECKPOINT")
+            await rig.stage.db.execute("TRUNCATE fanline.timeline_entries")
+            await rig.stage.db.execute("CHECKPOINT")
             times.append(await seconds(contender()))
-            stored = await rig.value("SELECT count(*) FROM fanline.timeline_entries")
+            stored = await rig.stage.value("SELECT count(*) FROM fanline.timeline_entries")
             # The workers also store the author's own entry, and two for the ordinary post.
             assert stored == followers + (3 if times is forced else 0), f"{stored:,} entries"
     return [
@@ -201,9 +149,9 @@ async def pages(rig: Rig, edges: Sequence[Edge], sizes: tuple[int, int]) -> list
         note(f"Importing posts, up to {size:,}")
         while posts < size:
             ids = list(range(posts + 1, min(posts + BATCH, size) + 1))
-            await rig.value(_IMPORT_POSTS, ids, draw.choices(users, k=len(ids)), len(ids))
+            await rig.stage.value(_IMPORT_POSTS, ids, draw.choices(users, k=len(ids)), len(ids))
             posts = ids[-1]
-        await rig.settle()
+        await rig.stage.settle()
         assert len(await rig.page(busiest)) == 20, "the busiest user's page is not full"
         # Alternating spreads the machine's noise over both.
         reads = [
@@ -221,13 +169,6 @@ async def pages(rig: Rig, edges: Sequence[Edge], sizes: tuple[int, int]) -> list
     return [*figures, growth]
 
 
-def read_graph(file: Path) -> list[Edge]:
-    """An edge list, follower first, gzipped or not."""
-    with gzip.open(file, "rt") if file.suffix == ".gz" else file.open() as lines:
-        pairs = (line.split() for line in lines if line.strip() and not line.startswith("#"))
-        return [(int(one), int(other)) for one, other in pairs if one != other]
-
-
 def made_up_graph(users: int) -> list[Edge]:
     """Ten follows a user on average, with a long tail at both ends."""
     draw = random.Random(users).random
@@ -236,7 +177,7 @@ def made_up_graph(users: int) -> list[Edge]:
 
 
 async def measure(graph: Path | None, scale: int) -> list[Figure]:
-    edges = read_graph(graph) if graph else made_up_graph(80_000 // scale)
+    edges = list(follow_pairs(graph)) if graph else made_up_graph(80_000 // scale)
     async with new_rig() as rig:
         figures = await large_audience(rig, 1_000_000 // scale)
     async with new_rig() as rig:
@@ -250,15 +191,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.graph and not arguments.graph.is_file():
         parser.error(f"there is no file {arguments.graph}")
-    figures = asyncio.run(measure(arguments.graph, 10 if arguments.quick else 1))
-    print_table(
-        ("figure", "measured", "at most", ""),
-        (
-            (f.name, f"{f.value:.3f} {f.unit}", f.at_most and f"{f.at_most:g}", "missed" * f.missed)
-            for f in figures
-        ),
-    )
-    sys.exit(any(figure.missed for figure in figures))
+    conclude(asyncio.run(measure(arguments.graph, 10 if arguments.quick else 1)))
 
 
 if __name__ == "__main__":

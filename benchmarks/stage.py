@@ -1,0 +1,76 @@
+"""Throwaway servers with the schema and topology in place, and real processes on them."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from fanline import database
+from fanline.settings import Settings
+from migrations.runner import migrate
+from operations.app import load_consumers
+from operations.cli.output import progress
+from operations.embedded import Embedded
+from operations.environment import as_environment, on_embedded
+from operations.supervision.children import Child
+from topology.declare import declare_app
+
+_PATIENCE_SECONDS = 120
+
+
+@dataclass
+class Stage:
+    servers: Embedded
+    settings: Settings
+    db: database.Connection
+    children: list[Child] = field(default_factory=list)
+
+    def start(self, *arguments: str, **environment: str) -> Child:
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("FANLINE_")}
+        child = Child(
+            *arguments,
+            environment=inherited | as_environment(self.settings) | environment,
+            directory=self.servers.home,
+            log_file=self.servers.home / f"{len(self.children)}.log",
+        )
+        self.children.append(child)
+        return child.start()
+
+    async def value(self, query: str, *parameters: object) -> Any:
+        [(value,)] = await (await self.db.execute(query, parameters or None)).fetchall()
+        return value
+
+    async def until(self, label: str, query: str, goal: int, every: float = 0.5) -> None:
+        """Waits for a count to reach its goal, and fails if it stands still."""
+        count, changed = 0, time.monotonic()
+        with progress(label) as report:
+            while (latest := await self.value(query) or 0) < goal:
+                if latest != count:
+                    count, changed = latest, time.monotonic()
+                elif time.monotonic() - changed > _PATIENCE_SECONDS:
+                    last_words = "; ".join(f"{c.name}: {c.last_words}" for c in self.children)
+                    raise TimeoutError(f"{label} stands at {count:,} of {goal:,}. {last_words}")
+                report(count, goal)
+                await asyncio.sleep(every)
+
+    async def settle(self) -> None:
+        """Leaves PostgreSQL nothing to do in the background of a measurement."""
+        await self.db.execute("VACUUM ANALYZE")
+        await self.db.execute("CHECKPOINT")
+
+
+@asynccontextmanager
+async def new_stage(*app: str) -> AsyncIterator[Stage]:
+    with Embedded.throwaway() as servers:
+        settings = on_embedded(Settings.model_construct(app=app), servers)
+        async with database.connection(settings) as db:
+            await migrate(db)
+            await declare_app(settings, load_consumers(app).values())
+            stage = Stage(servers, settings, db)
+            try:
+                yield stage
+            finally:
+                await asyncio.gather(*(child.stop() for child in stage.children))
