@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 import psycopg
 
+from fanline import database
 from fanline.drivers import class_names, library_of
+from fanline.errors import Unavailable
 
 _NO_CONNECTION = {"psycopg2.OperationalError", "psycopg2.InterfaceError"}
 
@@ -25,7 +27,7 @@ def as_psycopg(error: BaseException | None) -> psycopg.Error | None:
             return psycopg.errors.lookup(sqlstate)(str(error))
         except KeyError:
             return psycopg.DatabaseError(str(error))
-    if disconnected or _NO_CONNECTION.intersection(class_names(error.__class__)):
+    if disconnected or _NO_CONNECTION.intersection(class_names(error)):
         return psycopg.OperationalError(str(error))
     return None
 
@@ -40,3 +42,12 @@ def raised_as_psycopg() -> Iterator[None]:
         if translated := as_psycopg(error):
             raise translated from None
         raise
+
+
+def as_outage(error: BaseException) -> BaseException:
+    """libpq reports a refused connection as text, so `fanline.outcome` cannot see it."""
+    if not database.is_away(as_psycopg(error) or error):
+        return error
+    outage = Unavailable(error).with_traceback(error.__traceback__)
+    outage.__cause__ = error
+    return outage

@@ -66,7 +66,7 @@ async def _psycopg_async(conn: Any, statement: str, parameters: Parameters) -> R
     _require(_is_in_transaction(conn), "async with conn.transaction():")
     cursor = psycopg.AsyncCursor(conn, row_factory=psycopg.rows.tuple_row)
     await cursor.execute(statement.encode(), parameters)
-    return await cursor.fetchall() if cursor.description else []
+    return [] if cursor.rownumber is None else await cursor.fetchall()
 
 
 def _psycopg2(conn: Any, statement: str, parameters: Parameters) -> Rows:
@@ -171,14 +171,19 @@ _DRIVERS = {
 }
 
 
+def class_names(thing: object) -> tuple[str, ...]:
+    """Its class and that one's bases, each as `library.Class`."""
+    kind: Any = thing.__class__  # Not `type`: tracing libraries hand out proxies.
+    return _lineage(kind)
+
+
 @lru_cache(maxsize=256)
-def class_names(kind: type) -> tuple[str, ...]:
-    """The class and its bases, each as `library.Class`."""
+def _lineage(kind: type) -> tuple[str, ...]:
     return tuple(f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
 
 
 def _driver_for(conn: Any) -> _Driver:
-    for name in class_names(conn.__class__):  # Not `type`: tracing libraries hand out proxies.
+    for name in class_names(conn):
         if name in _DRIVERS:
             return _DRIVERS[name]
     raise UsageError(
@@ -188,4 +193,4 @@ def _driver_for(conn: Any) -> _Driver:
 
 
 def _describe(conn: object) -> str:
-    return class_names(type(conn))[0].removeprefix("builtins.")
+    return class_names(conn)[0].removeprefix("builtins.")

@@ -13,13 +13,11 @@ from types import ModuleType
 
 from dotenv import dotenv_values
 
-from fanline import Consumer, django_support
+from fanline import Consumer, django_support, own_packages
 from fanline.errors import UsageError
 from fanline.text import one_line
 
 BUILT_IN = ("timeline", "push", "analytics")
-_OWN_PACKAGES = ("consumers", "migrations", "operations", "outbox_relay", "producers", "topology")
-_OWN_ROOT = Path(__file__).resolve().parents[1]
 _DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
 _NAMES_SETTINGS = re.compile(rf"""{_DJANGO_SETTINGS}["'],\s*["']([\w.]+)["']""")
 
@@ -46,16 +44,6 @@ def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
                 "has its handlers to FANLINE_APP."
             )
     return consumers
-
-
-def prefer_own_packages() -> None:
-    """Moves to the end of the path, say PYTHONPATH's, a directory whose modules would hide ours."""
-    sys.path.sort(key=lambda entry: _hides_own_package(Path(entry)))
-
-
-def _hides_own_package(directory: Path) -> bool:
-    files = (file for name in _OWN_PACKAGES for file in (f"{name}.py", f"{name}/__init__.py"))
-    return directory.resolve() != _OWN_ROOT and any((directory / file).exists() for file in files)
 
 
 def _load(entry: str) -> ModuleType:
@@ -90,8 +78,8 @@ def _import_file(file: Path) -> ModuleType:
 
 
 def _import_module(name: str) -> ModuleType:
-    if name in _OWN_PACKAGES:
-        for directory in filter(_hides_own_package, map(Path, sys.path)):
+    if name in own_packages.NAMES:
+        for directory in filter(own_packages.are_hidden_by, map(Path, sys.path)):
             for file in (directory / f"{name}.py", directory / name / "__init__.py"):
                 if file.is_file():
                     return _load_file(file.resolve())
@@ -134,8 +122,8 @@ def _append_to_path(directory: Path) -> None:
     """Last, so that the user's `consumers.py` does not hide fanline's package."""
     if str(directory) not in sys.path:
         sys.path.append(str(directory))
-    for name in _OWN_PACKAGES:  # The modules of a user's package of that name join ours.
-        if (theirs := directory / name).is_dir() and directory != _OWN_ROOT:
+    for name in own_packages.NAMES:  # The modules of a user's package of that name join ours.
+        if (theirs := directory / name).is_dir() and directory != own_packages.ROOT:
             places = importlib.import_module(name).__path__
             if str(theirs) not in places:
                 places.append(str(theirs))

@@ -6,9 +6,8 @@ import msgspec
 
 from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery, Results
-from fanline import Event, Unavailable, database
+from fanline import Event
 from fanline.consumer import Handler
-from fanline.driver_errors import as_psycopg
 from fanline.errors import ServerAway
 from fanline.event import InvalidData, Malformed
 
@@ -71,12 +70,3 @@ def decode(handler: Handler, batch: list[Delivery], results: Results) -> dict[De
                 delivery.lane.vip,
             )
     return events
-
-
-def as_outage(error: BaseException) -> BaseException:
-    """libpq reports a refused connection as text, so `fanline.outcome` cannot see it."""
-    if not database.is_away(as_psycopg(error) or error):
-        return error
-    outage = Unavailable(error).with_traceback(error.__traceback__)
-    outage.__cause__ = error
-    return outage

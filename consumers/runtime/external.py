@@ -15,6 +15,7 @@ from consumers.runtime.settle import Settler
 from consumers.runtime.waiting import BATCH_BYTES, Waiting
 from fanline import Event
 from fanline.consumer import Handler
+from fanline.driver_errors import as_outage
 from fanline.errors import ServerAway
 from fanline.lifecycle import keep_running, task_group, wait_any
 from fanline.outcome import NotNow
@@ -102,7 +103,7 @@ class External:
             self._finished.done.append(delivery)
             breaker.succeeded()
         else:
-            error = events.as_outage(error)
+            error = as_outage(error)
             self._finished.fail([delivery], error)
             breaker.failed(delivery.event_id, error)
         # A group commit: the first to finish records all that have joined it when its turn comes.

@@ -15,7 +15,7 @@ from consumers.runtime.time_limit import Abandoned
 from consumers.runtime.waiting import Waiting
 from fanline import database
 from fanline.consumer import Handler
-from fanline.driver_errors import as_psycopg
+from fanline.driver_errors import as_outage, as_psycopg
 from fanline.errors import FanlineError, ServerAway
 from fanline.journey import summary
 from fanline.transactions.base import BrokenTransaction, Hook, Transaction
@@ -114,7 +114,7 @@ class Transactional:
         if not decoded:
             return None
         assert handler.new_transaction is not None
-        transaction, error = handler.new_transaction(context.pool), None
+        transaction, error, committed = handler.new_transaction(context.pool), None, False
         try:
             async with database.deadline(context.settings, handler.timeout + _OWN_SECONDS):
                 await transaction.begin(self._begin)
@@ -125,13 +125,23 @@ class Transactional:
             if fresh := [decoded[delivery] for delivery in results.done]:
                 limit = context.time_limit
                 error = await limit.call(handler.timeout, handler.run, fresh, transaction)
-            return await self._commit(transaction) if error is None else events.as_outage(error)
+            if error is not None:
+                return as_outage(error)
+            error = await self._commit(transaction)
+            committed = error is None
+            return error
         except _CONFLICTS as conflict:
             return conflict
         finally:
-            with suppress(ServerAway, psycopg.Error):
-                async with database.deadline(context.settings, _OWN_SECONDS):
-                    await transaction.close(in_use=isinstance(error, Abandoned))
+            if committed:
+                await transaction.close()
+            else:
+                await self._undo(transaction, in_use=isinstance(error, Abandoned))
+
+    async def _undo(self, transaction: Transaction, *, in_use: bool) -> None:
+        with suppress(ServerAway, psycopg.Error):  # Then the server rolls back by itself.
+            async with database.deadline(self._context.settings, _OWN_SECONDS):
+                await transaction.close(in_use=in_use)
 
     async def _commit(self, transaction: Transaction) -> BaseException | None:
         if transaction.ended:

@@ -39,7 +39,7 @@ def choose(orm: Any, handler: str, threads: Threads | None) -> NewTransaction:
                 f"Django has no asynchronous transactions. Write {handler} as a plain `def`."
             )
         return lambda _: InThread(DjangoUnit(orm.partition(":")[2] or "default"), threads)
-    if any(name.startswith("sqlalchemy.") for name in class_names(orm.__class__)):
+    if any(name.startswith("sqlalchemy.") for name in class_names(orm)):
         from fanline.transactions.on_sqlalchemy import InGreenlet, SessionUnit, session_factory
 
         factory = session_factory(orm, handler, asynchronous=threads is None)

@@ -30,7 +30,7 @@ class Pooled:
     async def execute(self, statement: str, parameters: Parameters) -> Rows:
         cursor = self._db.cursor(row_factory=tuple_row)
         await cursor.execute(statement.encode(), parameters)
-        return await cursor.fetchall() if cursor.description else []
+        return [] if cursor.rownumber is None else await cursor.fetchall()
 
     async def call(self, function: Callable[..., Any], first: object) -> None:
         await function(first, self._db)
@@ -59,7 +59,7 @@ class PsycopgUnit:
     db: Any = None
 
     def __init__(self, pool: Pool, idle: list[psycopg.Connection[Any]]) -> None:
-        self._options = cast(dict[str, Any], pool.kwargs) | {"autocommit": False}
+        self._options: dict[str, Any] = {**cast(dict[str, Any], pool.kwargs), "autocommit": False}
         self._idle = idle
 
     @property

@@ -17,7 +17,7 @@ from fanline.transactions.base import BrokenTransaction, Hook, OnUnit
 def session_factory(orm: Any, handler: str, *, asynchronous: bool) -> Callable[[], Any]:
     if isinstance(orm, Engine):
         orm = sessionmaker(orm)
-    elif "sqlalchemy.AsyncEngine" in class_names(orm.__class__):
+    elif "sqlalchemy.AsyncEngine" in class_names(orm):
         from sqlalchemy.ext.asyncio import async_sessionmaker  # It needs greenlet.
 
         orm = async_sessionmaker(orm)

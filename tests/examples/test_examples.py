@@ -1,0 +1,95 @@
+"""Projects that use the pytest plugin, each tested by a pytest of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run_pytest(project, servers=None):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("FANLINE_", "PYTEST_"))}
+    if servers:
+        environment["FANLINE_TEST_HOME"] = str(servers.home)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command += [
+        "--disable-plugin-autoload",
+        "-p",
+        "fanline",
+    ]  # The suite's others are slow to load.
+    ended = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+@pytest.mark.embedded
+@pytest.mark.parametrize(("name", "tests"), [("django_orders", 1), ("fastapi_orders", 2)])
+def test_the_example_passes_its_own_tests(name, tests, servers):
+    assert f"{tests} passed" in run_pytest(EXAMPLES / name, servers)
+
+
+def test_the_unused_plugin_loads_nothing(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        """
+import sys
+
+def test_it():
+    ours = [name for name in sys.modules if name.startswith(("fanline", "operations", "psycopg"))]
+    assert sorted(ours) == ["fanline", "fanline.testing_plugin"]
+"""
+    )
+    assert "1 passed" in run_pytest(tmp_path)
+
+
+@pytest.mark.embedded
+def test_the_plugin_works_beside_a_projects_modules_of_the_same_names(tmp_path, servers):
+    for name in ("migrations", "operations", "consumers"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("THEIRS = True")
+    (tmp_path / "operations/orders.py").write_text("PAID = 'order.paid'")
+    (tmp_path / "consumers/billing.py").write_text(
+        """
+import os
+from fanline import Consumer, Unavailable
+from operations.orders import PAID
+
+billing = Consumer("billing")
+
+@billing.external(PAID)
+def charge(event):
+    if event.data == "exit":
+        os._exit(7)
+    raise Unavailable(destination="bank")
+"""
+    )
+    (tmp_path / "test_it.py").write_text(
+        """
+import consumers, migrations, operations, psycopg, pytest
+from fanline import emit
+from fanline.errors import FanlineError
+from fanline.testing import emitted
+
+def test_connection(fanline_connection):
+    assert consumers.THEIRS and migrations.THEIRS and operations.THEIRS
+    emit(fanline_connection, "order.paid", 1)
+    assert [event.data for event in emitted(fanline_connection)] == [1]
+
+def test_what_keeps_a_flow_from_draining(fanline_flow, fanline_database, monkeypatch):
+    with pytest.raises(FanlineError, match="Set `fanline_app`"):
+        fanline_flow.drain()
+    monkeypatch.setenv("FANLINE_APP", "consumers.billing")
+    with psycopg.connect(fanline_database) as db:
+        assert emitted(db) == []
+        emit(db, "order.paid", "wait")
+        db.commit()
+        with pytest.raises(FanlineError, match="still wait after 0.1 s: 1 for"):
+            fanline_flow.drain(0.1)
+        emit(db, "order.paid", "exit")
+    with pytest.raises(FanlineError, match="`fanline consume billing` exited with 7"):
+        fanline_flow.drain()
+"""
+    )
+    assert "2 passed" in run_pytest(tmp_path, servers)
