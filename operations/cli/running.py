@@ -37,6 +37,7 @@ def run_process(name: str, serve: Callable[["Settings", asyncio.Event], Awaitabl
 
     from operations.environment import load_settings, migrated_database
     from operations.logs import configure_logs
+    from operations.observability.process import observed
 
     async def main() -> None:
         stop = asyncio.Event()
@@ -49,7 +50,8 @@ def run_process(name: str, serve: Callable[["Settings", asyncio.Event], Awaitabl
 
     settings = load_settings()
     configure_logs(settings.log_level, name)
-    # A batch allocates thousands of short-lived objects, none of them in a cycle.
-    gc.freeze()
-    gc.set_threshold(20_000)
-    run(main())
+    with observed(settings, name):
+        # A batch allocates thousands of short-lived objects, none of them in a cycle.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        run(main())

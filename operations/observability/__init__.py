@@ -1,0 +1,1 @@
+"""What a process tells of itself: health, Prometheus metrics and traces."""
