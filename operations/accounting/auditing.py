@@ -11,6 +11,7 @@ from fanline import database
 from fanline.errors import UsageError
 from fanline.lifecycle import task_group
 from fanline.settings import Settings
+from operations.accounting.outstanding import linear_snapshot
 from operations.accounting.search import Search
 from operations.dead_letters import catch_up
 from operations.dead_letters.selection import IS_OPEN
@@ -25,11 +26,6 @@ _CONSUMERS_AT_ONCE = 4
 _LONG_AGO = datetime(1, 1, 2, tzinfo=UTC)
 _FAR_AHEAD = datetime(9999, 12, 30, tzinfo=UTC)
 
-# One snapshot, so that an event that moves on is counted once.
-_BEGIN = """
-    SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
-    SET LOCAL jit = off; SET LOCAL work_mem = '64MB'
-"""
 _FINISHED = """
     SELECT count(*) FILTER (WHERE NOT discarded), count(*) FILTER (WHERE discarded)
     FROM fanline.inbox
@@ -122,23 +118,25 @@ async def _account(
     settings: Settings, consumer: ConsumerState, since: datetime, until: datetime, *, repair: bool
 ) -> Account:
     where = {"name": consumer.name, "since": since, "until": until}
-    async with database.connection(settings) as db, connected(settings, heartbeat=60) as broker:
-        async with db.transaction():
-            await db.execute(_BEGIN)
+    async with database.connection(settings) as db:
+        async with linear_snapshot(db):  # An event that moves on meanwhile is counted once.
             [(done, discarded)], [(dead,)], [(in_outbox,)], [(outstanding, oldest, newest)] = [
                 await (await db.execute(query, where)).fetchall()
                 for query in (_FINISHED, _DEAD, _IN_OUTBOX, _OUTSTANDING)
             ]
         lost = 0
         if outstanding:
-            search = Search(db, broker, Layout(settings.prefix), consumer)
-            lost = min(await search.count_lost(outstanding, oldest, until), outstanding)
+            async with connected(settings) as broker:
+                search = Search(db, broker, Layout(settings.prefix), consumer)
+                lost = min(await search.count_lost(outstanding, oldest, until), outstanding)
         account = Account(
             consumer.name, done, in_outbox + outstanding - lost, dead, discarded, lost
         )
         if not repair:
             return account
-        resent = await resend_outstanding(db, consumer.name, newest) if lost else 0
-        if resent:
+        resent = 0
+        if lost:
+            async with linear_snapshot(db):
+                resent = await resend_outstanding(db, consumer.name, newest)
             await database.hint_relay(db)
         return RepairedAccount(**vars(account), resent=resent)

@@ -13,6 +13,7 @@ from datetime import datetime
 
 from fanline.consumer import MAX_IN_FLIGHT
 from fanline.database import Connection
+from operations.accounting.outstanding import linear_snapshot
 from operations.monitoring.consumers import ConsumerState, find_consumer
 from operations.monitoring.depths import read_queue, read_queues
 from outbox_relay.batch import PUBLISHING_LOCK
@@ -42,7 +43,7 @@ _OUTSTANDING_BY_TIME = """
         SELECT max(published_at) AS latest FROM fanline.outstanding(%(name)s)
         WHERE published_at >= %(oldest)s GROUP BY event_id
     ) events
-    WHERE latest <= coalesce(%(until)s, 'infinity'::timestamptz) GROUP BY 1
+    WHERE latest <= %(until)s GROUP BY 1
 """
 
 
@@ -102,7 +103,7 @@ class Search:
         self._consumer = consumer
         self._most_held: dict[str, int] = {}
 
-    async def count_lost(self, outstanding: int, oldest: datetime, until: datetime | None) -> int:
+    async def count_lost(self, outstanding: int, oldest: datetime, until: datetime) -> int:
         """Of the events that were just found outstanding, the first published at `oldest`."""
         start = await self._time(_ALL_QUEUED_UP_TO)
         where = {"name": self._consumer.name, "start": start, "oldest": oldest, "until": until}
@@ -110,7 +111,8 @@ class Search:
         while len(shortfalls) < _ROUNDS:
             before = self._consumer = await find_consumer(self._db, self._consumer.name)
             readings, reported = await self._watch()
-            cursor = await self._db.execute(_OUTSTANDING_BY_TIME, where, prepare=False)
+            async with linear_snapshot(self._db):
+                cursor = await self._db.execute(_OUTSTANDING_BY_TIME, where, prepare=False)
             counts = dict(await cursor.fetchall())
             progressing, outstanding = counts.get(start, 0) < outstanding, counts.get(start, 0)
             found = self._reckon(before, readings, reported, counts, progressing=progressing)

@@ -57,6 +57,7 @@ _HEAD_OF_LANE = """
                 true) AS waits
             FROM fanline.event_log log
             WHERE published_at > handled AND published_at <= middle AND vip = %(vip)s
+              AND event_type = ANY(%(types)s)
               AND (target = %(name)s OR target IS NULL AND published_at >= (
                    SELECT since FROM fanline.subscriptions
                    WHERE consumer = %(name)s AND event_type = log.event_type))
@@ -129,7 +130,7 @@ async def read_status(settings: Settings, db: Connection, earlier: Sample | None
                 dead_letters=letters.get(consumer.name, 0),
                 queues=queues,
                 backlog=queues.backlog if queues else None,
-                backlog_age_seconds=await _age(db, consumer.name, queues) if queues else None,
+                backlog_age_seconds=await _age(db, consumer, queues) if queues else None,
                 rates=rates,
                 drain_seconds=rates.seconds_to_drain(queues.backlog) if rates and queues else None,
             )
@@ -156,7 +157,7 @@ async def watch_status(settings: Settings) -> AsyncIterator[Status | ServerAway]
             await asyncio.sleep(_WATCH_SECONDS)
 
 
-async def _age(db: Connection, consumer: str, queues: ConsumerQueues) -> float | None:
+async def _age(db: Connection, consumer: ConsumerState, queues: ConsumerQueues) -> float | None:
     """Of the older lane's head. None without a backlog, or if the log does not tell in time."""
     ages = []
     for vip, lane in ((True, queues.vip), (False, queues.normal)):
@@ -164,7 +165,7 @@ async def _age(db: Connection, consumer: str, queues: ConsumerQueues) -> float |
             with suppress(psycopg.errors.QueryCanceled):
                 async with db.transaction():
                     await db.execute(_GIVE_UP_SOON, prepare=False)
-                    where = {"name": consumer, "vip": vip}
+                    where = {"name": consumer.name, "types": consumer.event_types, "vip": vip}
                     cursor = await db.execute(_HEAD_OF_LANE, where, prepare=False)
                     ages += [age for (age,) in await cursor.fetchall() if age is not None]
     return max(ages, default=None)

@@ -6,6 +6,7 @@ from fanline.database import Connection
 from fanline.errors import FanlineError
 from fanline.settings import Settings
 from fanline.text import one_line
+from operations.accounting.outstanding import linear_snapshot
 from operations.monitoring.consumers import ConsumerState, find_consumer
 from operations.monitoring.depths import read_queues
 from operations.steering.consumers import STOP_SECONDS, workers_stopped
@@ -45,7 +46,8 @@ async def backlog_at_stake(
     consumer = await find_consumer(db, name, retired=event_type is None)
     if event_type is not None:
         require_subscribed(consumer, event_type)
-    cursor = await db.execute(_UNHANDLED, {"name": name, "type": event_type}, prepare=False)
+    async with linear_snapshot(db):
+        cursor = await db.execute(_UNHANDLED, {"name": name, "type": event_type}, prepare=False)
     [(unhandled,)] = await cursor.fetchall()
     if event_type is not None:
         return int(unhandled)

@@ -7,6 +7,7 @@ import pytest
 
 from fanline.lifecycle import in_background
 from operations.accounting import Account, audit, audit_and_repair
+from operations.accounting.outstanding import linear_snapshot
 from operations.accounting.search import Round, borne_out
 from tests.support.waiting import eventually
 
@@ -100,6 +101,14 @@ async def test_a_window_leaves_out_what_was_published_outside_it(shop, pipeline)
     an_hour_ago = datetime.now(UTC) - timedelta(hours=1)
     assert await account(pipeline, until=an_hour_ago) == Account("shop", 0, 0, 0, 0, 0)
     assert (await account(pipeline, since=an_hour_ago)).unaccounted == 2
+
+
+async def test_no_table_is_scanned_once_for_each_outstanding_event(db):
+    await db.execute("ANALYZE")
+    async with linear_snapshot(db):
+        plan = await db.execute("EXPLAIN SELECT count(*) FROM fanline.outstanding('shop')")
+    steps = str(await plan.fetchall())
+    assert "outbox" in steps and "Nested Loop" not in steps
 
 
 @pytest.mark.parametrize(
