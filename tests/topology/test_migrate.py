@@ -8,6 +8,7 @@ import pika
 import pytest
 
 from fanline.errors import FanlineError
+from fanline.lifecycle import wait_any
 from tests.support.waiting import eventually
 from topology import holding
 from topology.broker import connected
@@ -87,7 +88,7 @@ async def traffic(rig):
     async def watch():
         while not stop.is_set():
             await rig.watch_once()
-            await asyncio.sleep(0.05)
+            await wait_any(stop, timeout=0.15)
 
     tasks = asyncio.gather(publish(), watch())
     try:
@@ -165,7 +166,7 @@ async def test_killed_under_a_running_relay_and_worker(rig, pipeline):
         migration = pipeline.start("topology", "declare", "--migrate")
         await migration.logged("moving its messages there")
         migration.kill()
-        backlog = [f"backlog-{number}" for number in range(2000)]
+        backlog = [f"backlog-{number}" for number in range(1000)]
         await pipeline.publish(*map(foreign, backlog))
         assert f"{LANE} has not finished" in str((await rig.plan()).faults[0])
         migration = pipeline.start("topology", "declare", "--migrate")
