@@ -1,6 +1,7 @@
 """What the demo does, step by step, once its processes are started."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +26,7 @@ from operations.demo.rig import RETRY_DELAYS, Rig
 from producers.imports import import_file
 
 BATCH_POSTS = 500
+_REGISTRATIONS_AT_ONCE = 8
 
 _CREATE_POSTS = """
     SELECT count(fanline.create_post(author_id, body, id))
@@ -71,11 +73,18 @@ class Story:
         self.board.show("Processes", len(self.rig.children), len(self.rig.children))
 
     async def register_devices(self) -> None:
-        for done, user in enumerate(self.plan.devices, 1):
-            device = {"provider": "webhook", "address": self.receiver.url_of(user)}
-            reply = await self._call("POST", f"/users/{self.plan.graph.ids[user]}/devices", device)
-            self.receiver.expect(user, reply["secret"])
-            self.board.show("Devices", done, len(self.plan.devices))
+        users, numbers = iter(self.plan.devices), itertools.count(1)
+
+        async def register() -> None:
+            for user in users:
+                device = {"provider": "webhook", "address": self.receiver.url_of(user)}
+                path = f"/users/{self.plan.graph.ids[user]}/devices"
+                self.receiver.expect(user, (await self._call("POST", path, device))["secret"])
+                self.board.show("Devices", next(numbers), len(self.plan.devices))
+
+        async with task_group() as group:
+            for _ in range(_REGISTRATIONS_AT_ONCE):
+                group.create_task(register())
 
     async def post_in_bulk(self) -> float:
         """Returns the seconds until all was done but for what is doomed to be a dead letter."""
