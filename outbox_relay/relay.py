@@ -1,6 +1,7 @@
 """The relay's process: it publishes, listens for hints, and keeps the topology whole."""
 
 import asyncio
+import time
 
 import structlog
 
@@ -19,6 +20,7 @@ from topology.publisher import Publisher
 log = structlog.get_logger()
 
 _TOPOLOGY_CHECK_SECONDS = 5
+_IDLE_TOPOLOGY_CHECK_SECONDS = 60
 _LISTENER_CHECK_SECONDS = 5
 _CHECK_DEADLINE_SECONDS = 120
 
@@ -31,6 +33,7 @@ class Relay:
         self._publisher = Publisher(settings)
         self._limit = LANE_ROWS
         self._reported: set[str] = set()
+        self._check_topology_at = 0.0
 
     async def run(self) -> None:
         """Returns once `stop` is set and the batch in hand is finished."""
@@ -62,6 +65,7 @@ class Relay:
                         "the outbox. Run `fanline topology declare`."
                     )
                 if done.claimed:
+                    self._check_topology_at = 0
                     self._limit = min(self._limit * 4, LANE_ROWS)
                 elif done.swept:
                     await wait_any(self._hinted, self._stop, timeout=self._settings.relay_poll)
@@ -84,9 +88,11 @@ class Relay:
             while True:
                 await run_requested_repairs(db)
                 await asyncio.sleep(_TOPOLOGY_CHECK_SECONDS)
-                await self._declare(db)
+                if time.monotonic() >= self._check_topology_at:
+                    await self._declare(db)
 
     async def _declare(self, db: database.Connection) -> None:
+        self._check_topology_at = time.monotonic() + _IDLE_TOPOLOGY_CHECK_SECONDS
         async with (
             database.deadline(self._settings, _CHECK_DEADLINE_SECONDS),
             connected(self._settings) as broker,
