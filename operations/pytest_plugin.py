@@ -63,6 +63,8 @@ class Stage:
 
         administer(SQL("CREATE DATABASE {} TEMPLATE template0"))
         self._at_end.callback(administer, SQL("DROP DATABASE {} WITH (FORCE)"))
+        # The role has the name of the schema, where the project's tables would otherwise go.
+        administer(SQL("ALTER DATABASE {} SET search_path = public"))
         self.migrate(url := _with_path(urls.database, name))
         return {
             "FANLINE_DATABASE_URL": url,

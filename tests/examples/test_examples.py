@@ -19,7 +19,7 @@ def run_pytest(project, servers=None):
         "--disable-plugin-autoload",
         "-p",
         "fanline",
-    ]  # The suite's others are slow to load.
+    ]  # The others are slow to load.
     ended = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout

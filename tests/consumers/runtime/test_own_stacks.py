@@ -256,3 +256,41 @@ async def test_an_orm_on_another_database_is_refused_at_the_start(
         url = at_end.enter_context(sandbox.new_database(servers.urls, template))
         refused = await pipeline.cli("consume", "shop", code=2, ORM_URL=url)
     assert fault in " ".join(refused.err.split())
+
+
+async def test_jobs_may_be_plain_and_may_use_an_orm(shop, pipeline):
+    pipeline.write_app(
+        _COMMON.replace("URL = ", "# ")
+        + """
+from sqlalchemy import create_engine, text
+engine = create_engine(os.environ.get("FANLINE_DATABASE_URL", "postgresql://"))
+
+@shop.cron("* * * * * *")
+def external(run):
+    if run.checkpoint is None:
+        run.save("saved")
+        raise ValueError
+    note(f"{run.checkpoint} {threading.current_thread().daemon}")
+
+@shop.cron("* * * * * *", after=external)
+def in_steps(run, db):
+    db.execute("INSERT INTO effects VALUES (%s)", [f"{run.tick} step {run.step}"])
+    if run.attempt == 1:
+        raise ValueError
+    if run.step == 0:
+        run.continue_with(1)
+
+@shop.cron("* * * * * *", after=in_steps, orm=engine)
+def on_orm(run, session):
+    session.execute(text("INSERT INTO effects VALUES (:row)"), {"row": f"{run.tick} totals"})
+"""
+    )
+    await pipeline.rows("CREATE TABLE effects (event_id text)")
+    await pipeline.run("shop")
+    pipeline.start("scheduler")
+    tick = await eventually(
+        lambda: pipeline.value("SELECT left(event_id, -6) FROM effects WHERE event_id ~ 'totals'")
+    )
+    effects = [row.removeprefix(tick) for row in await shop.effects() if row.startswith(tick)]
+    assert effects == ["step 0", "step 1", "totals"]
+    assert set(notes(pipeline)) == {"saved True"}
