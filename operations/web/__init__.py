@@ -1,4 +1,4 @@
-"""The HTTP service: the routes of the post service and the consumers, behind one guard."""
+"""The HTTP service: the post service, the admin API and the console, behind one guard."""
 
 from operations.web.app import create_app
 

@@ -1,5 +1,6 @@
 """Puts the FastAPI app together."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -11,6 +12,8 @@ from consumers.timeline import routes as timeline
 from fanline import database
 from fanline.lifecycle import in_background
 from fanline.settings import Settings
+from operations.admin import routes as admin
+from operations.console import routes as console
 from operations.web import health
 from operations.web.guard import Guard
 from operations.web.openapi import DescribedApp
@@ -26,11 +29,13 @@ ROUTERS = (
     timeline.router,
     analytics.router,
     health.router,
+    admin.router,
+    console.router,
 )
 
 
-def create_app(settings: Settings) -> FastAPI:
-    """Its lifespan opens the pool, so a test has to run that too."""
+def create_app(settings: Settings, stop: asyncio.Event | None = None) -> FastAPI:
+    """Its lifespan opens the pool, so a test has to run that too. `stop` ends long admin calls."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -51,7 +56,8 @@ def create_app(settings: Settings) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.settings = settings
+    app.state.stopping = stop or asyncio.Event()
     for router in ROUTERS:
         app.include_router(router)
-    app.add_middleware(Guard, token=settings.api_token)
+    app.add_middleware(Guard, api_token=settings.api_token, admin_token=settings.admin_token)
     return app

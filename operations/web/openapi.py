@@ -1,12 +1,13 @@
-"""Adds to the OpenAPI document what FastAPI cannot see: problem documents and the token."""
+"""Adds to the OpenAPI document what FastAPI cannot see: problem documents and the tokens."""
 
 from typing import Any
 
 from fastapi import FastAPI
 
-from operations.web.guard import OPEN_PATHS
+from operations.web.guard import zone_of
 from operations.web.problems import MEDIA_TYPE
 
+_BEARER = {"type": "http", "scheme": "bearer"}
 _TEXT = {"type": "string"}
 _PROBLEM = {
     "type": "object",
@@ -37,12 +38,13 @@ class DescribedApp(FastAPI):
         components["schemas"]["Problem"] = _PROBLEM
         for unused in ("HTTPValidationError", "ValidationError"):
             components["schemas"].pop(unused, None)
-        if has_token := bool(self.state.settings.api_token):
-            components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        tokens = {"api": self.state.settings.api_token, "admin": self.state.settings.admin_token}
+        schemes = {zone: _BEARER for zone, token in tokens.items() if token}
+        components["securitySchemes"] = schemes
         for path, operations in document["paths"].items():
             for operation in operations.values():
                 operation["responses"].pop("422", None)
                 operation["responses"].update(_ERRORS)
-                if has_token and path not in OPEN_PATHS:
-                    operation["security"] = [{"token": []}]
+                if (zone := zone_of(path)) in schemes:
+                    operation["security"] = [{zone: []}]
         return document

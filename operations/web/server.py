@@ -26,10 +26,12 @@ class _Server(uvicorn.Server):
 
 
 def listen(settings: Settings, host: str, port: int) -> socket.socket:
-    if not settings.api_token and not is_loopback(host):
+    tokens = {"FANLINE_API_TOKEN": settings.api_token, "FANLINE_ADMIN_TOKEN": settings.admin_token}
+    missing = [name for name, token in tokens.items() if not token]
+    if missing and not is_loopback(host):
         raise UsageError(
-            f"Listening on {host!r} would let anyone who reaches it post as any user. Set "
-            "FANLINE_API_TOKEN, or leave out --host."
+            f"Listening on {host!r} needs both tokens, or anyone who reaches it could post as any "
+            f"user or discard events. Set {' and '.join(missing)}, or leave out --host."
         )
     try:
         family, *_, address = socket.getaddrinfo(
@@ -53,7 +55,7 @@ async def serve(settings: Settings, stop: asyncio.Event, *, host: str, port: int
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = _Server(
             uvicorn.Config(
-                create_app(settings),
+                create_app(settings, stop),
                 lifespan="on",
                 ws="none",
                 log_config=None,
@@ -72,6 +74,6 @@ async def serve(settings: Settings, stop: asyncio.Event, *, host: str, port: int
             server.should_exit = True
 
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        log.info("Serving", url=url, docs=f"{url}/docs")
+        log.info("Serving", url=url, console=f"{url}/console", docs=f"{url}/docs")
         async with in_background(pass_on_stop()):
             await server.serve([listener])

@@ -9,10 +9,13 @@ app = typer.Typer()
 def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     host: Annotated[
-        str, typer.Option(help="Any but a loopback address needs FANLINE_API_TOKEN.")
+        str,
+        typer.Option(
+            help="Any but a loopback address needs FANLINE_API_TOKEN and FANLINE_ADMIN_TOKEN."
+        ),
     ] = "127.0.0.1",
 ) -> None:
-    """Serve the HTTP API: posts, follows, devices, timelines and analytics."""
+    """Serve the HTTP API, the admin API and the console."""
     from functools import partial
 
     from operations.cli.running import run_process

@@ -22,10 +22,15 @@ async def serve(pipeline, **environment):
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "feeds.test"])
-def test_any_address_but_loopback_needs_the_token(host, monkeypatch):
+def test_any_address_but_loopback_needs_both_tokens(host, monkeypatch):
     monkeypatch.delattr(socket, "getaddrinfo")  # So that even a broken check binds nothing.
-    with pytest.raises(UsageError, match="FANLINE_API_TOKEN"):
-        listen(Settings.model_construct(), host, 0)
+    for given, missing in (
+        ({}, "FANLINE_API_TOKEN and FANLINE_ADMIN_TOKEN"),
+        ({"api_token": "a"}, "FANLINE_ADMIN_TOKEN"),
+        ({"admin_token": "b"}, "FANLINE_API_TOKEN"),
+    ):
+        with pytest.raises(UsageError, match=f"Set {missing},"):
+            listen(Settings.model_construct(**given), host, 0)
 
 
 async def test_a_taken_port_is_one_line(pipeline):
@@ -79,6 +84,7 @@ async def test_generated_requests_find_no_fault(pipeline):
     command = [
         *(sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"),
         *("run", f"{url}/openapi.json", "--header", "Authorization: Bearer sesame"),
+        *("--exclude-tag", "Admin"),
         *("--seed", "1", "--max-examples", "20", "--generation-database", "none"),
         *("--phases", "examples,coverage,fuzzing", "--checks", "all", "--no-color"),
         # A schema cannot say that nobody follows themselves, or that an id is not taken.

@@ -1,0 +1,70 @@
+"""Turns a request's parameters into the dead letters that it is about."""
+
+import asyncio
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import Path
+from pydantic import Field
+
+from fanline.errors import FanlineError, UsageError
+from fanline.web import Problem
+from operations import dead_letters
+from operations.admin.calls import AdminCall, Parameters
+from operations.dead_letters import Letter, Selection, moment
+from operations.dead_letters.selection import MAX_ID, State
+
+_ARCHIVE_SECONDS = 3
+
+LetterId = Annotated[int, Path(ge=0, le=MAX_ID)]
+
+
+class Filters(Parameters):
+    id: list[int] = Field([], description="May be repeated.")
+    event_id: list[str] = Field([], description="May be repeated.")
+    consumer: str | None = None
+    task_type: str | None = Field(None, description="Another name for `consumer`.")
+    event_type: str | None = None
+    reason: str | None = None
+    error: str | None = Field(None, description="Part of the error's type or text, in any case.")
+    group: str | None = None
+    since: str | None = Field(None, description="Such as 2h, or an ISO 8601 time.")
+    until: str | None = Field(None, description="Such as 2h, or an ISO 8601 time.")
+
+    def selection(self, state: State | None = None) -> Selection:
+        """Without a state: open letters, or in any state those that are named."""
+        if len({self.consumer, self.task_type} - {None}) > 1:
+            raise UsageError("`task_type` is another name for `consumer`. Give only one.")
+        return Selection(
+            ids=tuple(self.id),
+            event_ids=tuple(self.event_id),
+            consumer=self.task_type if self.consumer is None else self.consumer,
+            event_type=self.event_type,
+            reason=self.reason,
+            error=self.error,
+            group=self.group,
+            since=None if self.since is None else moment(self.since),
+            until=None if self.until is None else moment(self.until),
+            state=state or ("any" if self.id or self.event_id else "open"),
+        )
+
+
+async def archive_first(call: AdminCall) -> None:
+    """Takes in what is still in the broker's queue, for as long as a caller can wait for it."""
+    with suppress(FanlineError, TimeoutError):
+        async with asyncio.timeout(_ARCHIVE_SECONDS):
+            await dead_letters.catch_up(call.settings, call.db)
+
+
+async def find_letter(call: AdminCall, letter_id: int) -> Letter:
+    if found := await dead_letters.page(call.db, only(letter_id), limit=1):
+        return found[0]
+    raise no_such_letter(letter_id)
+
+
+def only(letter_id: int) -> Selection:
+    return Selection(ids=(letter_id,), state="any")
+
+
+def no_such_letter(letter_id: int) -> Problem:
+    return Problem(404, f"There is no dead letter {letter_id}. It may have been purged.")
