@@ -1,0 +1,308 @@
+"""Mends the bodies of open letters. The first original is always kept."""
+
+import copy
+import difflib
+import hashlib
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any
+
+import jsonpatch
+import jsonpointer
+import msgspec
+import psycopg
+
+from fanline.database import Connection
+from fanline.errors import FanlineError, UsageError
+from fanline.event import MAX_PAYLOAD_BYTES
+from fanline.text import clip, one_line
+from operations.dead_letters.actions import Action, Progress, Skipping, turn
+from operations.dead_letters.bodies import Shape, shape_of
+from operations.dead_letters.details import sized_batches
+from operations.dead_letters.selection import IS_OPEN, STATE, Selection
+
+# Above the payload limit, since editing is how a payload that is too large is mended.
+MAX_EDIT_BYTES = 2 * MAX_PAYLOAD_BYTES
+MAX_PATCH_BYTES = 1024 * 1024
+_MAX_COPIES = 8  # Each can double the document.
+_PREVIEWS = 3
+_PREVIEW_BYTES = 64 * 1024
+
+# Decimals keep the digits of the numbers that a patch leaves alone.
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+_IF_EDITABLE = f"CASE WHEN length(body) <= {MAX_EDIT_BYTES} THEN body END"
+_ONE = f"""
+    SELECT {STATE}, event_id, sha256(body), original_body IS NOT NULL
+    FROM fanline.dead_letters letter WHERE id = %s
+"""
+_BODY = f"SELECT {_IF_EDITABLE} FROM fanline.dead_letters WHERE id = %s"
+_ORIGINAL = f"""
+    SELECT {_IF_EDITABLE}
+    FROM (SELECT original_body AS body FROM fanline.dead_letters WHERE id = %s) original
+"""
+_SIZES = """
+    SELECT id, length(body) FROM fanline.dead_letters letter
+    WHERE {condition} AND id > %(after)s ORDER BY id LIMIT 1000
+"""
+_BODIES = f"""
+    SELECT id, event_id, {_IF_EDITABLE} FROM fanline.dead_letters
+    WHERE id = ANY(%b::bigint[]) ORDER BY id
+"""
+# The digest keeps it from overwriting an edit that somebody made meanwhile.
+_SAVE = f"""
+    UPDATE fanline.dead_letters letter
+    SET original_body = coalesce(original_body, letter.body), body = new.body,
+        event_id = coalesce(letter.event_id, new.event_id),
+        event_type = coalesce(new.event_type, letter.event_type), occurred_at = new.occurred_at,
+        data_from = new.data_from, data_bytes = new.data_bytes, flaw = new.flaw,
+        action_ids = action_ids || %b::bigint
+    FROM unnest(%b::bigint[], %b::bytea[], %b::bytea[], %b::text[], %b::text[], %b::timestamptz[],
+                %b::integer[], %b::integer[], %b::text[])
+         AS new (id, digest, body, event_id, event_type, occurred_at, data_from, data_bytes, flaw)
+    WHERE letter.id = new.id AND {IS_OPEN} AND sha256(letter.body) = new.digest
+    RETURNING letter.id
+"""
+_TOO_LARGE = (
+    f"The body is above {MAX_EDIT_BYTES:,} bytes. Save it with `fanline dlq show --body`, and give "
+    "a smaller one to `fanline dlq edit --file`."
+)
+_CHANGED = "It was edited or resolved meanwhile. Look at it again."
+
+
+@dataclass
+class Edits(Skipping):
+    edited: int = 0
+    unchanged: int = 0
+    previews: list[dict[str, Any]] = field(default_factory=list)
+    """The `id` and the `diff` of the first few."""
+
+    def preview(self, letter_id: int, old: bytes, new: bytes) -> None:
+        if len(self.previews) < _PREVIEWS:
+            lines = difflib.unified_diff(_lines(old), _lines(new), "before", "after", lineterm="")
+            self.previews.append({"id": letter_id, "diff": clip("\n".join(lines), 4000)})
+
+
+@dataclass(frozen=True)
+class _Change:
+    id: int
+    digest: bytes
+    body: bytes
+    shape: Shape
+
+
+async def editable_body(db: Connection, letter_id: int) -> bytes:
+    await _open_letter(db, letter_id)
+    return await _read(db, _BODY, letter_id)
+
+
+async def edit(
+    db: Connection,
+    letter_id: int,
+    body: bytes,
+    *,
+    actor: str,
+    based_on: bytes | None = None,
+    note: str = "",
+    dry_run: bool = False,
+) -> Edits:
+    """Replaces one body. With `based_on` it refuses if the stored one is no longer that."""
+    event_id, digest, _ = await _open_letter(db, letter_id)
+    if based_on is not None and hashlib.sha256(based_on).digest() != digest:
+        raise FanlineError(_CHANGED)
+    if hashlib.sha256(body).digest() == digest:
+        return Edits(unchanged=1)
+    change = _Change(letter_id, digest, body, _checked(body, event_id))
+    result = Edits(edited=1)
+    if dry_run:
+        result.preview(letter_id, await _read(db, _BODY, letter_id), body)
+    else:
+        await _save_one(db, change, "edit", actor, note)
+    return result
+
+
+async def restore(
+    db: Connection, letter_id: int, *, actor: str, note: str = "", dry_run: bool = False
+) -> Edits:
+    """Undoes all edits of one letter."""
+    _, digest, was_edited = await _open_letter(db, letter_id)
+    if not was_edited:
+        return Edits(unchanged=1)
+    body, result = await _read(db, _ORIGINAL, letter_id), Edits(edited=1)
+    if dry_run:
+        result.preview(letter_id, await _read(db, _BODY, letter_id), body)
+    else:
+        change = _Change(letter_id, digest, body, shape_of(body))
+        await _save_one(db, change, "restore", actor, note)
+    return result
+
+
+async def patch(
+    db: Connection,
+    selection: Selection,
+    document: bytes,
+    *,
+    actor: str,
+    note: str = "",
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Edits:
+    """Applies an RFC 6902 patch to each open letter's envelope, and skips those it does not fit."""
+    operations, selection = _operations(document), replace(selection, state="open")
+    action, result = await Action.begin(db, "edit", selection, actor, note), Edits()
+    async for ids in sized_batches(db, selection, _SIZES):
+        changes = []
+        cursor = await db.execute(_BODIES, [ids], prepare=False, binary=True)
+        for letter_id, event_id, old in await cursor.fetchall():
+            try:
+                if (new := _patched(old, operations)) is None:
+                    result.unchanged += 1
+                    continue
+                shape = _checked(new, event_id)
+            except FanlineError as error:
+                result.skip(letter_id, str(error))
+            else:
+                changes.append(_Change(letter_id, hashlib.sha256(old).digest(), new, shape))
+                result.preview(letter_id, old, new)
+        if dry_run:
+            result.edited += len(changes)
+        elif changes:
+            await _save(db, action, changes, result)
+        if progress:
+            progress(result.edited + result.unchanged + result.skipped)
+    return result
+
+
+async def _open_letter(db: Connection, letter_id: int) -> tuple[str | None, bytes, bool]:
+    row = await (await db.execute(_ONE, [letter_id])).fetchone()
+    if row is None:
+        raise FanlineError(f"There is no dead letter {letter_id}. See `fanline dlq list`.")
+    state, event_id, digest, was_edited = row
+    if state != "open":
+        raise FanlineError(f"Letter {letter_id} is {state}. Only an open letter can be edited.")
+    return event_id, digest, was_edited
+
+
+async def _read(db: Connection, query: str, letter_id: int) -> bytes:
+    (body,) = await (await db.execute(query, [letter_id], binary=True)).fetchone() or (None,)
+    if body is None:
+        raise FanlineError(_TOO_LARGE)
+    return bytes(body)
+
+
+def _checked(body: bytes, event_id: str | None) -> Shape:
+    if len(body) > MAX_EDIT_BYTES:
+        raise FanlineError(f"The new body is above {MAX_EDIT_BYTES:,} bytes. Make it smaller.")
+    shape = shape_of(body)
+    if shape.reference:
+        raise FanlineError("The new body has a `data_ref`. Put the payload into `data` instead.")
+    if shape.flaw:
+        raise FanlineError(
+            f"{shape.flaw.rstrip('.')}. It must be JSON with event_id, event_type and data."
+        )
+    if event_id not in (None, shape.event_id):
+        raise FanlineError(
+            "The event_id must stay, or the event would count as lost. To send another, emit it "
+            "and discard this letter."
+        )
+    return shape
+
+
+async def _save_one(db: Connection, change: _Change, name: str, actor: str, note: str) -> None:
+    result = Edits()
+    await _save(db, await Action.begin(db, name, change.id, actor, note), [change], result)
+    if result.skips:
+        raise FanlineError(result.skips[0].why)
+
+
+async def _save(db: Connection, action: Action, changes: list[_Change], result: Edits) -> None:
+    rows = [(c.id, c.digest, c.body, *msgspec.structs.astuple(c.shape)[:6]) for c in changes]
+    try:
+        async with turn(db):
+            values = [action.id, *map(list, zip(*rows, strict=True))]
+            cursor = await db.execute(_SAVE, values, prepare=False)
+            saved = {letter_id for (letter_id,) in await cursor.fetchall()}
+            await action.record(db, len(saved))
+    except psycopg.errors.UniqueViolation:
+        if half := len(changes) // 2:
+            await _save(db, action, changes[:half], result)
+            await _save(db, action, changes[half:], result)
+        else:
+            why = "Another letter of this consumer has that event_id. Give it another one."
+            result.skip(changes[0].id, why)
+        return
+    result.edited += len(saved)
+    for change in changes:
+        if change.id not in saved:
+            result.skip(change.id, _CHANGED)
+
+
+def _operations(document: bytes) -> list[dict[str, Any]]:
+    example = '[{"op": "replace", "path": "/data/currency", "value": "EUR"}]'
+    if len(document) > MAX_PATCH_BYTES:
+        raise UsageError(f"The patch is above {MAX_PATCH_BYTES:,} bytes. Split it.")
+    try:
+        operations = _decode(document)
+        if not isinstance(operations, list) or not all(isinstance(o, dict) for o in operations):
+            raise ValueError("it is no list of operations")
+        jsonpatch.JsonPatch(copy.deepcopy(operations))
+        for operation in operations:
+            needs = {"remove": "path", "move": "from", "copy": "from"}.get(operation["op"], "value")
+            if needs not in operation:
+                raise ValueError(f"`{operation['op']}` needs `{needs}`")
+    except _PATCH_ERRORS as error:
+        raise UsageError(
+            f"That is no JSON patch: {one_line(error).rstrip('.')}. Write it like {example}."
+        ) from None
+    if sum(operation["op"] == "copy" for operation in operations) > _MAX_COPIES:
+        raise UsageError(f"A patch may have {_MAX_COPIES} `copy` operations. Split it.")
+    return operations
+
+
+_PATCH_ERRORS = (
+    jsonpatch.JsonPatchException,
+    jsonpointer.JsonPointerException,
+    ArithmeticError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+
+
+def _patched(body: bytes | None, operations: list[dict[str, Any]]) -> bytes | None:
+    """None if the patch changes nothing."""
+    if body is None:
+        raise FanlineError(_TOO_LARGE)
+    try:
+        document = _decode(body)
+        before = _encode(document)
+    except _PATCH_ERRORS:
+        raise FanlineError("The body is no JSON. Edit it alone: `fanline dlq edit ID`.") from None
+    # One at a time and from a copy: a value that is added becomes part of the document.
+    for operation in operations:
+        try:
+            document = jsonpatch.apply_patch(document, [copy.deepcopy(operation)], in_place=True)
+        except _PATCH_ERRORS:
+            step = one_line(f"{operation['op']} {operation['path']}")
+            raise FanlineError(f"The patch does not fit: `{step}` fails.") from None
+    try:
+        after = _encode(document)
+    except RecursionError:
+        raise FanlineError("The patched body is nested too deeply.") from None
+    return None if after == before else after
+
+
+def indented(body: bytes) -> bytes:
+    """For a person to read. What is no JSON stays as it is."""
+    if len(body) > _PREVIEW_BYTES:  # Deep nesting would multiply its size.
+        return body
+    try:
+        return msgspec.json.format(body) + b"\n"
+    except (ValueError, RecursionError):
+        return body
+
+
+def _lines(body: bytes) -> list[str]:
+    return indented(body)[:_PREVIEW_BYTES].decode(errors="backslashreplace").splitlines()

@@ -1,0 +1,133 @@
+"""Which letters a call is about."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+from fanline.database import Connection
+from fanline.durations import to_milliseconds
+from fanline.errors import FanlineError, UsageError
+from fanline.event import is_name
+from fanline.text import one_line
+
+State = Literal["open", "replayed", "discarded", "done", "resolved", "any"]
+MAX_ID = 2**63 - 1
+_MAX_NAMED = 100_000
+_MAX_FILTER_BYTES = 2000
+
+INBOX_ROW = "fanline.inbox WHERE consumer = letter.consumer AND event_id = letter.event_id"
+IS_OPEN = f"letter.state = 'open' AND NOT EXISTS (SELECT FROM {INBOX_ROW})"
+"""Done outranks dead, and a late copy can succeed at any time, so every query asks the inbox."""
+STATE = f"""coalesce((SELECT CASE WHEN discarded THEN 'discarded' ELSE 'done' END
+                      FROM {INBOX_ROW} AND letter.state = 'open'), letter.state)"""
+
+_STATES = {
+    "open": IS_OPEN,
+    "replayed": "letter.state = 'replayed'",
+    "discarded": f"{STATE} = 'discarded'",
+    "done": f"{STATE} = 'done'",
+    "resolved": f"{STATE} <> 'open'",
+    "any": "true",
+}
+_FILTERS = {
+    "consumer": "letter.consumer = %(consumer)s",
+    "event_type": "letter.event_type = %(event_type)s",
+    "reason": "letter.reason = %(reason)s",
+    "error": """strpos(lower(letter.error_type COLLATE "default" || ': ' || letter.error),
+                       lower(%(error)s)) > 0""",
+    "group": "letter.group_id = %(group)s",
+    "since": "letter.dead_at >= %(since)s",
+    "until": "letter.dead_at < %(until)s",
+}
+_NAMED = "(letter.id = ANY(%(ids)s::bigint[]) OR letter.event_id = ANY(%(event_ids)s::text[]))"
+_UNKNOWN = """
+    SELECT named::text FROM unnest(%(ids)s::bigint[]) named
+    WHERE NOT EXISTS (SELECT FROM fanline.dead_letters WHERE id = named)
+    UNION ALL
+    SELECT named FROM unnest(%(event_ids)s::text[]) named
+    WHERE NOT EXISTS (SELECT FROM fanline.dead_letters WHERE event_id = named)
+    LIMIT 10
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The letters that match every field that is given. `ids` and `event_ids` add up."""
+
+    ids: tuple[int, ...] = ()
+    event_ids: tuple[str, ...] = ()
+    consumer: str | None = None
+    event_type: str | None = None
+    reason: str | None = None
+    error: str | None = None
+    """Part of `ErrorType: message`, in any case."""
+    group: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    state: State = "open"
+
+    def __post_init__(self) -> None:
+        if self.state not in _STATES:
+            raise UsageError(f"{self.state!r:.40} is no state. Use one of {', '.join(_STATES)}.")
+        if len(self.ids) + len(self.event_ids) > _MAX_NAMED:
+            raise UsageError(f"Name at most {_MAX_NAMED:,} letters, or use a filter.")
+        if not all(0 <= letter_id <= MAX_ID for letter_id in self.ids):
+            raise UsageError("A letter's id is out of range. Take it from `fanline dlq list`.")
+        for text in (*self.event_ids, *self._filters.values()):
+            # An empty one is most likely an unset shell variable, and must not mean "all".
+            if isinstance(text, str) and not is_name(text, _MAX_FILTER_BYTES):
+                raise UsageError(
+                    f"{text!r:.40} is no filter. Give 1 to {_MAX_FILTER_BYTES} bytes of UTF-8 text."
+                )
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self.ids or self.event_ids)
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.is_named or bool(self._filters)
+
+    @property
+    def condition(self) -> str:
+        """SQL on `fanline.dead_letters letter`, whose values are in `parameters`."""
+        parts = [_STATES[self.state], *(_FILTERS[name] for name in self._filters)]
+        return " AND ".join([*parts, _NAMED] if self.is_named else parts)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {**self._filters, "ids": list(self.ids), "event_ids": list(self.event_ids)}
+
+    @property
+    def _filters(self) -> dict[str, Any]:
+        return {name: value for name in _FILTERS if (value := getattr(self, name)) is not None}
+
+    def __str__(self) -> str:
+        filters = [f"{name}={value}" for name, value in self._filters.items()]
+        return one_line(" ".join([*filters, *map(str, self.ids), *self.event_ids]) or "all", 500)
+
+
+async def require_known(db: Connection, selection: Selection) -> None:
+    """Raises if it names a letter that does not exist, in whatever state."""
+    if selection.is_named:
+        cursor = await db.execute(_UNKNOWN, selection.parameters, prepare=False)
+        if unknown := [name for (name,) in await cursor.fetchall()]:
+            raise FanlineError(
+                f"There is no dead letter {one_line(', '.join(unknown))}. "
+                "See `fanline dlq list --state any`."
+            )
+
+
+def moment(text: str) -> datetime:
+    """From a time ago, such as `2h`, or an ISO 8601 time, which is UTC unless it has an offset."""
+    try:
+        return datetime.now(UTC) - timedelta(milliseconds=to_milliseconds(text))
+    except ValueError:
+        pass
+    try:
+        given = datetime.fromisoformat(text.strip())
+        return given.astimezone(UTC) if given.tzinfo else given.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{text!r:.60} is no time. Write it like 30m, 2h, 7d or 2026-03-01T14:00Z."
+        ) from None
