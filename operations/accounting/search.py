@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import cast
 
 from fanline.consumer import MAX_IN_FLIGHT
 from fanline.database import Connection
@@ -23,6 +24,7 @@ from topology.layout import Layout
 _ROUNDS = 8
 _READINGS = 8
 _READING_GAP_SECONDS = 0.04
+_LULL_SECONDS = 0.2
 _REPORT_SECONDS = 2.5
 FULL_HANDS = 2 * MAX_IN_FLIGHT
 """The most that the broker gives one worker, over both lanes."""
@@ -32,11 +34,13 @@ _MOST_FAILURES = 300
 _NOW = "SELECT clock_timestamp()"
 # A row's `published_at` is when its relay's pass began, so a pass that is open holds this back.
 _ALL_QUEUED_UP_TO = f"""
-    SELECT least(coalesce((SELECT max(published_at) FROM fanline.event_log), 'epoch'), (
-        SELECT min(coalesce(xact_start, now() - interval '2 minutes')) - interval '1 microsecond'
-        FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
-        WHERE locktype = 'advisory' AND (classid::int, objid::int) = ({PUBLISHING_LOCK})
-          AND database = (SELECT oid FROM pg_database WHERE datname = current_database())))
+    SELECT least(
+               coalesce((SELECT max(published_at) FROM fanline.event_log), 'epoch'),
+               min(coalesce(xact_start, now() - interval '2 minutes')) - interval '1 microsecond'),
+           count(*) AS open_passes
+    FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND (classid::int, objid::int) = ({PUBLISHING_LOCK})
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 """
 _OUTSTANDING_BY_TIME = """
     SELECT greatest(latest, %(start)s), count(*) FROM (
@@ -63,7 +67,7 @@ class Round:
     @property
     def not_in_queues(self) -> int:
         # New events make a reading too low. A message between two queues makes it too high.
-        return sorted(self.unqueued)[(len(self.unqueued) - 1) * 3 // 4]
+        return sorted(self.unqueued)[-2]
 
     @property
     def shortfall(self) -> int:
@@ -102,10 +106,11 @@ class Search:
         self._layout = layout
         self._consumer = consumer
         self._most_held: dict[str, int] = {}
+        self._piling_up = True
 
     async def count_lost(self, outstanding: int, oldest: datetime, until: datetime) -> int:
         """Of the events that were just found outstanding, the first published at `oldest`."""
-        start = await self._time(_ALL_QUEUED_UP_TO)
+        start = await self._all_queued_up_to()
         where = {"name": self._consumer.name, "start": start, "oldest": oldest, "until": until}
         shortfalls: list[int] = []
         while len(shortfalls) < _ROUNDS:
@@ -129,7 +134,8 @@ class Search:
     async def _watch(self) -> tuple[list[_Reading], set[str]]:
         """Reads until the workers have reported. Returns the readings, and who did report."""
         readings = [await self._read() for _ in range(_READINGS)]
-        asked, deadline = await self._time(_NOW), time.monotonic() + _REPORT_SECONDS
+        [(asked,)] = await (await self._db.execute(_NOW)).fetchall()
+        deadline = time.monotonic() + _REPORT_SECONDS
         while True:
             self._consumer = await find_consumer(self._db, self._consumer.name)
             reported = {worker.id for worker in self._consumer.workers if worker.seen_at > asked}
@@ -139,10 +145,26 @@ class Search:
 
     async def _read(self) -> _Reading:
         await asyncio.sleep(_READING_GAP_SECONDS)
-        up_to, consumer = await self._time(_ALL_QUEUED_UP_TO), self._consumer
-        own = await read_queues(self._broker, self._layout, consumer.name, consumer.retry_tiers_ms)
-        dead = await read_queue(self._broker, self._layout.dead)
-        return _Reading(up_to, own.backlog + own.retrying + dead.ready, own.attached)
+        broker, layout, name = self._broker, self._layout, self._consumer.name
+        # In the direction of the flow, so that a message that moves is seen twice and not missed.
+        queues = [
+            await read_queue(broker, layout.retry_queue(name, tier))
+            for tier in self._consumer.retry_tiers_ms
+        ]
+        up_to = await self._all_queued_up_to()
+        lanes = await read_queues(broker, layout, name)
+        queues += [*lanes.all, await read_queue(broker, layout.dead)]
+        self._piling_up = lanes.backlog > 0
+        return _Reading(up_to, sum(queue.ready for queue in queues), lanes.attached)
+
+    async def _all_queued_up_to(self) -> datetime:
+        """An open pass's events are in the lanes and not in the log, so it waits for a lull."""
+        deadline = time.monotonic() + _LULL_SECONDS * self._piling_up
+        while True:
+            [(up_to, open_passes)] = await (await self._db.execute(_ALL_QUEUED_UP_TO)).fetchall()
+            if not open_passes or time.monotonic() >= deadline:
+                return cast(datetime, up_to)
+            await asyncio.sleep(_LULL_SECONDS / 50)
 
     def _reckon(
         self,
@@ -184,8 +206,3 @@ class Search:
                 channel.raw.basic_get(queue.name, lambda *_: None)
                 await channel.call(channel.raw.queue_declare, queue.name, passive=True)
                 channel.raw.close()  # That gives the message back, if there was one after all.
-
-    async def _time(self, query: str) -> datetime:
-        moment: datetime
-        [(moment,)] = await (await self._db.execute(query, prepare=False)).fetchall()
-        return moment

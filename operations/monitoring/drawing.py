@@ -76,7 +76,8 @@ class Picture:
     def _consumer(self, consumer: ConsumerStatus) -> RenderableType:
         workers = f"{len(consumer.workers)} worker{'s' * (len(consumer.workers) != 1)}"
         title = Text.assemble((consumer.name, "bold cyan"), "  ", _state(consumer))
-        title += f" · {workers}, {consumer.in_flight:,} in hand"
+        if consumer.workers:
+            title += f" · {workers}, {consumer.in_flight:,} in hand"
         if consumer.dead_letters:
             title += Text.assemble(" · ", (f"{consumer.dead_letters:,} dead", "red"))
         lines = [title]
