@@ -11,6 +11,7 @@ from psycopg import AsyncConnection
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import AsyncConnectionPool
 
+from fanline import tls
 from fanline.errors import FanlineError, ServerAway, UsageError
 from fanline.settings import Settings
 from fanline.text import one_line
@@ -31,11 +32,45 @@ _CONNECTION_DEFAULTS = {
     "tcp_user_timeout": 30_000,
     "application_name": "fanline",
 }
+# A pooler tells its client a process id of its own making.
+_BACKEND_PID = "SELECT pg_backend_pid()"
+_FIRST_ANSWER_SECONDS = 15
 
 
 async def connect(settings: Settings) -> Connection:
     with explained(settings):
-        return await AsyncConnection.connect(**_options(settings))
+        db = await AsyncConnection.connect(**_options(settings))
+    try:
+        async with deadline(settings, _FIRST_ANSWER_SECONDS):
+            await _suit_pooler(db)
+    except BaseException:
+        await db.close()
+        raise
+    return db
+
+
+def connect_blocking(options: dict[str, Any]) -> psycopg.Connection[Any]:
+    """For a handler's thread, with a pool's options. It alone is not in autocommit."""
+    db = psycopg.Connection.connect(**options)
+    try:
+        if db.execute(_BACKEND_PID).fetchone() != (db.info.backend_pid,):
+            db.prepare_threshold = None
+        db.autocommit = False
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+async def is_pooled(db: Connection) -> bool:
+    """Whether a pooler such as PgBouncer stands between, so that no session state lasts."""
+    cursor = await db.execute(_BACKEND_PID, prepare=False)
+    return await cursor.fetchone() != (db.info.backend_pid,)
+
+
+async def _suit_pooler(db: Connection) -> None:
+    if await is_pooled(db):
+        db.prepare_threshold = None
 
 
 @asynccontextmanager
@@ -56,6 +91,7 @@ async def pool(settings: Settings, *, size: int) -> AsyncIterator[Pool]:
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
     opened: Pool = AsyncConnectionPool(
         kwargs=_options(settings),
+        configure=_suit_pooler,
         min_size=1,
         max_size=size,
         timeout=5,
@@ -110,8 +146,8 @@ def away(settings: Settings, cause: str) -> ServerAway:
     options = _options(settings)
     return ServerAway(
         f"Cannot reach PostgreSQL at {options.get('host', 'its socket')}:"
-        f"{options.get('port', 5432)}: {one_line(cause).rstrip('.')}. Check FANLINE_DATABASE_URL, "
-        "or for the embedded servers run `fanline embedded start`."
+        f"{options.get('port', 5432)}: {one_line(cause).rstrip('.')}. "
+        + tls.remedy(cause, "FANLINE_DATABASE_URL")
     )
 
 
@@ -153,6 +189,7 @@ def _options(settings: Settings) -> dict[str, Any]:
     return {
         **_CONNECTION_DEFAULTS,
         **given,
+        **tls.postgres_options(given, settings.ca_file),
         "autocommit": True,
         "client_encoding": "utf8",
         "prepare_threshold": prepare_threshold,

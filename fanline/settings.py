@@ -1,9 +1,10 @@
 """Settings, read from the environment or `.env`."""
 
 import re
+import ssl
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -50,6 +51,7 @@ class Settings(EnvironmentSettings):
     amqp_url: str = Field("", repr=False)
     redis_url: str = Field("", repr=False)
     management_url: str = Field("", repr=False)
+    ca_file: Path | None = None
     home: Path | None = None
     app: CommaSeparated = ("timeline", "push", "analytics")
     namespace: str = ""
@@ -70,8 +72,29 @@ class Settings(EnvironmentSettings):
         return self.redis_url != "none"
 
     @property
+    def redis_client_url(self) -> str:
+        """With FANLINE_CA_FILE in it, unless it names a file of its own."""
+        url = urlsplit(self.redis_url)
+        if url.scheme != "rediss" or not self.ca_file or "ssl_ca_certs" in parse_qs(url.query):
+            return self.redis_url
+        query = f"{url.query}&ssl_ca_certs={quote(str(self.ca_file))}"
+        return url._replace(query=query.lstrip("&")).geturl()
+
+    @property
     def default_retry(self) -> Retry:
         return Retry(tuple(map(to_milliseconds, self.retry_delays)))
+
+    @field_validator("ca_file")
+    @classmethod
+    def _holds_certificates(cls, file: Path | None) -> Path | None:
+        if file is None:
+            return None
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
+        except OSError as error:
+            cause = "It holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise ValueError(f"{cause}. Name a PEM file of certificate authorities.") from None
+        return file.absolute()
 
     @field_validator("retry_delays")
     @classmethod

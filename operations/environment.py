@@ -48,6 +48,7 @@ def as_environment(settings: Settings) -> dict[str, str]:
         "FANLINE_AMQP_URL": settings.amqp_url,
         "FANLINE_REDIS_URL": settings.redis_url,
         "FANLINE_MANAGEMENT_URL": settings.management_url,
+        "FANLINE_CA_FILE": str(settings.ca_file or ""),
         "FANLINE_NAMESPACE": settings.namespace,
         "FANLINE_APP": ",".join(settings.app),
         "FANLINE_RETRY_DELAYS": ",".join(settings.retry_delays),

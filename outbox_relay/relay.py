@@ -74,6 +74,11 @@ class Relay:
 
     async def _listen(self) -> None:
         async with database.connection(self._settings) as db:
+            if await database.is_pooled(db):
+                # LISTEN would stay on the server's connection, and notify its later clients.
+                log.info("Polling only, because PostgreSQL is behind a pooler")
+                await self._stop.wait()
+                return
             await db.execute(f"LISTEN {database.OUTBOX_CHANNEL}")
             self._hinted.set()  # For whatever was committed while nobody listened.
             while True:

@@ -12,6 +12,7 @@ import pika.exceptions
 import structlog
 from pika.adapters.asyncio_connection import AsyncioConnection
 
+from fanline import tls
 from fanline.errors import FanlineError, ServerAway, UsageError
 from fanline.settings import Settings
 from fanline.text import one_line
@@ -116,7 +117,7 @@ class Broker:
     async def connect(cls, settings: Settings, *, heartbeat: int = 15) -> "Broker":
         """Connects to the first node that answers."""
         for url in settings.amqp_urls:
-            broker = cls(_parameters(url, heartbeat))
+            broker = cls(parameters_for(settings, url, heartbeat))
             try:
                 await first_of(broker._opened, broker._ended, seconds=_CONNECT_SECONDS + 1)
             except asyncio.CancelledError:
@@ -168,8 +169,8 @@ class Broker:
 
     def away(self, cause: str) -> ServerAway:
         return ServerAway(
-            f"Cannot reach RabbitMQ at {self.address}: {cause.rstrip('.')}. Check "
-            "FANLINE_AMQP_URL, or for the embedded servers run `fanline embedded start`."
+            f"Cannot reach RabbitMQ at {self.address}: {cause.rstrip('.')}. "
+            + tls.remedy(cause, "FANLINE_AMQP_URL")
         )
 
     def _on_alarm(self, _connection: object, frame: Any) -> None:
@@ -189,10 +190,12 @@ async def connected(settings: Settings, *, heartbeat: int = 15) -> AsyncIterator
         await broker.close()
 
 
-def _parameters(url: str, heartbeat: int) -> pika.URLParameters:
+def parameters_for(settings: Settings, url: str, heartbeat: int = 15) -> pika.URLParameters:
     try:
         parameters = pika.URLParameters(url)
-    except (ValueError, TypeError, SyntaxError, OSError) as error:
+        if parameters.ssl_options and settings.ca_file:
+            parameters.ssl_options.context.load_verify_locations(settings.ca_file)
+    except (ValueError, TypeError, AttributeError, SyntaxError, OSError) as error:
         raise UsageError(f"FANLINE_AMQP_URL is not usable: {one_line(error)}. Mend it.") from None
     if parameters.heartbeat is None:
         parameters.heartbeat = heartbeat

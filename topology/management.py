@@ -6,6 +6,7 @@ It uses the standard library, so that the relay and the workers need not load an
 import asyncio
 import base64
 import http.client
+import ssl
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -14,19 +15,18 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import msgspec
 
+from fanline import tls
 from fanline.errors import FanlineError
 from fanline.settings import Settings
 from fanline.text import one_line
+from topology.broker import parameters_for
 from topology.layout import Binding, Exchange, Queue
 
 NO_API = "FANLINE_MANAGEMENT_URL is not set. Set it to the address of RabbitMQ's HTTP API."
 
 # An AMQP scheme's default port, and the management API that goes with it. TLS stays TLS.
 _DEFAULTS = {"amqp": (5672, "http", 15672), "amqps": (5671, "https", 15671)}
-_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
-    "http": http.client.HTTPConnection,
-    "https": http.client.HTTPSConnection,
-}
+_HTTP_PORTS = {"http": 80, "https": 443}
 _CONNECT_SECONDS = 2
 _ANSWER_SECONDS = 10
 _MAX_ANSWER_BYTES = 16 * 1024 * 1024
@@ -60,6 +60,7 @@ def virtual_host(settings: Settings) -> str:
 class Management:
     def __init__(self, settings: Settings) -> None:
         self.vhost = virtual_host(settings)
+        self._settings = settings
         self._urls = management_urls(settings)
         self._amqp = urlsplit(settings.amqp_urls[0])
 
@@ -119,9 +120,7 @@ class Management:
     def _fetch(self, url: str, paths: Sequence[str]) -> list[Any]:
         try:
             base = urlsplit(url)
-            kind = _CONNECTIONS[base.scheme]
-            port = base.port or kind.default_port
-            connection = kind(base.hostname or "", port, timeout=_CONNECT_SECONDS)
+            connection = self._connection(base)
         except (KeyError, ValueError, http.client.InvalidURL):
             raise NoAnswer(
                 "FANLINE_MANAGEMENT_URL must look like http://user:password@host:15672."
@@ -136,10 +135,33 @@ class Management:
         except (OSError, ValueError, http.client.HTTPException) as error:
             if isinstance(error, TimeoutError):
                 _silent_until[url] = time.monotonic() + _REST_AFTER_SILENCE_SECONDS
+            remedy = "Check FANLINE_MANAGEMENT_URL."
+            if isinstance(error, ssl.SSLCertVerificationError):
+                remedy = tls.remedy(error, "FANLINE_MANAGEMENT_URL")
             raise NoAnswer(
-                f"Cannot read RabbitMQ's HTTP API at {base.hostname}:{port}: "
-                f"{one_line(error).rstrip('.')}. Check FANLINE_MANAGEMENT_URL."
+                f"Cannot read RabbitMQ's HTTP API at {connection.host}:{connection.port}: "
+                f"{one_line(error).rstrip('.')}. {remedy}"
             ) from error
+
+    def _connection(self, base: SplitResult) -> http.client.HTTPConnection:
+        usual_port = _HTTP_PORTS[base.scheme]
+        address = (base.hostname or "", base.port or usual_port)
+        if base.scheme == "http":
+            return http.client.HTTPConnection(*address, timeout=_CONNECT_SECONDS)
+        return http.client.HTTPSConnection(
+            *address, timeout=_CONNECT_SECONDS, context=self._tls_context()
+        )
+
+    def _tls_context(self) -> ssl.SSLContext:
+        """The authorities and the client certificate of the AMQP URL serve its broker's API too."""
+        if amqps := parameters_for(self._settings, self._settings.amqp_urls[0]).ssl_options:
+            context = amqps.context
+        else:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            if self._settings.ca_file:
+                context.load_verify_locations(self._settings.ca_file)
+        context.load_default_certs()
+        return context
 
     def _request(self, connection: http.client.HTTPConnection, base: SplitResult, path: str) -> Any:
         login = base if base.username else self._amqp

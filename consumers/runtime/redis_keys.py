@@ -54,7 +54,7 @@ async def redis_client(settings: Settings) -> AsyncIterator[redis.asyncio.Redis 
     if not settings.has_redis:
         yield None
         return
-    async with redis.asyncio.Redis.from_url(settings.redis_url, **_CLIENT_OPTIONS) as client:
+    async with redis.asyncio.Redis.from_url(settings.redis_client_url, **_CLIENT_OPTIONS) as client:
         yield client
 
 

@@ -15,7 +15,7 @@ from consumers.runtime.heartbeat import Heartbeat
 from consumers.runtime.redis_keys import Leases, ProcessedKeys, redis_client
 from consumers.runtime.session import Session
 from consumers.runtime.time_limit import LONGEST_BLOCK_SECONDS, TimeLimit
-from fanline import Consumer, database
+from fanline import Consumer, database, tls
 from fanline.errors import FanlineError, ServerAway, UsageError
 from fanline.lifecycle import in_background, keep_running, wait_any
 from fanline.settings import Settings
@@ -69,7 +69,7 @@ async def _open(
     leases = None
     if client and not all(handler.transactional for handler in handlers):
         prefix = f"{settings.prefix}lease:{consumer.name}:"
-        leases = Leases(settings.redis_url, client, prefix, heartbeat.worker_id)
+        leases = Leases(settings.redis_client_url, client, prefix, heartbeat.worker_id)
     processed = f"{settings.prefix}processed:{consumer.name}:"
     return Context(
         settings=settings,
@@ -125,6 +125,6 @@ async def _require_redis(client: redis.asyncio.Redis | None, consumer: str) -> N
         await client.ping()
     except redis.RedisError as error:
         raise ServerAway(
-            f"Cannot reach Redis: {one_line(error).rstrip('.')}. Check FANLINE_REDIS_URL, or for "
-            "the embedded servers run `fanline embedded start`."
+            f"Cannot reach Redis: {one_line(error).rstrip('.')}. "
+            + tls.remedy(error, "FANLINE_REDIS_URL")
         ) from error

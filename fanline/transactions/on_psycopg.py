@@ -7,7 +7,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
-from fanline.database import Connection, Pool
+from fanline.database import Connection, Pool, connect_blocking
 from fanline.drivers import Parameters, Rows
 from fanline.transactions.base import Hook
 
@@ -59,7 +59,7 @@ class PsycopgUnit:
     db: Any = None
 
     def __init__(self, pool: Pool, idle: list[psycopg.Connection[Any]]) -> None:
-        self._options: dict[str, Any] = {**cast(dict[str, Any], pool.kwargs), "autocommit": False}
+        self._options = cast(dict[str, Any], pool.kwargs)
         self._idle = idle
 
     @property
@@ -67,7 +67,7 @@ class PsycopgUnit:
         return _has_ended(self.db)
 
     def begin(self) -> Any:
-        self.db = self._idle.pop() if self._idle else psycopg.Connection.connect(**self._options)
+        self.db = self._idle.pop() if self._idle else connect_blocking(self._options)
         return self.db
 
     def flush(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from fanline.database import OUTBOX_CHANNEL, Connection
+from fanline.database import OUTBOX_CHANNEL, Connection, is_pooled
 from operations.doctor.finding import Finding
 from topology.broker import Broker
 from topology.layout import Layout
@@ -32,7 +32,9 @@ async def check_relay(db: Connection) -> AsyncIterator[Finding]:
     [(relays,)] = await (await db.execute(_RELAYS, [OUTBOX_CHANNEL])).fetchall()
     [(age,)] = await (await db.execute(_OUTBOX_AGE)).fetchall()
     late = f" The oldest event has waited {age:,} s." if (age or 0) > _LATE_SECONDS else ""
-    if not relays:
+    if not (relays or late) and await is_pooled(db):
+        yield Finding("relay", "ok", "No event is late. The relays are not seen through a pooler.")
+    elif not relays:
         yield _absent("relay", "relay", late)
     elif late:
         yield Finding("relay", "warning", f"{relays} running.{late} Read the relay's log.")

@@ -6,7 +6,7 @@ from typing import Any
 import redis
 
 from consumers.runtime.redis_keys import redis_client
-from fanline import Consumer
+from fanline import Consumer, tls
 from fanline.settings import Settings
 from operations.doctor.finding import Finding, supported
 
@@ -34,8 +34,8 @@ async def check_redis(settings: Settings, app: Collection[Consumer]) -> AsyncIte
         yield Finding.of(
             "redis",
             "failed",
-            f"Cannot reach Redis: {str(error).rstrip('.')}. Check FANLINE_REDIS_URL, or for the "
-            "embedded servers run `fanline embedded start`.",
+            f"Cannot reach Redis: {str(error).rstrip('.')}. "
+            + tls.remedy(error, "FANLINE_REDIS_URL"),
         )
         return
     for finding in judge_info(info):
