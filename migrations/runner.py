@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from importlib.resources import files
 
+from psycopg.sql import quote
+
 from fanline.database import Connection
 from fanline.errors import FanlineError
 
@@ -16,6 +18,25 @@ _CREATE_LEDGER = """DO $$ BEGIN
         applied_at timestamptz NOT NULL DEFAULT now()
     );
 END $$"""
+_SCRIPT = """\
+-- fanline's schema. It applies whatever is missing, all or nothing, and is safe to repeat.
+-- Run it as the role that is to own the tables: psql -v ON_ERROR_STOP=1 -f THIS_FILE
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL client_encoding = 'UTF8';
+SET LOCAL client_min_messages = warning;
+{lock};
+{create_ledger};
+{steps}
+COMMIT;
+"""
+_SCRIPT_STEP = """
+DO $once$ BEGIN
+INSERT INTO fanline.migrations (name) VALUES ({name}) ON CONFLICT DO NOTHING;
+IF FOUND THEN EXECUTE $migration$
+{sql}
+$migration$; END IF;
+END $once$;
+"""
 
 
 @dataclass(frozen=True)
@@ -30,6 +51,15 @@ def shipped() -> list[Migration]:
         Migration(file.name.removesuffix(".sql"), file.read_text(encoding="utf-8"))
         for file in sorted(found, key=lambda file: file.name)
     ]
+
+
+def script() -> str:
+    """What `migrate` does, as plain SQL for any client."""
+    steps = [
+        _SCRIPT_STEP.format(name=quote(migration.name), sql=migration.sql.strip())
+        for migration in shipped()
+    ]
+    return _SCRIPT.format(lock=_LOCK, create_ledger=_CREATE_LEDGER, steps="".join(steps))
 
 
 async def pending(db: Connection) -> list[Migration]:

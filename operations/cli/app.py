@@ -3,15 +3,40 @@
 import importlib
 import pkgutil
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from fanline.errors import FanlineError, UsageError
 from operations.cli import commands
 from operations.cli.output import complain
 
+# In the order in which a newcomer meets them.
+HELP_PANELS = {
+    "Start here": ("demo", "up", "status", "doctor"),
+    "Set up": ("embedded", "migrate", "topology"),
+    "Look and mend": ("dlq", "trace", "audit", "consumers", "rewind", "jobs"),
+    "Run one process": ("relay", "consume", "autoscale", "scheduler", "serve"),
+    "The post service": ("import", "timelines"),
+}
+
+
+class _InPanels(TyperGroup):
+    """A command that HELP_PANELS leaves out is listed before them."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for panel, names in HELP_PANELS.items():
+            for name in names:
+                command: Any = self.commands.pop(name)
+                command.rich_help_panel = panel
+                self.add_command(command, name)
+
+
 app = typer.Typer(
+    cls=_InPanels,
+    epilog="`fanline demo` shows it all in a minute, and needs no servers of yours.",
     help="Events from a PostgreSQL transaction to every consumer, with none lost.",
     no_args_is_help=True,
     # Rich's tracebacks can show local variables, and with them passwords.

@@ -1,3 +1,5 @@
+from typing import Annotated
+
 import typer
 
 from operations.cli.output import AsJson, note, print_json, say
@@ -5,8 +7,13 @@ from operations.cli.output import AsJson, note, print_json, say
 app = typer.Typer()
 
 
-@app.command(rich_help_panel="Set up")
-def migrate(as_json: AsJson = False) -> None:
+@app.command()
+def migrate(
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Only print the SQL, for psql. It needs no server.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
     from fanline import database
     from fanline.settings import Settings
@@ -14,6 +21,13 @@ def migrate(as_json: AsJson = False) -> None:
     from operations.cli.running import run
     from operations.embedded import Embedded
     from operations.environment import load_settings
+
+    if sql:
+        if as_json:
+            print_json({"sql": runner.script()})
+        else:
+            typer.echo(runner.script().encode(), nl=False)  # UTF-8, whatever the locale.
+        return
 
     given = Settings.load()
     if not given.database_url and not Embedded(given.home).exists:
