@@ -18,6 +18,9 @@ _ONLY_REPAIRER = "SELECT pg_try_advisory_xact_lock(hashtext('fanline.repair'), h
 _STILL_REQUESTED = "SELECT FROM fanline.consumers WHERE name = %s AND repair_until = %s"
 # A request that was renewed meanwhile stays.
 _FULFIL = "UPDATE fanline.consumers SET repair_until = NULL WHERE name = %s AND repair_until = %s"
+# The outbox has no index on event ids, and its statistics are always stale. A nested loop would
+# scan it once for each event.
+_BY_HASHING = "SET LOCAL enable_nestloop = off; SET LOCAL jit = off; SET LOCAL work_mem = '64MB'"
 # An event's latest row, since a replay may have mended its payload.
 _RESEND = """
     INSERT INTO fanline.outbox (event_id, event_type, payload, occurred_at, vip, headers, target)
@@ -30,7 +33,11 @@ _RESEND = """
 
 
 async def resend_outstanding(db: Connection, consumer: str, until: datetime) -> int:
-    """Puts back into the outbox what is outstanding and was published up to that time."""
+    """Puts back into the outbox what is outstanding and was published up to that time.
+
+    Call it inside a transaction.
+    """
+    await db.execute(_BY_HASHING, prepare=False)
     cursor = await db.execute(_RESEND, {"consumer": consumer, "until": until}, prepare=False)
     return cursor.rowcount
 
