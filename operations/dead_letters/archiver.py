@@ -47,6 +47,8 @@ class _Spool:
         return bool(self._entries)
 
     def put(self, tag: int, arrival: Arrival, body: bytes) -> None:
+        if len(body) > _BATCH_BYTES:  # Otherwise it would be copied in memory first.
+            self._file.rollover()
         row_bytes = self._file.write(msgspec.json.encode(arrival))
         self._entries.append((tag, row_bytes, self._file.write(body)))
 
