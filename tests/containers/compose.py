@@ -18,6 +18,7 @@ from tests.containers.stand_ins import PROJECT
 from tests.support.waiting import eventually
 
 PROCESSES = ["analytics", "archiver", "push", "relay", "scheduler", "serve", "timeline"]
+_EVERYTHING = ["--scale=timeline=2", *PROCESSES, "prometheus"]  # Grafana has no stand-in.
 _START_SECONDS = 400
 _AUTHOR, _READER = 1, 2
 
@@ -81,7 +82,7 @@ def check():
 
 async def _use(stack):
     print("Starting the services")
-    stack.up("--scale=timeline=2", *PROCESSES, "prometheus")  # Grafana has no stand-in.
+    stack.up(*_EVERYTHING)
     print("ok  every health check passes")
     assert stack.run("exec", "-T", "relay", "id", "-u").strip() == "10001"
     print("ok  fanline does not run as root")
@@ -95,9 +96,6 @@ async def _use(stack):
         await _expect_posts(api, ["first"])
         print("ok  a post reaches a follower's timeline and the analytics")
 
-        await eventually(_scraped, sorted([*PROCESSES, "timeline"]), timeout=90)
-        print("ok  Prometheus scrapes every process, both timeline workers included")
-
         stack.run("stop", "timeline", "analytics")
         _post(api, "second")
         await eventually(lambda: _depth(stack, "timeline.worker"), 1)
@@ -109,9 +107,12 @@ async def _use(stack):
         stack.run("down")
         stack.up("serve")
         await eventually(lambda: _depth(stack, "timeline.worker"), 1)
-        stack.up("timeline", "analytics")
+        stack.up(*_EVERYTHING)
         await _expect_posts(api, ["second", "first"])
         print("ok  rows and queued events outlast their containers")
+
+    await eventually(_scraped, sorted([*PROCESSES, "timeline"]), timeout=90)
+    print("ok  Prometheus scrapes every process, both timeline workers included")
 
 
 def _post(api, body):

@@ -84,7 +84,7 @@ def fetch_debian(directory):
     if not (archive := directory / "debian.tar").exists():
         print("Making a minimal Debian")
         draft = directory / "draft.tar"
-        subprocess.run(["mmdebstrap", "-q", "--variant=essential", "bookworm", draft], check=True)
+        subprocess.run(["mmdebstrap", "-q", "--variant=minbase", "bookworm", draft], check=True)
         draft.replace(archive)
 
 
