@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from fanline import Consumer, Retry, emit, emit_async
 
-URL = os.environ.get("ORM_URL") or os.environ["FANLINE_DATABASE_URL"]
+URL = os.environ.get("ORM_URL") or os.environ.get("FANLINE_DATABASE_URL", "postgresql://")
 shop = Consumer("shop")
 
 
@@ -25,7 +25,6 @@ def note(text):
 
 
 def steps(events):
-    note(f"batch of {len(events)}")
     for event in events:
         yield event, event.data.get("do", "None") if event.attempt == 1 else "None"
 """
@@ -189,12 +188,44 @@ time.sleep(999)
     assert await worker.terminate(timeout=20) == 0
 
 
+async def test_an_async_session_past_its_time_limit_commits_nothing(shop, pipeline):
+    await declare(pipeline, STACKS["asyncpg"], timeout=0.5)
+    await shop.queue_up("order.paid", *doing("sql(db, 'SELECT pg_sleep(999)')"))
+    pipeline.start("consume", "shop")
+    assert [death.error_type for death in (await deaths(shop, 1)).values()] == ["TimeLimitExceeded"]
+    await shop.has_effects(await shop.queue_up("order.paid", {}))
+
+
+@pytest.mark.parametrize(
+    "handler", ["def mail(event): cut(event)", "async def mail(event): await in_thread(cut)(event)"]
+)
+async def test_an_external_handler_gets_a_new_django_connection_for_a_lost_one(
+    shop, pipeline, handler
+):
+    external = f"""
+from asgiref.sync import sync_to_async as in_thread
+
+def cut(event):
+    if not Path("cut").exists():
+        Path("cut").touch()
+        sql(django.db.connection, "SELECT pg_terminate_backend(pg_backend_pid())")
+    write(None, event.event_id)
+
+@shop.external("order.paid", retry=Retry.never())
+{handler}
+"""
+    await declare(pipeline, _DJANGO + external)
+    ids = await shop.queue_up("order.paid", {})
+    pipeline.start("consume", "shop")
+    await shop.has_effects(ids)
+
+
 async def test_plain_external_handlers_keep_to_their_concurrency_even_when_stuck(shop, pipeline):
     pipeline.write_app(
-        _COMMON.replace("URL = ", "# ")
+        _COMMON
         + """
-import fanline.threads
-fanline.threads.PATIENCE_SECONDS = 0.5
+import sys, fanline.threads
+if "pytest" not in sys.modules: fanline.threads.PATIENCE_SECONDS = 0.5
 running, pair = set(), threading.Barrier(2)
 
 @shop.external("order.paid", concurrency=2, timeout=1, retry=Retry.never())
@@ -205,7 +236,7 @@ def mail(event):
         exec(event.data["do"])
     finally:
         running.remove(event.event_id)
-""".replace("fanline.threads.PAT", "if 'FANLINE_APP' in os.environ: fanline.threads.PAT")
+"""
     )
     await pipeline.declare()
     await shop.queue_up("order.paid", *doing("pair.wait()") * 6)
@@ -239,7 +270,7 @@ def count_from_outside():
     )
     worker = pipeline.start("consume", "shop")
     await eventually(lambda: pipeline.counts("shop"), {"done": 1, "dead": 1})
-    assert [line for line in notes(pipeline) if not line.startswith("batch")] == ["saw 1"]
+    assert notes(pipeline) == ["saw 1"]
     assert "ZeroDivisionError" in worker.log
 
 
@@ -260,10 +291,10 @@ async def test_an_orm_on_another_database_is_refused_at_the_start(
 
 async def test_jobs_may_be_plain_and_may_use_an_orm(shop, pipeline):
     pipeline.write_app(
-        _COMMON.replace("URL = ", "# ")
+        _COMMON
         + """
 from sqlalchemy import create_engine, text
-engine = create_engine(os.environ.get("FANLINE_DATABASE_URL", "postgresql://"))
+engine = create_engine(URL)
 
 @shop.cron("* * * * * *")
 def external(run):
