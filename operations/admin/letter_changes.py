@@ -112,7 +112,7 @@ async def purge_dead_letters(call: Call, wanted: Annotated[Purge, Query()]) -> R
     long_dead = replace(selection, until=min(cutoff, selection.until or cutoff))
 
     async def work(watch: Watch) -> object:
-        common = _common(call, wanted) | {"progress": watch.count}
+        common: dict[str, Any] = {**_common(call, wanted), "progress": watch.count}
         purged = await dead_letters.purge(call.db, selection, resolved_before=cutoff, **common)
         discarded = 0
         if wanted.include_open:

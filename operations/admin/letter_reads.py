@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import AsyncGenerator
 from datetime import UTC, datetime
-from typing import Annotated, cast
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Response
@@ -93,7 +93,7 @@ async def export_dead_letters(call: Call, wanted: Annotated[Export, Query()]) ->
     await archive_first(call)
     pieces = dead_letters.export(call.db, selection, wanted.format, actor=call.actor)
     name, kind = f"dead-letters.{wanted.format}", "text/csv" if wanted.format == "csv" else LINES
-    return download(call, cast(AsyncGenerator[bytes], pieces), name, kind)
+    return download(call, pieces, name, kind)
 
 
 @router.get("/{letter_id}")

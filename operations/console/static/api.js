@@ -24,7 +24,9 @@ async function send(method, path, { query, body, signal, headers = {} } = {}) {
   const bytes = new TextEncoder().encode(sessionStorage.getItem(TOKEN) ?? "");
   if (bytes.length) headers.Authorization = `Bearer ${String.fromCharCode(...bytes)}`;
   if (body !== undefined) headers["Content-Type"] = "application/json";
-  const response = await reaching(fetch(new URL(address(path, query), BASE), { method, headers, signal, body }));
+  const response = await reaching(
+    fetch(new URL(address(path, query), BASE), { method, headers, signal, body }),
+  );
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
   if (response.status === 401) access.dispatchEvent(new Event("refused"));
@@ -39,7 +41,11 @@ export const get = (path, query, signal) => call("GET", path, { query, signal })
 
 /** The progress reports of a long operation. Aborting `signal` stops the operation too. */
 export async function* follow(path, query, signal) {
-  const response = await send("POST", path, { query, signal, headers: { Accept: "application/x-ndjson" } });
+  const response = await send("POST", path, {
+    query,
+    signal,
+    headers: { Accept: "application/x-ndjson" },
+  });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
@@ -54,7 +60,10 @@ export async function* follow(path, query, signal) {
 /** Downloads a file. A plain link could not carry the token. */
 export async function save(path, query, name) {
   const file = await reaching((await send("GET", path, { query })).blob());
-  const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: name });
+  const link = Object.assign(document.createElement("a"), {
+    href: URL.createObjectURL(file),
+    download: name,
+  });
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }

@@ -29,16 +29,29 @@ export function ask(question, consequence, { verb, tone = "primary", fields = {}
     answers = Object.fromEntries(new FormData(event.target));
     dialog.close();
   };
-  const dialog = openDialog("question", question,
+  const dialog = openDialog(
+    "question",
+    question,
     h("h2", question),
     h("p", consequence),
-    h("form.stack", { onsubmit },
-      Object.entries(fields).map(([name, [label, input]]) => h("label", label, h("input", { name, ...input }))),
-      h(".actions", button("Cancel", () => dialog.close(), { autofocus: true }), h("button", { class: tone }, verb))));
+    h(
+      "form.stack",
+      { onsubmit },
+      Object.entries(fields).map(([name, [label, input]]) =>
+        h("label", label, h("input", { name, ...input })),
+      ),
+      h(
+        ".actions",
+        button("Cancel", () => dialog.close(), { autofocus: true }),
+        h("button", { class: tone }, verb),
+      ),
+    ),
+  );
   return closed(dialog).then(() => answers);
 }
 
-export const closed = (dialog) => new Promise((resolve) => dialog.addEventListener("close", resolve));
+export const closed = (dialog) =>
+  new Promise((resolve) => dialog.addEventListener("close", resolve));
 
 export function toast(text, tone = "good") {
   const note = h("p.toast", { class: tone }, sentence(text));

@@ -19,21 +19,25 @@ function fill(element, classes, rest) {
   for (const [name, value] of Object.entries(attributes)) {
     if (HANDLERS.includes(name)) element[name] = value;
     else if (name === "class") classes.push(value);
-    else if (isPresent(value) || value === "") element.setAttribute(name, value === true ? "" : value);
+    else if (isPresent(value) || value === "")
+      element.setAttribute(name, value === true ? "" : value);
   }
   if (classes.some(Boolean)) element.classList.add(...classes.filter(Boolean));
   element.append(...present(rest));
   return element;
 }
 
-const isPresent = (value) => value !== null && value !== undefined && value !== false && value !== "";
+const isPresent = (value) =>
+  value !== null && value !== undefined && value !== false && value !== "";
 const present = (children) => children.flat(Infinity).filter(isPresent);
 
 /** Makes `parent` hold `children`, keeping the nodes that are there, and so focus and selection. */
 export function render(parent, ...children) {
   const before = [...parent.childNodes];
   const after = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
-  after.forEach((node, index) => (before[index] ? update(before[index], node) : parent.append(node)));
+  after.forEach((node, index) =>
+    before[index] ? update(before[index], node) : parent.append(node),
+  );
   before.slice(after.length).forEach((node) => node.remove());
 }
 

@@ -15,7 +15,12 @@ const STATES = ["open", "replayed", "done", "discarded", "any"];
 
 export function lettersPage(root, { query, signal, status }) {
   const { letter, ...given } = query;
-  const filters = { consumer: given.consumer, error: given.error, group: given.group, state: given.state ?? "open" };
+  const filters = {
+    consumer: given.consumer,
+    error: given.error,
+    group: given.group,
+    state: given.state ?? "open",
+  };
   const picked = new Set();
   const content = h(".stack");
   let cursors = [];
@@ -57,7 +62,12 @@ export function lettersPage(root, { query, signal, status }) {
   function draw() {
     const open = new Set(latest.data?.dead_letters.filter(isOpen).map(({ id }) => id));
     for (const id of picked) if (!open.has(id)) picked.delete(id);
-    render(content, polled(latest, (data) => (data.total ? [causes(data), letters(data)] : nothing(data.shown, narrow))));
+    render(
+      content,
+      polled(latest, (data) =>
+        data.total ? [causes(data), letters(data)] : nothing(data.shown, narrow),
+      ),
+    );
   }
 
   /** `until` leaves out what has died since the reader was shown the count. */
@@ -70,34 +80,66 @@ export function lettersPage(root, { query, signal, status }) {
   }
 
   function causes({ groups, shown }) {
-    const title = groups.length === CAUSES ? `The ${CAUSES} largest causes` : counted(groups.length, "cause");
-    return h("section.card", { "aria-label": "Causes" },
-      h("header.top", h("h2", title), shown.group && button("Show all causes", () => narrow({ group: null }), { class: "small" })),
-      h("ul.causes", groups.map((cause) =>
-        h("li", { "data-key": cause.group },
-          h("b.figure", count(cause.count)),
-          h("div",
-            button([h("strong", cause.error_type), " ", cause.error], () => narrow({ group: cause.group }), { class: "link" }),
-            h("p.note", cause.consumer ?? "no consumer", " · ", cause.reason, " · latest ", ago(cause.last_at)),
-            cause.place && h("p.note.mono", cause.place)),
-          shown.state === "open" &&
-            h(".actions", verbs({ ...shown, group: cause.group }, cause.count, "", "small"))))));
+    const title =
+      groups.length === CAUSES ? `The ${CAUSES} largest causes` : counted(groups.length, "cause");
+    return h(
+      "section.card",
+      { "aria-label": "Causes" },
+      h(
+        "header.top",
+        h("h2", title),
+        shown.group && button("Show all causes", () => narrow({ group: null }), { class: "small" }),
+      ),
+      h(
+        "ul.causes",
+        groups.map((cause) =>
+          h(
+            "li",
+            { "data-key": cause.group },
+            h("b.figure", count(cause.count)),
+            h(
+              "div",
+              button(
+                [h("strong", cause.error_type), " ", cause.error],
+                () => narrow({ group: cause.group }),
+                { class: "link" },
+              ),
+              h(
+                "p.note",
+                cause.consumer ?? "no consumer",
+                " · ",
+                cause.reason,
+                " · latest ",
+                ago(cause.last_at),
+              ),
+              cause.place && h("p.note.mono", cause.place),
+            ),
+            shown.state === "open" &&
+              h(".actions", verbs({ ...shown, group: cause.group }, cause.count, "", "small")),
+          ),
+        ),
+      ),
+    );
   }
 
   function letters({ dead_letters: page, total, next_before, shown }) {
-    const tick = (label, ids) => h("input", {
-      type: "checkbox",
-      "aria-label": label,
-      checked: ids.length > 0 && ids.every((id) => picked.has(id)),
-      disabled: !ids.length,
-      onchange: ({ target }) => {
-        for (const id of ids) picked[target.checked ? "add" : "delete"](id);
-        draw();
-      },
-    });
+    const tick = (label, ids) =>
+      h("input", {
+        type: "checkbox",
+        "aria-label": label,
+        checked: ids.length > 0 && ids.every((id) => picked.has(id)),
+        disabled: !ids.length,
+        onchange: ({ target }) => {
+          for (const id of ids) picked[target.checked ? "add" : "delete"](id);
+          draw();
+        },
+      });
     const row = (each) => [
       tick(`Select letter ${each.id}`, isOpen(each) ? [each.id] : []),
-      button(`#${each.id}`, () => after(inspect(each.id)), { class: "link", "aria-label": `Inspect letter ${each.id}` }),
+      button(`#${each.id}`, () => after(inspect(each.id)), {
+        class: "link",
+        "aria-label": `Inspect letter ${each.id}`,
+      }),
       each.consumer ?? "–",
       each.event_type ?? "–",
       h("span.clipped", `${each.error_type}: ${each.error}`),
@@ -106,29 +148,71 @@ export function lettersPage(root, { query, signal, status }) {
       letterState(each.state),
     ];
     const everyOpen = page.filter(isOpen).map(({ id }) => id);
-    const columns = [tick("Select this page", everyOpen), "Letter", "Consumer", "Type", "Error", "Attempts", "Died", "State"];
+    const columns = [
+      tick("Select this page", everyOpen),
+      "Letter",
+      "Consumer",
+      "Type",
+      "Error",
+      "Attempts",
+      "Died",
+      "State",
+    ];
     const first = cursors.length * PAGE + 1;
     const exported = (format) => () =>
-      report(save("dead-letters/export", { ...shown, format }, `dead-letters.${format}`), "The export is ready.");
-    return h("section.card", { "aria-label": "Letters" },
-      h("header.top",
+      report(
+        save("dead-letters/export", { ...shown, format }, `dead-letters.${format}`),
+        "The export is ready.",
+      );
+    return h(
+      "section.card",
+      { "aria-label": "Letters" },
+      h(
+        "header.top",
         h("h2", counted(total, "letter")),
-        h(".actions", picked.size
-          ? verbs({ id: [...picked] }, picked.size, ` ${picked.size} selected`)
-          : shown.state === "open" && verbs({ ...shown, all: true }, total, " all"))),
-      table("Dead letters", columns, page.map((each) => ({ key: each.id, cells: row(each) }))),
-      h("footer.top",
-        h(".actions", button("Export JSON", exported("jsonl"), { class: "small" }), button("Export CSV", exported("csv"), { class: "small" })),
-        h(".actions",
+        h(
+          ".actions",
+          picked.size
+            ? verbs({ id: [...picked] }, picked.size, ` ${picked.size} selected`)
+            : shown.state === "open" && verbs({ ...shown, all: true }, total, " all"),
+        ),
+      ),
+      table(
+        "Dead letters",
+        columns,
+        page.map((each) => ({ key: each.id, cells: row(each) })),
+      ),
+      h(
+        "footer.top",
+        h(
+          ".actions",
+          button("Export JSON", exported("jsonl"), { class: "small" }),
+          button("Export CSV", exported("csv"), { class: "small" }),
+        ),
+        h(
+          ".actions",
           h("span.note", `${count(first)}–${count(first + page.length - 1)}`),
-          button("Newer", () => turnTo(cursors.slice(0, -1)), { class: "small", disabled: !cursors.length }),
-          button("Older", () => turnTo([...cursors, next_before]), { class: "small", disabled: next_before === null }))));
+          button("Newer", () => turnTo(cursors.slice(0, -1)), {
+            class: "small",
+            disabled: !cursors.length,
+          }),
+          button("Older", () => turnTo([...cursors, next_before]), {
+            class: "small",
+            disabled: next_before === null,
+          }),
+        ),
+      ),
+    );
   }
 
   root.append(
-    heading("Dead letters", "Events that a consumer gave up on. They are kept until you replay or discard them."),
+    heading(
+      "Dead letters",
+      "Events that a consumer gave up on. They are kept until you replay or discard them.",
+    ),
     filterForm(filters, narrow, status, signal),
-    content);
+    content,
+  );
   draw();
   if (letter) after(inspect(letter));
 }
@@ -136,27 +220,58 @@ export function lettersPage(root, { query, signal, status }) {
 const isOpen = (letter) => letter.state === "open";
 
 function filterForm(filters, narrow, status, signal) {
-  const options = (names, chosen) => names.map((name) => h("option", { value: name, selected: name === chosen }, name || "all"));
+  const options = (names, chosen) =>
+    names.map((name) => h("option", { value: name, selected: name === chosen }, name || "all"));
   const consumers = h("select", { name: "consumer" });
   const apply = (event) => {
     event.preventDefault();
     const typed = Object.fromEntries(new FormData(form));
     narrow({ ...typed, group: null });
   };
-  const form = h("form.filters", { role: "search", onsubmit: apply, onchange: apply },
-    h("label", "Error contains", h("input", { type: "search", name: "error", value: filters.error, maxlength: 500, placeholder: "TimeoutError" })),
+  const form = h(
+    "form.filters",
+    { role: "search", onsubmit: apply, onchange: apply },
+    h(
+      "label",
+      "Error contains",
+      h("input", {
+        type: "search",
+        name: "error",
+        value: filters.error,
+        maxlength: 500,
+        placeholder: "TimeoutError",
+      }),
+    ),
     h("label", "Consumer", consumers),
-    h("label", "State", h("select", { name: "state" }, options(STATES, filters.state))));
+    h("label", "State", h("select", { name: "state" }, options(STATES, filters.state))),
+  );
   status.watch(({ data }) => {
-    const names = new Set(["", ...(data?.consumers ?? []).map(({ name }) => name), filters.consumer ?? ""]);
+    const names = new Set([
+      "",
+      ...(data?.consumers ?? []).map(({ name }) => name),
+      filters.consumer ?? "",
+    ]);
     render(consumers, options([...names], filters.consumer));
   }, signal);
   return form;
 }
 
 function nothing({ consumer, error, group, state }, narrow) {
-  if (group) return h(".card", empty("No letter of that cause is left", button("Show all causes", () => narrow({ group: null }))));
-  return h(".card", consumer || error || state !== "open"
-    ? empty("No letter matches", "Try other filters.")
-    : empty("No open dead letters", "An event lands here when its retries are spent, or its handler refuses it for good."));
+  if (group)
+    return h(
+      ".card",
+      empty(
+        "No letter of that cause is left",
+        button("Show all causes", () => narrow({ group: null })),
+      ),
+    );
+  return h(
+    ".card",
+    consumer || error || state !== "open"
+      ? empty("No letter matches", "Try other filters.")
+      : empty(
+          "No open dead letters",
+          "An event lands here when its retries are spent, or its handler refuses it for good.",
+        ),
+  );
 }

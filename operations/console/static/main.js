@@ -51,7 +51,8 @@ function showPage() {
   const path = named in PAGES ? named : "#/";
   const [title, page] = PAGES[path];
   document.title = `${title} · fanline`;
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === path ? "page" : null;
+  for (const link of document.querySelectorAll("nav a"))
+    link.ariaCurrent = link.hash === path ? "page" : null;
   root.replaceChildren();
   page(root, {
     query: Object.fromEntries(new URLSearchParams(query)),

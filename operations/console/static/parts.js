@@ -5,14 +5,18 @@ import { moment, relative } from "./format.js";
 
 /** A word with a dot. `tone` is good, warn, bad or idle. */
 export const state = (tone, text) => h("span.state", { class: tone }, text);
-export const button = (label, onclick, more = {}) => h("button", { type: "button", onclick, ...more }, label);
-export const ago = (time) => (time ? h("time", { datetime: time, title: moment(time) }, relative(time)) : "–");
+export const button = (label, onclick, more = {}) =>
+  h("button", { type: "button", onclick, ...more }, label);
+export const ago = (time) =>
+  time ? h("time", { datetime: time, title: moment(time) }, relative(time)) : "–";
 export const heading = (title, lead) => h(".heading", h("h1", title), h("p", lead));
-export const loading = () => h(".loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
+export const loading = () =>
+  h(".loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
 export const empty = (title, ...advice) => h(".empty", h("strong", title), h("p", advice));
 
 /** A sentence of fanline's own, with its `commands` set as code. */
-export const sentence = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
+export const sentence = (text) =>
+  text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 export const failure = (error) => h("p.notice.bad", { role: "alert" }, sentence(error.message));
 
 /** What `poll` found: an error above the last good data, or a placeholder until there is either. */
@@ -22,16 +26,37 @@ export function polled({ data, error }, draw) {
 
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value != null && value !== "");
-  return h("dl.facts", known.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 /** `rows` are `{ key, cells }`. On a phone each row is a card, so each cell carries its label. */
 export function table(name, columns, rows) {
   const label = (index) => (typeof columns[index] === "string" ? columns[index] : "");
-  return h("table", { "aria-label": name },
-    h("thead", h("tr", columns.map((column) => h("th", { scope: "col" }, column)))),
-    h("tbody", rows.map(({ key, cells }) =>
-      h("tr", { "data-key": key }, cells.map((cell, index) => h("td", { "data-label": label(index) }, cell))))));
+  return h(
+    "table",
+    { "aria-label": name },
+    h(
+      "thead",
+      h(
+        "tr",
+        columns.map((column) => h("th", { scope: "col" }, column)),
+      ),
+    ),
+    h(
+      "tbody",
+      rows.map(({ key, cells }) =>
+        h(
+          "tr",
+          { "data-key": key },
+          cells.map((cell, index) => h("td", { "data-label": label(index) }, cell)),
+        ),
+      ),
+    ),
+  );
 }
 
-export const letterState = (name) => state({ open: "bad", replayed: "good", done: "good" }[name] ?? "idle", name);
+export const letterState = (name) =>
+  state({ open: "bad", replayed: "good", done: "good" }[name] ?? "idle", name);

@@ -16,10 +16,18 @@ const SHEDDING_LEVELS = [1, 2, 3];
 export function pipelinePage(root, { signal, status }) {
   const [trouble, summary, nodes] = [h(".failure"), h(".summary"), h(".nodes")];
   const wires = svg("svg.wires", { "aria-hidden": "true" });
-  const plots = [new Plot("Done per second", "done", signal), new Plot("Backlog", "backlog", signal)];
-  const body = h(".stack",
+  const plots = [
+    new Plot("Done per second", "done", signal),
+    new Plot("Backlog", "backlog", signal),
+  ];
+  const body = h(
+    ".stack",
     h("section.flow", { "aria-label": "The way of an event" }, wires, nodes),
-    h(".plots", plots.map((plot) => plot.element)));
+    h(
+      ".plots",
+      plots.map((plot) => plot.element),
+    ),
+  );
   root.append(trouble, summary, body);
 
   const resizing = new ResizeObserver(() => connect(wires, nodes));
@@ -35,17 +43,28 @@ export function pipelinePage(root, { signal, status }) {
     render(nodes, drawing(data, status.refresh));
     connect(wires, nodes);
   }, signal);
-  poll((until) => get("history", {}, until), 5, signal, (result) => plots.forEach((plot) => plot.show(result)));
+  poll(
+    (until) => get("history", {}, until),
+    5,
+    signal,
+    (result) => plots.forEach((plot) => plot.show(result)),
+  );
 }
 
 function headline(status) {
   const found = concerns(status);
-  const title = found.length === 1 ? "1 thing needs attention" : `${found.length} things need attention`;
-  return h(".heading",
+  const title =
+    found.length === 1 ? "1 thing needs attention" : `${found.length} things need attention`;
+  return h(
+    ".heading",
     h("h1", found.length ? title : "All is well"),
     found.length
-      ? h("ul.concerns", found.map(([tone, ...text]) => h("li.state", { class: tone }, h("span", text))))
-      : h("p", "Every consumer is running, and there are no dead letters."));
+      ? h(
+          "ul.concerns",
+          found.map(([tone, ...text]) => h("li.state", { class: tone }, h("span", text))),
+        )
+      : h("p", "Every consumer is running, and there are no dead letters."),
+  );
 }
 
 function concerns({ broker_error, outbox, consumers, queues, dead_letters, shedding_level }) {
@@ -53,8 +72,14 @@ function concerns({ broker_error, outbox, consumers, queues, dead_letters, shedd
   const missing = queues.filter((queue) => queue.missing).length;
   return [
     broker_error && ["bad", sentence(broker_error)],
-    missing && ["bad", sentence(`${counted(missing, "queue")} missing: run \`fanline topology declare\``)],
-    outbox.age_seconds > STUCK_SECONDS && ["bad", `The outbox is ${span(outbox.age_seconds)} behind`],
+    missing && [
+      "bad",
+      sentence(`${counted(missing, "queue")} missing: run \`fanline topology declare\``),
+    ],
+    outbox.age_seconds > STUCK_SECONDS && [
+      "bad",
+      `The outbox is ${span(outbox.age_seconds)} behind`,
+    ],
     !consumers.length && ["warn", "There are no consumers"],
     dead_letters && ["bad", letters, " to look at"],
     ...consumers.flatMap(({ name, breaker, state, workers, backlog_age_seconds: age }) => [
@@ -73,11 +98,30 @@ function totals({ consumers, broker_error, shedding_level, shedding_effect, moni
   const oldest = Math.max(0, ...consumers.map((each) => each.backlog_age_seconds ?? 0));
   const retrying = total((each) => sum(each.queues.retries, (queue) => queue.ready));
   const steps = SHEDDING_LEVELS.map((level) => h("i", { class: level <= shedding_level && "on" }));
-  return h("dl.totals.card",
-    tile("Done per second", rate(rated((each) => each.rates?.done)), `${count(sum(consumers, (each) => each.outcomes.done))} in all`),
-    tile("Backlog", count(total((each) => each.backlog)), oldest ? `the oldest for ${span(oldest)}` : "ready in the lanes"),
-    tile("In retry queues", count(retrying), `${rate(rated((each) => each.rates?.failed))} failures per second`),
-    tile("Shedding", [`Level ${shedding_level}`, h("span.steps", steps)], monitored ? shedding_effect : "no monitor is running"));
+  return h(
+    "dl.totals.card",
+    tile(
+      "Done per second",
+      rate(rated((each) => each.rates?.done)),
+      `${count(sum(consumers, (each) => each.outcomes.done))} in all`,
+    ),
+    tile(
+      "Backlog",
+      count(total((each) => each.backlog)),
+      oldest ? `the oldest for ${span(oldest)}` : "ready in the lanes",
+    ),
+    tile(
+      "In retry queues",
+      count(retrying),
+      `${rate(rated((each) => each.rates?.failed))} failures per second`,
+    ),
+    tile(
+      "Shedding",
+      [`Level ${shedding_level}`, h("span.steps", steps)],
+      monitored ? shedding_effect : "no monitor is running",
+    ),
+  );
 }
 
-const tile = (name, figure, note) => h("div", h("dt", name), h("dd.figure", figure), h("dd.note", note));
+const tile = (name, figure, note) =>
+  h("div", h("dt", name), h("dd.figure", figure), h("dd.note", note));

@@ -39,10 +39,15 @@ export class StatusFeed extends EventTarget {
 
   constructor(signal) {
     super();
-    this.refresh = poll((until) => get("status", {}, until), 1, signal, (result) => {
-      this.latest = result;
-      this.dispatchEvent(new Event("change"));
-    });
+    this.refresh = poll(
+      (until) => get("status", {}, until),
+      1,
+      signal,
+      (result) => {
+        this.latest = result;
+        this.dispatchEvent(new Event("change"));
+      },
+    );
   }
 
   watch(show, signal) {

@@ -9,7 +9,13 @@ import { poll } from "./polling.js";
 const TONES = { done: "good", published: "good", waiting: "warn", failed: "warn", dead: "bad" };
 
 export function tracePage(root, { query: { event_id }, signal }) {
-  const field = h("input", { type: "search", value: event_id, required: true, maxlength: 128, spellcheck: "false" });
+  const field = h("input", {
+    type: "search",
+    value: event_id,
+    required: true,
+    maxlength: 128,
+    spellcheck: "false",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     location.hash = address("#/trace", { event_id: field.value.trim() });
@@ -17,15 +23,36 @@ export function tracePage(root, { query: { event_id }, signal }) {
   const content = h(".stack");
   root.append(
     heading("Trace", "Follow one event from the outbox to each consumer."),
-    h("form.filters", { role: "search", onsubmit }, h("label", "Event id", field), h("button.primary", "Trace")),
-    content);
+    h(
+      "form.filters",
+      { role: "search", onsubmit },
+      h("label", "Event id", field),
+      h("button.primary", "Trace"),
+    ),
+    content,
+  );
   if (!event_id) {
-    render(content, h(".card", empty("Which event?", "Its id is what ", h("code", "emit"), " returned. Each dead letter links here too.")));
+    render(
+      content,
+      h(
+        ".card",
+        empty(
+          "Which event?",
+          "Its id is what ",
+          h("code", "emit"),
+          " returned. Each dead letter links here too.",
+        ),
+      ),
+    );
     return field.focus();
   }
-  const show = (result) => render(content, result.error?.status === 404
-    ? h(".card", empty("No such event", result.error.message))
-    : polled(result, story));
+  const show = (result) =>
+    render(
+      content,
+      result.error?.status === 404
+        ? h(".card", empty("No such event", result.error.message))
+        : polled(result, story),
+    );
   show({});
   poll((until) => get("trace", { event_id }, until), 3, signal, show);
 }
@@ -34,15 +61,36 @@ function story({ event_id, event_type, consumers, steps }) {
   const standings = consumers.map(({ consumer, state: where, detail }) => {
     const letter = detail.match(/^letter (\d+)$/)?.[1];
     const more = letter ? h("a", { href: address("#/dead-letters", { letter }) }, detail) : detail;
-    return h("li", h("strong", consumer ?? "no consumer"), state(TONES[where] ?? "idle", where), h("span.note", more));
+    return h(
+      "li",
+      h("strong", consumer ?? "no consumer"),
+      state(TONES[where] ?? "idle", where),
+      h("span.note", more),
+    );
   });
   const since = (at) => `+${span((new Date(at) - new Date(steps[0].at)) / 1000)}`;
-  return h(".trace",
-    h("section.card", { "aria-label": "Where it stands" },
+  return h(
+    ".trace",
+    h(
+      "section.card",
+      { "aria-label": "Where it stands" },
       facts({ Event: h("span.mono", event_id), Type: event_type }),
-      h("ul.standings", standings.length ? standings : h("li.note", "No consumer subscribes to it."))),
-    h("ol.card.timeline", { "aria-label": "What happened" }, steps.map(({ at, consumer, what, detail }, index) =>
-      h("li", { class: TONES[what] ?? "idle" },
-        h("time.note", { datetime: at, title: moment(at) }, index ? since(at) : moment(at)),
-        h("div", h("strong", what), consumer && ` · ${consumer}`, detail && h("p.note", detail))))));
+      h(
+        "ul.standings",
+        standings.length ? standings : h("li.note", "No consumer subscribes to it."),
+      ),
+    ),
+    h(
+      "ol.card.timeline",
+      { "aria-label": "What happened" },
+      steps.map(({ at, consumer, what, detail }, index) =>
+        h(
+          "li",
+          { class: TONES[what] ?? "idle" },
+          h("time.note", { datetime: at, title: moment(at) }, index ? since(at) : moment(at)),
+          h("div", h("strong", what), consumer && ` · ${consumer}`, detail && h("p.note", detail)),
+        ),
+      ),
+    ),
+  );
 }

@@ -11,18 +11,34 @@ export function connect(canvas, nodes) {
     [...nodes.querySelectorAll(`[data-node=${kind}]`)].map((node) => {
       const { x, y, width, height } = node.getBoundingClientRect();
       const [left, top] = [x - origin.x, y - origin.y];
-      return { ...node.dataset, left, right: left + width, top, bottom: top + height, x: left + width / 2, y: top + height / 2 };
+      return {
+        ...node.dataset,
+        left,
+        right: left + width,
+        top,
+        bottom: top + height,
+        x: left + width / 2,
+        y: top + height / 2,
+      };
     });
-  const [[outbox], [exchange], consumers, [dead]] = ["outbox", "exchange", "consumer", "dead"].map(boxes);
+  const [[outbox], [exchange], consumers, [dead]] = ["outbox", "exchange", "consumer", "dead"].map(
+    boxes,
+  );
   if (!outbox) return;
-  const [first, into, outOf] = exchange.top > outbox.bottom ? [down, downTheLeft, downTheRight] : [across, across, across];
+  const [first, into, outOf] =
+    exchange.top > outbox.bottom ? [down, downTheLeft, downTheRight] : [across, across, across];
   const wires = [
     [first(outbox, exchange), outbox.out],
-    ...consumers.flatMap((box) => [[into(exchange, box), box.in], [outOf(box, dead), box.out ?? "unused"]]),
+    ...consumers.flatMap((box) => [
+      [into(exchange, box), box.in],
+      [outOf(box, dead), box.out ?? "unused"],
+    ]),
   ];
-  render(canvas,
+  render(
+    canvas,
     wires.map(([d, tone]) => svg("path.wire", { d, class: tone })),
-    wires.map(([d, tone]) => svg("path.pulse", { d, class: tone })));
+    wires.map(([d, tone]) => svg("path.pulse", { d, class: tone })),
+  );
 }
 
 function across(from, to) {

@@ -34,7 +34,9 @@ async def page():
 
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=found, args=FLAGS)
-        opened = await browser.new_page(viewport={"width": 1280, "height": 900})
+        opened = await browser.new_page(
+            viewport={"width": 1280, "height": 900}, reduced_motion="reduce"
+        )
         opened.on("pageerror", lambda error: faults.append(error.stack))
         opened.on("console", note)
         yield opened
