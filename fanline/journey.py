@@ -15,6 +15,7 @@ from fanline.text import clip, one_line
 
 JOURNEY_HEADER = "fanline-journey"
 DEATH_HEADER = "fanline-death"
+REPLAY_HEADER = "fanline-replay"
 _HISTORY_LENGTH = 10
 _LIBRARY_PATHS = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
 

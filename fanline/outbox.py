@@ -6,7 +6,7 @@ from uuid import UUID
 
 from uuid_utils import uuid7
 
-from fanline import drivers
+from fanline import drivers, tracing
 from fanline.consumer import check_consumer_name, check_event_type
 from fanline.durations import Duration, to_milliseconds
 from fanline.errors import FanlineError, UsageError
@@ -17,9 +17,9 @@ MAX_BATCH_BYTES = 256 * 1024 * 1024
 _UNDEFINED_TABLE = "42P01"
 
 _INSERT = """
-    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at)
+    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at, headers)
     SELECT event.id, %(type)s, event.payload::json, %(target)s, %(vip)s,
-           clock_timestamp() + %(delay)s * interval '1 millisecond'
+           clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb
     FROM unnest(%(ids)b::text[], %(payloads)b::text[]) AS event (id, payload)
 """
 
@@ -129,6 +129,7 @@ def _prepare(
         if len(ids) != len(payloads):
             raise UsageError(f"{len(payloads)} events came with {len(ids)} ids. Give one each.")
     options = {"target": target, "vip": bool(vip), "delay": to_milliseconds(delay)}
+    options["headers"] = tracing.current_trace()
     return ids, {"type": event_type, "ids": ids, "payloads": payloads, **options}
 
 

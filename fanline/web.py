@@ -12,6 +12,7 @@ from fastapi import Depends, Request
 from psycopg.abc import Params
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
+from fanline import tracing
 from fanline.database import Pool, RelayHint
 from fanline.ids import ID_PATTERN, MAX_ID
 
@@ -78,7 +79,13 @@ STORABLE = AfterValidator(_storable)
 async def fetch(pool: Pool, query: str, parameters: Params) -> list[Any]:
     """The rows of one statement, which is a transaction of its own: one round trip."""
     async with pool.connection() as db:
-        return await (await db.execute(query, parameters)).fetchall()
+        if tracing.tracer and (trace := tracing.current_trace()):
+            async with db.pipeline():  # Both statements are one transaction.
+                await db.execute(tracing.PASS_ON, {"trace": trace})
+                cursor = await db.execute(query, parameters)
+        else:
+            cursor = await db.execute(query, parameters)
+        return await cursor.fetchall()
 
 
 async def _pool(request: Request) -> Pool:

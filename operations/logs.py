@@ -1,9 +1,11 @@
 """Structured logs on standard error: readable on a terminal, JSON elsewhere, never a flood."""
 
 import logging
+import os
 import sys
 import time
 from dataclasses import dataclass
+from itertools import islice
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -13,6 +15,8 @@ from fanline.text import clip
 _BURST = 5
 _WINDOW_SECONDS = 30.0
 _MAX_KINDS = 1000
+_MAX_DEPTH = 3
+_MAX_ITEMS = 100
 
 
 @dataclass
@@ -31,8 +35,9 @@ class FloodGate(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
             return True
-        message = record.msg["event"] if isinstance(record.msg, dict) else record.msg
-        kind, now = (record.name, str(message)[:200]), time.monotonic()
+        # structlog's messages are constant. Others may hold a value, so their place names them.
+        message = record.msg.get("event") if isinstance(record.msg, dict) else record.lineno
+        kind, now = (record.pathname, str(message)[:200]), time.monotonic()
         window = self._windows.get(kind)
         if window is None or now >= window.ends:
             if window and window.lines > _BURST:
@@ -45,28 +50,40 @@ class FloodGate(logging.Filter):
 
 
 def _clean(_logger: WrappedLogger, _level: str, line: EventDict) -> EventDict:
-    if suppressed := getattr(line.get("_record"), "suppressed", 0):
-        line["suppressed"] = suppressed
-    return {
-        key: clip(value, 8000, keep_end=True) if isinstance(value, str) else value
-        for key, value in line.items()
-    }
+    line.pop("color_message", None)  # uvicorn's copy of its message.
+    return {key: _safe(value) for key, value in line.items()}
+
+
+def _safe(value: object, depth: int = 0) -> object:
+    """Bounded, printable and without a URL's password, also inside an error or a collection."""
+    if value is None or isinstance(value, int | float):
+        return value
+    if depth < _MAX_DEPTH and isinstance(value, dict):
+        items = islice(value.items(), _MAX_ITEMS)
+        return {clip(str(key), 200): _safe(item, depth + 1) for key, item in items}
+    if depth < _MAX_DEPTH and isinstance(value, list | tuple):
+        return [_safe(item, depth + 1) for item in value[:_MAX_ITEMS]]
+    return clip(repr(value) if isinstance(value, Exception) else str(value), 8000, keep_end=True)
 
 
 def configure_logs(level: str, process: str) -> None:
-    renderer: Processor = (
-        structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
-        if sys.stderr.isatty()
-        else structlog.processors.JSONRenderer()
-    )
+    renderer: Processor = structlog.processors.JSONRenderer()
+    stamp = structlog.processors.TimeStamper("iso")
+    if sys.stderr.isatty():
+        stamp = structlog.processors.TimeStamper("%H:%M:%S", utc=False)
+        renderer = structlog.dev.ConsoleRenderer(
+            colors=not os.environ.get("NO_COLOR"), exception_formatter=structlog.dev.plain_traceback
+        )
     formatter = structlog.stdlib.ProcessorFormatter(
         processors=[
             structlog.contextvars.merge_contextvars,
+            structlog.stdlib.ExtraAdder(),  # With the flood gate's count.
+            lambda _logger, _level, line: {**line, "process": process},
             structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
+            stamp,
             structlog.processors.format_exc_info,
-            _clean,
             structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+            _clean,
             renderer,
         ]
     )
@@ -80,7 +97,7 @@ def configure_logs(level: str, process: str) -> None:
         logger_factory=structlog.stdlib.LoggerFactory(),
         cache_logger_on_first_use=True,
     )
-    structlog.contextvars.bind_contextvars(process=process)
+    logging.captureWarnings(True)
     # httpx logs every URL, which can hold a token.
     for name in ("httpx", "httpcore", "hpack"):
         logging.getLogger(name).setLevel(logging.WARNING)

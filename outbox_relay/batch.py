@@ -17,6 +17,7 @@ from fanline.event import (
     encode_envelope,
 )
 from fanline.settings import Settings
+from outbox_relay import telemetry
 from topology.layout import VIP_KEY, Layout
 from topology.publisher import Message, Publisher
 
@@ -138,12 +139,16 @@ async def publish_batch(
             marks.swept(time.monotonic() - began)
         rows = [row for row in claimed if not await _set_aside_if_unsendable(db, row)]
     layout = Layout(settings.prefix)
-    taken = await publisher.publish([_message(layout, row) for row in rows])
+    messages = [_message(layout, row) for row in rows]
+    spans = telemetry.start_spans(rows, messages)
+    taken = await publisher.publish(messages)
+    telemetry.end_spans(spans, taken)
     sent = [row.place for row, confirmed in zip(rows, taken, strict=True) if confirmed]
     async with database.deadline(settings, _STATEMENT_SECONDS):
         if sent:
             await db.execute(_MOVE_TO_LOG, [sent], prepare=False)
         await db.commit()
+    telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
     if len(sent) == len(rows):
         marks.at.update((row.vip, row.available_at) for row in claimed)
     return Pass(len(claimed), len(rows) - len(sent), sweeping)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from consumers.runtime.crashes import Marks
 from consumers.runtime.heartbeat import Heartbeat
+from consumers.runtime.meters import Meters
 from consumers.runtime.redis_keys import Leases, ProcessedKeys
 from consumers.runtime.time_limit import TimeLimit
 from fanline import Consumer, database
@@ -32,6 +33,7 @@ class Context:
     marks: Marks
     processed: ProcessedKeys
     leases: Leases | None
+    meters: Meters
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[database.Connection]:

@@ -5,9 +5,8 @@ Events run one by one and many at once, but each step around them serves a whole
 
 import asyncio
 
-import structlog
-
 from consumers.runtime import events, inbox
+from consumers.runtime.attempts import attempt
 from consumers.runtime.context import Context
 from consumers.runtime.crashes import Floor
 from consumers.runtime.delivery import Delivery, Results
@@ -52,6 +51,7 @@ class External:
         await self._run(batch)
 
     async def _run(self, batch: list[Delivery]) -> None:
+        self._context.meters.batch_size[self._handler].observe(len(batch))
         skipped = Results()
         leased = await self._lease(batch, skipped)
         claimed = await self._check(leased, skipped)
@@ -96,9 +96,7 @@ class External:
 
     async def _handle(self, delivery: Delivery, event: Event) -> None:
         breaker = self._context.heartbeat.breaker
-        structlog.contextvars.bind_contextvars(event_id=event.event_id, attempt=event.attempt)
-        error = await self._context.time_limit.call(self._handler.timeout, self._handler.run, event)
-        structlog.contextvars.unbind_contextvars("event_id", "attempt")
+        error = await attempt(self._context, self._handler, [delivery], event)
         if error is None:
             self._finished.done.append(delivery)
             breaker.succeeded()

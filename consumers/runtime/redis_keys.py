@@ -97,12 +97,22 @@ class ProcessedKeys:
 class Leases:
     """Keeps two workers from running an external handler on one event at the same time."""
 
-    def __init__(self, url: str, client: redis.asyncio.Redis, prefix: str, token: str) -> None:
+    def __init__(
+        self,
+        url: str,
+        client: redis.asyncio.Redis,
+        prefix: str,
+        token: str,
+        timed: Callable[[float], None],
+    ) -> None:
+        """`timed` gets the seconds of the longest held lease in each release."""
         self._url = url
         self._client = client
         self._prefix = prefix
         self._token = token
-        self._held: set[str] = set()
+        self._timed = timed
+        self._held: dict[str, float] = {}
+        """Since when."""
 
     async def acquire(self, ids: Sequence[str]) -> set[int]:
         """The positions of the events whose lease it got. Raises `NotNow` if Redis is away."""
@@ -114,11 +124,12 @@ class Leases:
             raise NotNow("Redis is away.") from error
         # After a flush, Redis would grant a lease that this worker still holds.
         positions = {n - 1 for n in won if ids[n - 1] not in self._held}
-        self._held.update(ids[position] for position in positions)
+        self._held.update(dict.fromkeys((ids[at] for at in positions), time.monotonic()))
         return positions
 
     async def release(self, ids: Sequence[str]) -> None:
-        self._held.difference_update(ids)
+        now = time.monotonic()
+        self._timed(now - min((self._held.pop(each, now) for each in ids), default=now))
         try:
             await _run(self._client, _RELEASE, self._prefix, ids, self._token)
         except redis.RedisError as error:

@@ -48,10 +48,10 @@ class Settler:
 
     async def settle(self, results: Results, handler: Handler | None = None) -> None:
         self._ack([*results.done, *results.duplicate, *results.ignored])
-        counts = self._context.heartbeat.counts
-        counts["done"] += len(results.done)
-        counts["duplicate"] += len(results.duplicate)
-        counts["ignored"] += len(results.ignored)
+        self._count("done", len(results.done))
+        self._count("duplicate", len(results.duplicate))
+        self._count("ignored", len(results.ignored))
+        self._context.meters.time_done(results.done)
         # The broker has given back whatever came by a channel that has closed since.
         if failed := [failure for failure in results.failed if failure[0].lane.channel.raw.is_open]:
             await self._pass_on(failed, handler)
@@ -137,13 +137,18 @@ class Settler:
         for lane, own in tags.items():
             lane.ack(own)
 
+    def _count(self, outcome: str, deliveries: int) -> None:
+        if deliveries:
+            self._context.heartbeat.counts[outcome] += deliveries
+            self._context.meters.deliveries[outcome].inc(deliveries)
+
     def _report(self, delivery: Delivery, error: BaseException, outcome: Outcome) -> None:
         label, write, message = {
             Again: ("retried", log.warning, "An event failed and will be retried"),
             Park: ("parked", log.warning, "An event is parked"),
             Dead: ("dead", log.error, "An event is dead"),
         }[type(outcome)]
-        self._context.heartbeat.counts[label] += 1
+        self._count(label, 1)
         write(
             message,
             consumer=self._context.consumer.name,

@@ -7,6 +7,7 @@ import psycopg
 import structlog
 
 from consumers.runtime import events, inbox
+from consumers.runtime.attempts import attempt
 from consumers.runtime.context import Context
 from consumers.runtime.crashes import Floor
 from consumers.runtime.delivery import Delivery, Results
@@ -58,6 +59,7 @@ class Transactional:
 
     async def process(self, batch: list[Delivery]) -> None:
         context, results = self._context, Results()
+        context.meters.batch_size[self._handler].observe(len(batch))
         suspects = [delivery for delivery in batch if delivery.suspect]
         if suspects:
             async with context.connection() as db:
@@ -123,8 +125,7 @@ class Transactional:
             for delivery in decoded:
                 (results.duplicate if delivery.event_id in known else results.done).append(delivery)
             if fresh := [decoded[delivery] for delivery in results.done]:
-                limit = context.time_limit
-                error = await limit.call(handler.timeout, handler.run, fresh, transaction)
+                error = await attempt(context, handler, results.done, fresh, transaction)
             if error is not None:
                 return as_outage(error)
             error = await self._commit(transaction)

@@ -12,6 +12,7 @@ import structlog
 from consumers.runtime.context import Context
 from consumers.runtime.crashes import Marks
 from consumers.runtime.heartbeat import Heartbeat
+from consumers.runtime.meters import Meters
 from consumers.runtime.redis_keys import Leases, ProcessedKeys, redis_client
 from consumers.runtime.session import Session
 from consumers.runtime.time_limit import LONGEST_BLOCK_SECONDS, TimeLimit
@@ -37,6 +38,7 @@ async def run_worker(
 ) -> None:
     """Returns once `stop` is set and all that was running is settled. Needs the main thread."""
     consumer = app[name]
+    structlog.contextvars.bind_contextvars(consumer=name)
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(redis_client(settings))
         if not all(handler.transactional for handler in consumer.handlers.values()):
@@ -66,10 +68,16 @@ async def _open(
     pool = await stack.enter_async_context(database.pool(settings, size=size))
     publisher = Publisher(settings, heartbeat=_heartbeat_seconds(consumer))
     heartbeat = Heartbeat(settings, consumer.name, pool)
-    leases = None
+    meters, leases = Meters(consumer), None
     if client and not all(handler.transactional for handler in handlers):
         prefix = f"{settings.prefix}lease:{consumer.name}:"
-        leases = Leases(settings.redis_client_url, client, prefix, heartbeat.worker_id)
+        leases = Leases(
+            settings.redis_client_url,
+            client,
+            prefix,
+            heartbeat.worker_id,
+            meters.lease_seconds.observe,
+        )
     processed = f"{settings.prefix}processed:{consumer.name}:"
     return Context(
         settings=settings,
@@ -85,6 +93,7 @@ async def _open(
         marks=Marks(consumer.name, heartbeat.worker_id),
         processed=ProcessedKeys(client, processed, lambda: heartbeat.inbox_stamp),
         leases=leases,
+        meters=meters,
     )
 
 

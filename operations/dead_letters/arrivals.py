@@ -13,6 +13,7 @@ from fanline.journey import (
     DEATH_HEADER,
     FIRST_DELIVERY,
     JOURNEY_HEADER,
+    REPLAY_HEADER,
     read_death,
     read_journey,
 )
@@ -20,7 +21,6 @@ from fanline.text import clip, printable
 from operations.dead_letters.bodies import Shape, shape_of
 from topology.layout import Layout
 
-REPLAY_HEADER = "fanline-replay"
 _MAX_CONSUMER_BYTES = 255
 _EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 _CLOCK_SKEW = timedelta(days=1)

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fanline.database import Connection, hint_relay
+from fanline.journey import REPLAY_HEADER
 from fanline.text import one_line
 from operations.dead_letters.actions import Action, Skipping, turn
-from operations.dead_letters.arrivals import REPLAY_HEADER
 from operations.dead_letters.selection import INBOX_ROW, IS_OPEN, Selection
 from operations.dead_letters.storing import BAD_VALUE
 

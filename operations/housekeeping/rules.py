@@ -15,6 +15,7 @@ BOUNDED_OTHERWISE = {
     "outbox": "The relay moves each row to the event log.",
     "timeline_entries": "housekeeping.trim cuts each timeline to its cap.",
     "samples": "The monitor keeps the last hour.",
+    "alerts": "A row lasts until the webhook has been told that its alert is over.",
     "replacements": "A row lasts until its queue or exchange has been replaced.",
     "hourly_totals": "Kept as history: one row an hour.",
     **dict.fromkeys(

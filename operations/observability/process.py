@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from fanline.settings import Settings
-from operations.observability import family
+from operations.observability import exporting, family
 from operations.observability.endpoints import listening
 from operations.observability.exposition import scrape
 from operations.observability.settings import MetricsSettings
@@ -18,6 +18,8 @@ _WITH_INSTALLATION = ("scheduler", *_PARENTS)
 def observed(settings: Settings, name: str) -> Iterator[None]:
     own = MetricsSettings.load()
     with ExitStack() as stack:
+        if name not in _PARENTS and exporting.is_wanted():
+            stack.enter_context(exporting.exporting(name))
         children = stack.enter_context(family.as_parent()) if name in _PARENTS else None
         if directory := children or own.metrics_directory:
             stack.enter_context(family.as_child(directory, name))

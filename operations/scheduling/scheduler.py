@@ -9,6 +9,7 @@ from consumers.runtime.worker import run_worker
 from fanline import Consumer, database
 from fanline.lifecycle import keep_running, task_group, wait_any
 from fanline.settings import Settings
+from operations.alerts import run_alerts
 from operations.housekeeping import HOUSEKEEPING
 from operations.monitoring import run_monitor
 from operations.scheduling import definitions
@@ -39,6 +40,7 @@ async def run_scheduler(
         tasks.create_task(keep_running(lambda: _keep_up(settings, graph, stop), stop))
         tasks.create_task(run_housekeeping(settings, app, stop))
         tasks.create_task(run_monitor(settings, stop))
+        tasks.create_task(run_alerts(settings, stop))
 
 
 async def run_housekeeping(

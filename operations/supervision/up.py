@@ -11,6 +11,8 @@ from fanline.errors import FanlineError, UsageError
 from fanline.lifecycle import in_background, wait_any
 from fanline.settings import Settings
 from migrations.runner import migrate
+from operations.alerts import run_alerts
+from operations.alerts.webhook import AlertSettings
 from operations.app import load_consumers
 from operations.embedded import Embedded
 from operations.environment import load_settings
@@ -46,6 +48,7 @@ class RefusedToStart(FanlineError):
 def load_app(given: Settings) -> tuple[AutoscaleSettings, dict[str, Consumer]]:
     """Raises for a wrong setting now, before anything is started."""
     SheddingSettings.load()
+    AlertSettings.load()
     tuning, consumers = AutoscaleSettings.load(), load_consumers(given.app)
     if not consumers:
         raise UsageError("FANLINE_APP names no consumer. Name one, or unset it.")
@@ -125,7 +128,8 @@ async def supervise(
                 await wait_any(stop, timeout=0.1)
         if not stop.is_set():
             on_ready(scalings)
-        async with in_background(supervisor.run(), autoscaler.run(), run_monitor(settings, stop)):
+        watching = run_monitor(settings, stop), run_alerts(settings, stop)
+        async with in_background(supervisor.run(), autoscaler.run(), *watching):
             await stop.wait()
         on_stop()
     finally:

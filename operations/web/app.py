@@ -14,6 +14,7 @@ from fanline.lifecycle import in_background
 from fanline.settings import Settings
 from operations.admin import routes as admin
 from operations.console import routes as console
+from operations.observability import routes as metrics
 from operations.web import health
 from operations.web.guard import Guard
 from operations.web.openapi import DescribedApp
@@ -29,6 +30,7 @@ ROUTERS = (
     timeline.router,
     analytics.router,
     health.router,
+    metrics.router,
     admin.router,
     console.router,
 )
@@ -54,6 +56,7 @@ def create_app(settings: Settings, stop: asyncio.Event | None = None) -> FastAPI
         generate_unique_id_function=lambda route: route.name,
         redoc_url=None,
         redirect_slashes=False,
+        telemetry=metrics.TELEMETRY,
     )
     app.state.settings = settings
     app.state.stopping = stop or asyncio.Event()
