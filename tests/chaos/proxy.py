@@ -37,7 +37,8 @@ class Proxy:
     async def _serve(self, client_reader, client_writer):
         writers = {client_writer}
         try:
-            with suppress(OSError):
+            # asyncio would log the cancellation of each connection at the end of a run.
+            with suppress(OSError, asyncio.CancelledError):
                 reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
                 writers.add(writer)
                 self._writers |= writers

@@ -85,12 +85,14 @@ async def _until_effects_pass(pipeline, count):
 
 
 async def _settled(plan, pipeline, record, say):
-    verdict, changed = None, time.monotonic()
+    verdict, changed, said = None, time.monotonic(), 0
     while True:
         latest = await check(pipeline, record)
         if latest != verdict:
             verdict, changed = latest, time.monotonic()
-            say(f"Draining: {verdict.lost:,} effects to come.")
+            if changed - said > 10:
+                said = changed
+                say(f"Draining: {verdict.lost:,} effects to come.")
         # Late copies are what could still double an effect, so all must have been consumed.
         if not verdict.lost and await _all_consumed(pipeline):
             return await check(pipeline, record)
