@@ -50,7 +50,9 @@ class FloodGate(logging.Filter):
 
 
 def _clean(_logger: WrappedLogger, _level: str, line: EventDict) -> EventDict:
-    line.pop("color_message", None)  # uvicorn's copy of its message.
+    # uvicorn's copy of its message, and what structlog notes on a record for its own use.
+    for key in ("color_message", "_logger", "_name"):
+        line.pop(key, None)
     return {key: _safe(value) for key, value in line.items()}
 
 
