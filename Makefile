@@ -3,18 +3,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-containers test-browser lint chaos backlog constraints
+.PHONY: demo test test-containers test-browser test-compatibility lint chaos backlog constraints
 
 demo: $(INSTALLED)
 	$(BIN)/fanline demo $(ARGS)
 
 # Two test processes, each with servers of its own.
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not browser" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 # Needs Chromium on PATH.
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -q -m browser $(ARGS)
+
+# Needs Node and PgBouncer on PATH.
+test-compatibility: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 -m compatibility $(ARGS)
 
 test-containers: $(INSTALLED)
 	FANLINE_TEST_SERVERS=containers $(BIN)/pytest -q $(ARGS)

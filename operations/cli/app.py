@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from fanline import own_packages
 from fanline.errors import FanlineError, UsageError
 from operations.cli import commands
 from operations.cli.output import complain
@@ -64,6 +65,7 @@ def _options(
 
 
 def main() -> None:
+    own_packages.prefer()
     try:
         app(prog_name="fanline")
     except FanlineError as error:

@@ -22,6 +22,7 @@ shared_buffers = 512MB
 max_wal_size = 4GB
 random_page_cost = 1.1
 jit = off
+search_path = public  # With "$user" first, the role fanline would put your tables in our schema.
 """
 _ACCESS = f"host all,replication all {LOOPBACK}/32 scram-sha-256\n"
 

@@ -16,6 +16,7 @@ import httpx
 from fanline import database, emit_many_async
 from operations.app import load_consumers
 from operations.environment import as_environment
+from operations.supervision.children import Child
 from outbox_relay.batch import Marks, publish_batch
 from tests.support.waiting import eventually
 from topology.declare import declare_app
@@ -40,17 +41,11 @@ class Process:
 
     def __init__(self, arguments, environment, log_file):
         self.arguments, self._log_file = arguments, log_file
-        with log_file.open("wb") as log:
-            self._popen = subprocess.Popen(
-                [*FANLINE, *arguments],
-                env=environment,
-                cwd=log_file.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        self.pid = self._popen.pid
+        self._child = Child(
+            *arguments, environment=environment, directory=log_file.parent, log_file=log_file
+        ).start()
+        self.pid = self._child.pid
+        self.kill = self._child.kill
 
     @property
     def log(self):
@@ -58,7 +53,7 @@ class Process:
 
     @property
     def running(self):
-        return self._popen.poll() is None
+        return self._child.running
 
     async def logged(self, text):
         await eventually(lambda: text in self.log or not self.running)
@@ -66,17 +61,11 @@ class Process:
 
     async def exit_code(self, timeout=60):
         await eventually(lambda: not self.running, timeout=timeout)
-        return self._popen.returncode
+        return self._child.exit_code
 
     async def terminate(self, timeout=60):
-        self._popen.terminate()
+        self._child.send(signal.SIGTERM)
         return await self.exit_code(timeout)
-
-    def kill(self):
-        """SIGKILL, for its children too."""
-        if self.running:
-            os.killpg(self.pid, signal.SIGKILL)
-            self._popen.wait()
 
 
 class Pipeline:
