@@ -42,7 +42,8 @@ async def traced(
 
 def _start(tracer: Tracer, consumer: str, delivery: Delivery, batch_size: int) -> Span:
     event_type = delivery.envelope.event_type
-    attributes = tracing.describe("process", delivery.event_id, event_type) | {
+    attributes: dict[str, str | int] = {
+        **tracing.describe("process", delivery.event_id, event_type),
         "messaging.consumer.group.name": consumer,
         "messaging.batch.message_count": batch_size,
         "fanline.attempt": delivery.journey.attempt,

@@ -5,6 +5,7 @@ import html
 from collections.abc import Sequence
 from datetime import UTC
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 import structlog
@@ -28,7 +29,8 @@ class AlertSettings(EnvironmentSettings):
     def _is_http(cls, url: str) -> str:
         try:
             parts = httpx.URL(url)
-        except httpx.InvalidURL:
+            urlsplit(url)  # httpx takes an unclosed bracket for part of a name.
+        except (httpx.InvalidURL, ValueError):
             parts = httpx.URL()
         usable = parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 2**16
         if url and not usable:
