@@ -24,6 +24,8 @@ OUTBOX_CHANNEL = "fanline_outbox"
 
 # Connection failures, exhausted resources, a server that shuts down, a standby, an idle limit.
 _AWAY_SQLSTATES = ("08", "53100", "53300", "57P", "58030", "25006", "25P03")
+# A statement or lock timeout, a cancel, no memory, a conflict: the same statement may work later.
+_GIVEN_UP_SQLSTATES = ("57014", "55P03", "53200", "40001", "40P01")
 _CONNECTION_DEFAULTS = {
     "connect_timeout": 5,
     "keepalives_idle": 10,
@@ -128,6 +130,11 @@ def explained(settings: Settings) -> Iterator[None]:
         if is_away(error):
             cause = str(error).partition("\n")[0].rpartition("failed: ")[2]
             raise away(settings, cause) from error
+        if error.sqlstate in _GIVEN_UP_SQLSTATES:
+            raise ServerAway(
+                f"PostgreSQL gave up a statement: {one_line(error.diag.message_primary or error)}. "
+                "Try again, or raise the role's timeouts."
+            ) from error
         raise
 
 
@@ -180,11 +187,12 @@ def _options(settings: Settings) -> dict[str, Any]:
     try:
         given = conninfo_to_dict(settings.database_url)
     except psycopg.ProgrammingError:
-        # libpq's message can quote the password.
+        given = None  # libpq's message can quote the password.
+    if given is None or _has_misread_password(given):
         raise UsageError(
             "FANLINE_DATABASE_URL must look like postgresql://user:password@host:port/database, "
             "with special characters in the password percent-encoded."
-        ) from None
+        )
     prepare_threshold = 5 if settings.prepare_statements else None
     return {
         **_CONNECTION_DEFAULTS,
@@ -194,3 +202,9 @@ def _options(settings: Settings) -> dict[str, Any]:
         "client_encoding": "utf8",
         "prepare_threshold": prepare_threshold,
     }
+
+
+def _has_misread_password(given: dict[str, Any]) -> bool:
+    """After a bare `/` or `@` libpq takes a part of it for the address, which errors then show."""
+    host, port, name = (str(given.get(key, "")) for key in ("host", "port", "dbname"))
+    return "@" in host[1:] or "@" in name or bool(port.strip("0123456789,"))

@@ -7,7 +7,8 @@ import psycopg
 
 from fanline import database
 from fanline.drivers import class_names, library_of
-from fanline.errors import Unavailable
+from fanline.errors import Permanent, RetryAfter, Unavailable
+from fanline.outcome import causes
 
 _NO_CONNECTION = {"psycopg2.OperationalError", "psycopg2.InterfaceError"}
 
@@ -46,7 +47,12 @@ def raised_as_psycopg() -> Iterator[None]:
 
 def as_outage(error: BaseException) -> BaseException:
     """libpq reports a refused connection as text, so `fanline.outcome` cannot see it."""
-    if not database.is_away(as_psycopg(error) or error):
+    for cause in causes(error):
+        if isinstance(cause, Permanent | RetryAfter | Unavailable):
+            return error  # The handler has said what it means.
+        if database.is_away(as_psycopg(cause) or cause):
+            break
+    else:
         return error
     outage = Unavailable(error).with_traceback(error.__traceback__)
     outage.__cause__ = error

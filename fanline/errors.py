@@ -10,6 +10,8 @@ class Permanent(Exception):
 class RetryAfter(Exception):
     """Try again no sooner than this. It spends an attempt, like any other failure."""
 
+    milliseconds = 0  # For a subclass that has an __init__ of its own.
+
     def __init__(self, seconds: Duration) -> None:
         self.milliseconds = to_milliseconds(seconds)
         self.seconds = self.milliseconds / 1000
@@ -22,6 +24,10 @@ class Unavailable(Exception):
     Without `destination` the whole consumer is taken to be affected, which feeds its breaker.
     With it, only this event waits: one customer's webhook must not stop everybody's.
     """
+
+    # For a subclass that has an __init__ of its own.
+    destination: str | None = None
+    retry_after_ms = 0
 
     def __init__(
         self,

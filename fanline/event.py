@@ -65,6 +65,7 @@ class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
 
 encode_envelope = msgspec.json.Encoder().encode
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
+_scan_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def decode_envelope(body: bytes) -> Envelope:
@@ -86,6 +87,17 @@ def decode_envelope(body: bytes) -> Envelope:
     if envelope.occurred_at is not None and envelope.occurred_at.tzinfo is None:
         envelope.occurred_at = envelope.occurred_at.replace(tzinfo=UTC)
     return envelope
+
+
+def flaw_of(payload: str) -> str:
+    """Why JSON that PostgreSQL accepts would make its envelope malformed; empty if it would not."""
+    try:
+        _scan_json(payload)
+    except msgspec.DecodeError as error:  # Half of a surrogate pair, as in a cut emoji.
+        return str(error)
+    except RecursionError:
+        return "it is nested too deeply"
+    return ""
 
 
 def is_name(text: object, max_bytes: int) -> bool:

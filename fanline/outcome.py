@@ -82,11 +82,10 @@ def decide(
 
     if isinstance(error, NotNow):
         return Park(policy.parking(journey.parks // 8))  # Mostly a lease, which ends soon.
-    if isinstance(error, Unavailable) or is_outage(error):
+    if unavailable := _unavailable(error):
         if breaker_closed and journey.unavailable_ms >= UNAVAILABLE_LIMIT_MS:
             return Dead("unavailable")
-        asked_ms = error.retry_after_ms if isinstance(error, Unavailable) else 0
-        wait_ms = policy.at_least(max(asked_ms, policy.parking(journey.parks)))
+        wait_ms = policy.at_least(max(unavailable.retry_after_ms, policy.parking(journey.parks)))
         return Park(wait_ms, counts_as_unavailable=breaker_closed)
 
     asked_ms = error.milliseconds if isinstance(error, RetryAfter) else 0
@@ -102,19 +101,25 @@ def decide(
 
 def is_outage(error: BaseException) -> bool:
     """Whether the error says that the whole consumer cannot work, and so feeds its breaker."""
-    for cause in _causes(error):
+    unavailable = _unavailable(error)
+    return unavailable is not None and unavailable.destination is None
+
+
+def _unavailable(error: BaseException) -> Unavailable | None:
+    """What the nearest cause that has a meaning says is down."""
+    for cause in causes(error):
         if isinstance(cause, Unavailable):
-            return cause.destination is None
+            return cause
         if isinstance(cause, Permanent | RetryAfter):
-            return False
+            return None
         if isinstance(cause, ConnectionRefusedError | ServerAway):
-            return True
+            return Unavailable()
         if isinstance(cause, OSError) and cause.errno in _NO_ROUTE:
-            return True
-    return False
+            return Unavailable()
+    return None
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def causes(error: BaseException) -> Iterator[BaseException]:
     """The error and all that led to it: clients wrap a refused connection in their own class."""
     seen: set[int] = set()
     waiting = [error]

@@ -15,6 +15,7 @@ from fanline.event import (
     Envelope,
     PayloadReference,
     encode_envelope,
+    flaw_of,
 )
 from fanline.settings import Settings
 from outbox_relay import telemetry
@@ -171,6 +172,8 @@ async def _set_aside_if_unsendable(db: database.Connection, row: _Row) -> bool:
             f"Its payload is {row.bytes:,} bytes, above the limit of {MAX_PAYLOAD_BYTES:,}. "
             "Edit it or discard it."
         )
+    elif row.payload is not None and (flaw := flaw_of(row.payload)):
+        error = f"No consumer could decode its payload: {flaw}. Edit it or discard it."
     else:
         return False
     await db.execute(_SET_ASIDE, [row.place, error])

@@ -92,8 +92,12 @@ class Heartbeat:
         self._hurry = asyncio.Event()
 
     @property
+    def connected(self) -> bool:
+        return bool(self.inbox_stamp)
+
+    @property
     def mode(self) -> Mode:
-        if self._paused or self.retired or not self.inbox_stamp or self.breaker.state == "open":
+        if self._paused or self.retired or not self.connected or self.breaker.state == "open":
             return "hold"
         return "consume" if self.breaker.state == "closed" else "probe"
 

@@ -62,7 +62,9 @@ class Settler:
         context = self._context
         rules = handler.retry if handler else {}
         policy = Policy(rules, context.settings.default_retry, context.tiers_ms)
-        closed = not self._probing and context.heartbeat.breaker.state == "closed"
+        # While fanline's own database is away, the breaker cannot be known to be closed.
+        heartbeat = context.heartbeat
+        closed = not self._probing and heartbeat.breaker.state == "closed" and heartbeat.connected
         longest_ms = context.tiers_ms[-1]
         outgoing: dict[Delivery, Message] = {}
         deferred: dict[Delivery, list[object]] = {}

@@ -7,7 +7,9 @@ found like any other that crashes a worker.
 
 import asyncio
 import faulthandler
+import os
 import signal
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -42,9 +44,42 @@ class _Call:
 _running: ContextVar[_Call | None] = ContextVar("fanline_call", default=None)
 
 
+class _LastResort:
+    """Prints every stack and ends the process, unless it is put off in time.
+
+    Neither of its clocks runs while the process is frozen. A thread counts seconds, and for code
+    that holds the GIL the kernel counts CPU time.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._waited = 0
+        self._ended = threading.Event()
+
+    def __enter__(self) -> None:
+        faulthandler.register(signal.SIGVTALRM, file=_STDERR, chain=True)
+        threading.Thread(target=self._count, daemon=True).start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        faulthandler.unregister(signal.SIGVTALRM)
+
+    def put_off(self) -> None:
+        self._waited = 0
+        signal.setitimer(signal.ITIMER_VIRTUAL, self._seconds)
+
+    def _count(self) -> None:
+        while not self._ended.wait(1):
+            self._waited += 1
+            if self._waited > self._seconds:
+                os.kill(os.getpid(), signal.SIGVTALRM)
+
+
 class TimeLimit:
     def __init__(self, longest_timeout: float) -> None:
-        self._last_resort = min(longest_timeout, LONGEST_BLOCK_SECONDS) + _LAST_RESORT_SECONDS
+        longest_block = min(longest_timeout, LONGEST_BLOCK_SECONDS)
+        self._last_resort = _LastResort(longest_block + _LAST_RESORT_SECONDS)
         self._loop_seen = self._accounted = time.monotonic()
         self._stalled = 0.0
         self._abandoned: set[asyncio.Task[BaseException | None]] = set()
@@ -53,14 +88,13 @@ class TimeLimit:
         """Keeps putting the alarms off. Runs in the main thread."""
         previous = signal.signal(signal.SIGALRM, self._on_stall)
         try:
-            while True:
-                self._put_off_last_resort()
-                for _ in range(8):
+            with self._last_resort:
+                while True:
+                    self._last_resort.put_off()
                     self._loop_seen = self._accounted = time.monotonic()
                     signal.setitimer(signal.ITIMER_REAL, 2 * _TICK_SECONDS, _TICK_SECONDS)
                     await asyncio.sleep(_TICK_SECONDS)
         finally:
-            faulthandler.cancel_dump_traceback_later()
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, previous)
 
@@ -110,12 +144,9 @@ class TimeLimit:
             blocker.deadline -= stalled
             if blocker.deadline <= self._now() or now - self._loop_seen > LONGEST_BLOCK_SECONDS:
                 if blocker.deadline > self._now() - 1:  # Not for one that keeps catching it.
-                    self._put_off_last_resort()
+                    self._last_resort.put_off()
                 self._loop_seen = now
                 raise _Interrupted
-
-    def _put_off_last_resort(self) -> None:
-        faulthandler.dump_traceback_later(self._last_resort, exit=True, file=_STDERR)
 
 
 def _handlers_frames(error: BaseException) -> TracebackType | None:

@@ -87,9 +87,11 @@ class Transactional:
             try:
                 error = await self._transact(batch, tried)
             except ServerAway as away:
-                results.fail(batch, away)
-                self._breaker.failed(batch[0].event_id, away)
-                return
+                error = away.__cause__
+                if not isinstance(error, _CONFLICTS):
+                    results.fail(batch, away)
+                    self._breaker.failed(batch[0].event_id, away)
+                    return
             if not isinstance(as_psycopg(error), _CONFLICTS):
                 break
         if error is None:
@@ -131,8 +133,6 @@ class Transactional:
             error = await self._commit(transaction)
             committed = error is None
             return error
-        except _CONFLICTS as conflict:
-            return conflict
         finally:
             if committed:
                 await transaction.close()

@@ -1,6 +1,11 @@
-"""Transactions on fanline's own connections."""
+"""Transactions on fanline's own connections.
+
+Inside psycopg's transaction block a handler's `commit()` and `rollback()` raise. Autocommit is off
+as well, so that what it writes after a textual ROLLBACK is never committed.
+"""
 
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any, cast
 
 import psycopg
@@ -13,11 +18,12 @@ from fanline.transactions.base import Hook
 
 
 class Pooled:
-    """For `async def`. It begins in one round trip, and commits in one."""
+    """For `async def`."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._taken: Connection | None = None
+        self._block = AsyncExitStack()
 
     @property
     def ended(self) -> bool:
@@ -25,7 +31,11 @@ class Pooled:
 
     async def begin(self, statements: Sequence[str]) -> None:
         self._db = self._taken = await self._pool.getconn()
-        await self._db.execute(";".join(["BEGIN", *statements]).encode(), prepare=False)
+        await self._db.set_autocommit(False)
+        self._ending = await self._block.enter_async_context(
+            self._db.transaction(force_rollback=True)
+        )
+        await self._db.execute(";".join(statements).encode(), prepare=False)
 
     async def execute(self, statement: str, parameters: Parameters) -> Rows:
         cursor = self._db.cursor(row_factory=tuple_row)
@@ -36,7 +46,9 @@ class Pooled:
         await function(first, self._db)
 
     async def commit(self, question: str, last: str) -> tuple[bool, Sequence[Hook]]:
-        cursor = await self._db.execute(f"{question};{last};COMMIT".encode(), prepare=False)
+        cursor = await self._db.execute(f"{question};{last}".encode(), prepare=False)
+        self._ending.force_rollback = False
+        await self._block.aclose()
         assert cursor.pgresult is not None
         return cursor.pgresult.get_value(0, 0) == b"t", ()  # Whatever the handler's row factory.
 
@@ -44,10 +56,13 @@ class Pooled:
         if (db := self._taken) is None:
             return
         try:
-            if not (in_use or db.closed or db.info.transaction_status == TransactionStatus.IDLE):
-                await db.rollback()
+            if in_use:
+                await db.close()
+            await self._block.aclose()
         finally:
-            if in_use or db.info.transaction_status != TransactionStatus.IDLE:
+            if db.info.transaction_status == TransactionStatus.IDLE:
+                await db.set_autocommit(True)
+            else:
                 await db.close()
             db.row_factory = tuple_row
             await self._pool.putconn(db)
@@ -61,6 +76,7 @@ class PsycopgUnit:
     def __init__(self, pool: Pool, idle: list[psycopg.Connection[Any]]) -> None:
         self._options = cast(dict[str, Any], pool.kwargs)
         self._idle = idle
+        self._block = ExitStack()
 
     @property
     def ended(self) -> bool:
@@ -68,13 +84,15 @@ class PsycopgUnit:
 
     def begin(self) -> Any:
         self.db = self._idle.pop() if self._idle else connect_blocking(self._options)
+        self._ending = self._block.enter_context(self.db.transaction(force_rollback=True))
         return self.db
 
     def flush(self) -> None:
         """psycopg holds nothing back."""
 
     def commit(self) -> Sequence[Hook]:
-        self.db.commit()
+        self._ending.force_rollback = False
+        self._block.close()
         return ()
 
     def close(self) -> None:
@@ -82,7 +100,8 @@ class PsycopgUnit:
         if db is None:
             return
         try:
-            db.rollback()
+            self._block.close()
+            db.rollback()  # Raises if the connection is lost.
         except psycopg.Error:
             db.close()
         else:

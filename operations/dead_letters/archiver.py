@@ -21,6 +21,7 @@ from operations.dead_letters.storing import mark_done, store
 from topology.broker import Broker, Channel, connected
 from topology.declare import declare
 from topology.layout import Layout
+from topology.management import Management
 
 log = structlog.get_logger()
 
@@ -141,7 +142,8 @@ async def run_archiver(settings: Settings, stop: asyncio.Event) -> None:
     async def session() -> None:
         async with database.connection(settings) as db, connected(settings) as broker:
             # If the queue was deleted, this also has the relay resend what it held.
-            for mismatch in await declare(db, broker, Layout(settings.prefix)):
+            api = Management(settings)
+            for mismatch in await declare(db, broker, Layout(settings.prefix), api=api):
                 log.warning("The topology differs", difference=str(mismatch))
             async with _Subscription.open(settings, db, broker) as subscription:
                 log.info("Archiving")

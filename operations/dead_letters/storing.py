@@ -44,7 +44,7 @@ _STORE = """
             SELECT id FROM fanline.dead_letters
             WHERE event_id = arrived.event_id AND consumer IS NOT DISTINCT FROM arrived.consumer
             OFFSET 0) known
-        WHERE letter.id = known.id AND letter.state = 'replayed' AND resolution IS NULL
+        WHERE letter.id = known.id AND letter.state <> 'open' AND resolution IS NULL
           AND (arrived.replay_id = letter.replay_id
                OR arrived.dead_at > greatest(letter.dead_at, letter.resolved_at))
     )

@@ -1,8 +1,12 @@
+from dataclasses import dataclass
+
+import psycopg
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fanline import Permanent, Retry, RetryAfter, Unavailable
+from fanline.driver_errors import as_outage
 from fanline.errors import ServerAway, TimeLimitExceeded
 from fanline.event import InvalidData, Malformed
 from fanline.journey import Death, Journey, as_header
@@ -11,6 +15,11 @@ from fanline.retry import rules_from
 
 DEFAULT = Retry.exponential()
 POLICY = Policy({}, DEFAULT, sorted(DEFAULT.tiers_ms))
+
+
+@dataclass
+class Down(Unavailable):
+    service: str
 
 
 def caused(error, cause):
@@ -50,6 +59,10 @@ def policy_with(rule):
         (Unavailable(), Journey(parks=99), Park(32_000, True)),
         (Unavailable(destination="a", retry_after=60), Journey(), Park(60_000, True)),
         (Unavailable(), Journey(unavailable_ms=UNAVAILABLE_LIMIT_MS), Dead("unavailable")),
+        (ExceptionGroup("", [Unavailable(destination="a")]), Journey(), Park(1000, True)),
+        (as_outage(caused(KeyError(), psycopg.OperationalError())), Journey(), Park(1000, True)),
+        (as_outage(caused(Permanent(), psycopg.OperationalError())), Journey(), Dead("permanent")),
+        (Down("mail"), Journey(), Park(1000, True)),
         (NotNow(), Journey(attempt=7, parks=7), Park(1000)),
     ],
 )

@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from fanline import database
 from fanline.errors import UsageError
 from fanline.settings import Settings
 
@@ -67,3 +68,11 @@ async def test_a_server_that_cannot_be_reached_is_one_line(pipeline, setting, ur
     assert f"Cannot reach {server}" in line
     assert "`fanline embedded start`" in line
     assert "s3cret" not in line
+
+
+@pytest.mark.parametrize("password", ["s3cret/part", "part@s3cret", "123/s3cret"])
+async def test_a_password_that_is_not_percent_encoded_is_not_shown(password):
+    url = f"postgresql://app:{password}@127.0.0.1/d"
+    with pytest.raises(UsageError, match="percent-encoded") as refused:
+        await database.connect(Settings.model_construct(database_url=url))
+    assert "s3cret" not in str(refused.value)

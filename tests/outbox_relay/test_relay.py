@@ -90,6 +90,8 @@ async def test_rows_that_cannot_be_sent_block_nothing(shop, pipeline):
         """
         INSERT INTO fanline.outbox (event_id, event_type, payload, target) VALUES
             ('huge', 'order.paid', to_json(repeat('x', %s)), NULL),
+            ('cut', 'order.paid', '"\\ud83d"', NULL),
+            ('deep', 'order.paid', (repeat('[', 12000) || repeat(']', 12000))::json, NULL),
             ('astray', 'order.paid', '{}', 'nobody'),
             ('second', 'order.paid', '{}', NULL), ('third', 'order.paid', '{}', NULL)
         """,
@@ -99,6 +101,8 @@ async def test_rows_that_cannot_be_sent_block_nothing(shop, pipeline):
     await pipeline.until(PENDING, 0)
     dead = dict(await pipeline.rows("SELECT event_id, error FROM fanline.dead_letters"))
     assert "above the limit" in dead["huge"]
+    assert "could decode" in dead["cut"]
+    assert "nested too deeply" in dead["deep"]
     assert "'nobody' is no consumer" in dead["astray"]
     assert await pipeline.value(LOGGED) == 2
 

@@ -128,6 +128,19 @@ async def test_every_process_outlasts_each_server(shop, pipeline, faults):
     assert await pipeline.depth("posts.dlq") == 0
 
 
+async def test_a_lock_timeout_in_its_own_statements_ends_no_process(shop, pipeline, db):
+    await db.execute(f"ALTER DATABASE {db.info.dbname} SET lock_timeout = '50ms'")
+    worker = await shop.open()
+    await worker.logged("Consuming")
+    async with db.transaction():
+        await db.execute("LOCK fanline.event_log, fanline.workers")
+        ids = await pipeline.emit("order.paid", {})
+        for process in pipeline.processes:
+            await process.logged("PostgreSQL gave up a statement")
+    await shop.has_effects(ids)
+    assert all(process.running for process in pipeline.processes)
+
+
 async def consumers(pipeline):
     return (await pipeline.queue("shop.worker")).consumer_count
 

@@ -97,6 +97,7 @@ async def test_data_of_the_wrong_type_is_dead_at_once(shop, pipeline):
 
 async def test_a_transaction_left_aborted_or_ended_is_a_failure(shop, pipeline):
     await shop.declare("retry=Retry.never()")
+    write = "await db.execute('INSERT INTO effects VALUES (1)')"
     swallow = "try: await db.execute('SELECT 1/0')\n except Exception: pass"
     good, *bad = await shop.queue_up(
         "order.paid",
@@ -107,9 +108,11 @@ async def test_a_transaction_left_aborted_or_ended_is_a_failure(shop, pipeline):
         {"do": "await db.rollback()"},
         {"do": "await db.execute('ROLLBACK; BEGIN')"},
         {"do": "await db.close()"},
+        {"do": f"await db.rollback(); {write}; await db.commit()"},
+        {"do": f"await db.execute('ROLLBACK'); {write}"},
     )
     pipeline.start("consume", "shop")
-    assert by_event(await shop.dead_letters(6)).keys() == set(bad)
+    assert by_event(await shop.dead_letters(8)).keys() == set(bad)
     await shop.has_effects([good])
     assert await pipeline.rows("SELECT event_id FROM fanline.inbox") == [(good,)]
 
