@@ -6,7 +6,7 @@ WORKDIR /source
 # The dependencies come first, so that a change of code does not install them again.
 COPY pyproject.toml constraints.txt ./
 RUN python -m venv /opt/fanline \
- && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
+ && python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*p['dependencies'], *p['optional-dependencies']['otel'], sep='\n')" > requirements.txt \
  && /opt/fanline/bin/pip install --quiet --constraint constraints.txt --requirement requirements.txt
 COPY . .
 RUN /opt/fanline/bin/pip install --quiet --no-deps .

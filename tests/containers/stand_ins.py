@@ -92,6 +92,7 @@ def fetch_wheels(directory):
     """What the Dockerfile installs, since it is built without a network."""
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())
     wanted = project["project"]["dependencies"] + project["build-system"]["requires"]
+    wanted += project["project"]["optional-dependencies"]["otel"]
     wheels = directory / "wheels"
     print("Fetching the Python packages of the image")
     pip = [PYTHON.fetch() / "bin/python", "-m", "pip", "wheel", "-qq", "--wheel-dir", wheels]

@@ -2,6 +2,7 @@ import re
 import shlex
 import subprocess
 
+import pytest
 import yaml
 
 from fanline.durations import to_seconds
@@ -13,6 +14,7 @@ ALERTS = {r["alert"]: r for r in yaml.safe_load(RULES_FILE.read_text())["groups"
 RUNBOOK = (ROOT / "docs" / "runbook.md").read_text()
 
 
+@pytest.mark.compatibility
 def test_promtool_finds_each_alert_quiet_then_firing_then_resolved():
     cases = RULES_FILE.with_name("alerts.test.yml")
     assert [case["name"] for case in yaml.safe_load(cases.read_text())["tests"]] == list(ALERTS)
