@@ -48,7 +48,7 @@ async def shipped(event):
     with open("shipped.txt", "a") as file:
         print(event.data["order"], file=file)
 """
-LEDGER = "CREATE TABLE ledger (step text, order_id integer)"
+LEDGER = "CREATE TABLE public.ledger (step text, order_id integer)"
 COUNT = "SELECT count(*) FROM ledger WHERE step = %s"
 # psycopg prepares a statement after five runs.
 ORDERS = 12

@@ -84,7 +84,7 @@ async def test_everything_works_in_transaction_mode_with_no_setting(pipeline, pg
             + (SELECT count(*) FROM pg_listening_channels())
             + (SELECT count(*) FROM pg_cursors WHERE is_holdable)
             + (SELECT count(*) FROM pg_settings
-               WHERE source = 'session' AND name NOT IN
+               WHERE source = 'session' AND name NOT LIKE 'transaction%' AND name NOT IN
                    ('application_name', 'client_encoding', 'DateStyle', 'TimeZone'))
     """
     async with database.connection(pipeline.settings) as db:

@@ -42,8 +42,13 @@ TEST_TOOLS = ["aio-pika", "hypercorn", "hypothesis", "pytest-asyncio", "pytest-t
 
 
 class OnOldest:
+    """A pytest plugin that makes sure of the servers' versions, and prints them."""
+
+    summary = "no servers"
+
     @pytest.fixture(scope="session", autouse=True)
-    def _are_the_oldest(self, embedded_servers, pytestconfig):
+    @classmethod
+    def _are_the_oldest(cls, embedded_servers):
         with psycopg.connect(embedded_servers.urls.database) as db:
             postgres = db.info.parameter_status("server_version")
         with redis.Redis.from_url(embedded_servers.urls.redis) as client:
@@ -51,11 +56,10 @@ class OnOldest:
         rabbitmq = embedded_servers.rabbitmqctl("eval", "rabbit_misc:version().").strip('"\n')
         found = (postgres, rabbitmq, redis_version)
         assert all(map(str.startswith, found, OLDEST)), found
-        self.summary = "PostgreSQL {}, RabbitMQ {}, Redis {}".format(*found)
+        cls.summary = "PostgreSQL {}, RabbitMQ {}, Redis {}".format(*found)
 
     def pytest_terminal_summary(self, terminalreporter):
-        servers = getattr(self, "summary", "no servers")
-        terminalreporter.write_line(f"Python {sys.version.split()[0]}, {servers}")
+        terminalreporter.write_line(f"Python {sys.version.split()[0]}, {self.summary}")
 
 
 def run_here(tests):
@@ -65,7 +69,8 @@ def run_here(tests):
     Redis.specs = (f"redis-server={redis_version}",)
     for name in ("FANLINE_TEST_HOME", "FANLINE_TEST_SERVERS"):
         os.environ.pop(name, None)
-    if failed := pytest.main(["-q", "-m", "not compatibility", *tests], plugins=[OnOldest()]):
+    options = ["-q", "-m", "not compatibility", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
+    if failed := pytest.main([*options, *tests], plugins=[OnOldest()]):
         sys.exit(failed)
     sys.argv = ["fanline", "demo", "--posts", "300"]
     fanline()
