@@ -3,11 +3,20 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
+from fanline.ids import ID_PATTERN
 from fanline.web import Database, Id, UtcTime, fetch
 
 MAX_PAGE = 200
+
+Cursor = Annotated[
+    Id | None,
+    # Many clients write a parameter that has no value yet as `cursor=`.
+    BeforeValidator(lambda given: None if given == "" else given),
+    WithJsonSchema({"type": "string", "pattern": f"^$|{ID_PATTERN}"}),
+    Query(description="The last page's `next_cursor`."),
+]
 
 router = APIRouter(tags=["Timelines"])
 
@@ -29,7 +38,7 @@ async def read_timeline(
     user_id: Id,
     pool: Database,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 20,
-    cursor: Annotated[Id | None, Query(description="The last page's `next_cursor`.")] = None,
+    cursor: Cursor = None,
 ) -> TimelinePage:
     """The user's own posts and those of everyone they follow, newest first."""
     # One more than the page tells whether there is another.

@@ -15,7 +15,7 @@ from fanline.settings import Settings
 from operations.admin import routes as admin
 from operations.console import routes as console
 from operations.observability import routes as metrics
-from operations.web import health
+from operations.web import health, swagger
 from operations.web.guard import Guard
 from operations.web.openapi import DescribedApp
 from operations.web.problems import HANDLERS
@@ -33,6 +33,7 @@ ROUTERS = (
     metrics.router,
     admin.router,
     console.router,
+    swagger.router,
 )
 
 
@@ -54,6 +55,7 @@ def create_app(settings: Settings, stop: asyncio.Event | None = None) -> FastAPI
         lifespan=lifespan,
         exception_handlers=HANDLERS,
         generate_unique_id_function=lambda route: route.name,
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         telemetry=metrics.TELEMETRY,

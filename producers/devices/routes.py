@@ -1,6 +1,5 @@
 """Registers, lists and deletes a user's devices."""
 
-from datetime import datetime
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -10,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fanline.errors import UsageError
 from fanline.url_guard import Allowlist
-from fanline.web import Database, Id, Problem
+from fanline.web import Database, Id, Problem, UtcTime
 from producers.devices.fields import check_device
 
-router = APIRouter(prefix="/users/{user_id}/devices", tags=["devices"])
+router = APIRouter(prefix="/users/{user_id}/devices", tags=["Devices"])
 
 Provider = Literal["webhook", "webpush", "ntfy", "fcm", "apns"]
 
@@ -55,8 +54,8 @@ class Device(BaseModel):
     address: str
     environment: str | None
     address_type: str | None
-    registered_at: datetime
-    disabled_at: datetime | None
+    registered_at: UtcTime
+    disabled_at: UtcTime | None
     disabled_reason: str | None
 
 

@@ -1,5 +1,7 @@
 """The guard, the problem documents and the probes. No request here leaves the process."""
 
+import re
+
 import pytest
 
 from operations.web.guard import MAX_REQUEST_BYTES
@@ -57,6 +59,25 @@ async def test_with_a_token_only_the_probes_and_docs_are_open(database_settings)
             assert (await api.get(path)).status_code == 200
         paths = (await api.get("/openapi.json")).json()["paths"]
         assert "security" in paths["/posts"]["post"] and "security" not in paths["/readyz"]["get"]
+
+
+async def test_the_docs_load_nothing_from_other_hosts_and_cannot_be_framed(api):
+    page = await api.get("/docs")
+    links = re.findall(r'(?:src=|href=|url: )"(.*?)"', page.text)
+    assert len(links) == 4 and "//" not in page.text
+    for link in links:
+        assert (await api.get(f"/{link}")).status_code == 200
+    policy = page.headers["content-security-policy"]
+    assert "default-src 'self'" in policy and "frame-ancestors 'none'" in policy
+    assert_problem(await api.get("/docs/redoc.standalone.js"), 404)
+
+
+async def test_an_empty_cursor_is_the_first_page(api, feeds):
+    post_id = await feeds.post(1)
+    await feeds.drain()
+    page = (await api.get("/users/1/timeline?cursor=")).json()
+    assert [post["id"] for post in page["posts"]] == [str(post_id)]
+    assert (await api.get("/users/1/timeline?cursor=0")).json()["posts"] == []
 
 
 async def test_without_a_token_another_sites_page_cannot_write(api, feeds):
