@@ -25,6 +25,10 @@ class _Server(uvicorn.Server):
         yield  # The process has its own handlers; uvicorn's would raise the signal again.
 
 
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def listen(settings: Settings, host: str, port: int) -> socket.socket:
     tokens = {"FANLINE_API_TOKEN": settings.api_token, "FANLINE_ADMIN_TOKEN": settings.admin_token}
     missing = [name for name, token in tokens.items() if not token]
@@ -73,7 +77,7 @@ async def serve(settings: Settings, stop: asyncio.Event, *, host: str, port: int
             await stop.wait()
             server.should_exit = True
 
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        url = url_of(host, listener.getsockname()[1])
         log.info("Serving", url=url, console=f"{url}/console", docs=f"{url}/docs")
         async with in_background(pass_on_stop()):
             await server.serve([listener])

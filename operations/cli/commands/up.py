@@ -1,19 +1,13 @@
-from typing import Annotated
-
 import typer
 
+from operations.cli.commands.serve import Host, Port
 from operations.cli.output import note, say
 
 app = typer.Typer()
 
 
 @app.command(rich_help_panel="Run")
-def up(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    host: Annotated[
-        str, typer.Option(help="Any but a loopback address needs FANLINE_API_TOKEN.")
-    ] = "127.0.0.1",
-) -> None:
+def up(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Migrate, declare, and run every process, restarting any that dies."""
     import signal
     from functools import partial
@@ -23,6 +17,7 @@ def up(
     from operations.embedded import Embedded
     from operations.supervision import up
     from operations.supervision.autoscaler import Scaling
+    from operations.web.server import url_of
 
     # All that can be wrong is tried before a server starts, which takes seconds.
     given = Settings.load()
@@ -30,7 +25,7 @@ def up(
     port = up.free_port(given, host, port)
 
     def greet(scalings: list[Scaling]) -> None:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url = url_of(host, port)
         names = (each.consumer + ("" if each.workers else " (retired)") for each in scalings)
         where = "your own" if given.database_url else f"embedded, in {Embedded(given.home).home}"
         say("fanline is up. Ctrl-C stops it.", "bold green")
