@@ -35,7 +35,7 @@ async def run_job(call: Call, name: str, tick: str | None = None) -> Response:
     """Asks for a run now. With `tick` it is the run of that time, which happens only once."""
     wanted = None if tick is None else manual.parse_tick(tick)
     job = await _find(call, name)
-    return answer(await manual.request_run(call.settings, call.db, job, wanted))
+    return answer(await manual.request_run(call.settings, call.db, job, wanted, actor=call.actor))
 
 
 async def _find(call: AdminCall, name: str) -> Definition:

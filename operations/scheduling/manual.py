@@ -10,7 +10,7 @@ from fanline.database import Connection
 from fanline.errors import UsageError
 from fanline.lifecycle import in_background, keep_running, task_group
 from fanline.settings import Settings
-from operations.dead_letters import ReplayOptions, Selection, current_user, replay
+from operations.dead_letters import ReplayOptions, Selection, replay
 from operations.dead_letters.archiver import archive_quietly
 from operations.housekeeping import HOUSEKEEPING
 from operations.scheduling import definitions, history
@@ -59,9 +59,9 @@ async def find_job(db: Connection, graph: Graph, name: str) -> Definition:
 
 
 async def request_run(
-    settings: Settings, db: Connection, job: Definition, tick: datetime | None
+    settings: Settings, db: Connection, job: Definition, tick: datetime | None, *, actor: str
 ) -> Run:
-    """Without a tick, the run is new and has no parents. A tick's failed run is replayed."""
+    """Without a tick, the run is new and has no parents. `actor` replays a tick's failed run."""
     await learn_of_deaths(settings, db)
     if not (await db.execute(_IS_ACTIVE, [job.consumer])).rowcount:
         raise UsageError(
@@ -83,7 +83,7 @@ async def request_run(
     [run] = await history.runs(db, job.name, tick=tick, limit=1)
     if run.status == "failed" and run.event_id:
         letter = Selection(event_ids=(run.event_id,), consumer=run.consumer)
-        await replay(settings, letter, ReplayOptions(wait=False), actor=current_user())
+        await replay(settings, letter, ReplayOptions(wait=False), actor=actor)
         [run] = await history.runs(db, job.name, tick=tick, limit=1)
     return run
 

@@ -63,6 +63,7 @@ def run_job(
     """Run a job now. Its consumer's worker and a relay do the work."""
     from operations.app import load_consumers
     from operations.cli.running import run
+    from operations.dead_letters import current_user
     from operations.environment import load_settings, migrated_database
     from operations.housekeeping import with_housekeeping
     from operations.scheduling import manual
@@ -79,7 +80,7 @@ def run_job(
         async with migrated_database(settings) as db:
             job = await manual.find_job(db, graph, name)
             await declare_owners(settings, consumers, {job.consumer} & set(consumers))
-            begun = await manual.request_run(settings, db, job, wanted)
+            begun = await manual.request_run(settings, db, job, wanted, actor=current_user())
         return await manual.wait_for(settings, consumers, begun, seconds, note) if wait else begun
 
     result = run(request())

@@ -99,6 +99,22 @@ async def test_a_drill_holds_a_worker_back_and_loses_nothing(billing, db, monkey
     assert await pipeline.depth("posts.dlq") == 0
 
 
+async def test_the_replay_of_a_failed_run_names_the_caller(billing, admin, db):
+    [job] = job_graph(load_consumers(billing.pipeline.settings.app).values()).values()
+    await definitions.register(db, job)
+    path = f"/retry/jobs/{job.name}/runs?tick=2020-01-01"
+    await admin.post(path)
+    await db.execute("""
+        WITH sent AS (DELETE FROM fanline.outbox RETURNING *)
+        INSERT INTO fanline.dead_letters
+            (consumer, event_id, event_type, reason, error, body, data_from, data_bytes)
+        SELECT target, event_id, event_type, 'permanent', '', '{"data":{}}', 9, 2 FROM sent
+    """)
+    assert (await admin.post(path)).json()["status"] == "queued"
+    actor = await billing.pipeline.value("SELECT actor FROM fanline.dead_letter_actions")
+    assert actor == "api@127.0.0.1"
+
+
 def test_an_hour_is_thinned_without_losing_a_spike_or_hiding_a_gap():
     start = datetime(2030, 1, 1, tzinfo=UTC)
     samples = [

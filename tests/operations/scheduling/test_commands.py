@@ -53,7 +53,7 @@ async def app(pipeline):
 @pytest.fixture
 def request_run(pipeline, app, db):
     graph = job_graph(app.values())
-    return lambda name: manual.request_run(pipeline.settings, db, graph[name], TICK)
+    return lambda name: manual.request_run(pipeline.settings, db, graph[name], TICK, actor="test")
 
 
 @pytest.fixture

@@ -195,7 +195,9 @@ async def test_the_scheduler_mends_what_nobody_reports(jobs):
 async def test_a_manual_run_stands_alone_unless_it_names_a_tick(jobs, pipeline):
     await jobs.load(reports(parent={}, child={"after": "parent"}), now="00:30")
     parent, child = jobs.graph.values()
-    runs = [await request_run(pipeline.settings, jobs.db, child, None) for _ in range(2)]
+    runs = [
+        await request_run(pipeline.settings, jobs.db, child, None, actor="test") for _ in range(2)
+    ]
     assert [(run.tick, run.status) for run in runs] == [
         (at("00:30:00"), "queued"),
         (at("00:30:01"), "waiting"),
@@ -203,9 +205,9 @@ async def test_a_manual_run_stands_alone_unless_it_names_a_tick(jobs, pipeline):
     assert await jobs.work() == 2
 
     with pytest.raises(UsageError, match="jobs run parent --tick 2030-01-01T01:00:00Z"):
-        await request_run(pipeline.settings, jobs.db, child, at("01:00"))
+        await request_run(pipeline.settings, jobs.db, child, at("01:00"), actor="test")
     for job in (parent, child, parent):
-        await request_run(pipeline.settings, jobs.db, job, at("01:00"))
+        await request_run(pipeline.settings, jobs.db, job, at("01:00"), actor="test")
     assert await jobs.work() == 2
     await jobs.plan("01:00")
     assert await jobs.work() == 0
