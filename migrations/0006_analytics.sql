@@ -21,7 +21,7 @@ CREATE TABLE fanline.author_hours (
 ) WITH (fillfactor = 85);
 CREATE INDEX author_hours_by_hour ON fanline.author_hours USING brin (hour);
 
--- What was imported without a time is in the hour '-infinity', which `author_hours` leaves out.
+-- What has no time, or has lost it by age, is in the hour '-infinity'. `author_hours` leaves it out.
 CREATE TABLE fanline.hourly_totals (
     hour           timestamptz PRIMARY KEY,
     posts          bigint NOT NULL,
@@ -110,4 +110,37 @@ BEGIN
     DELETE FROM fanline.author_hours WHERE author_id = ANY (erased);
     DELETE FROM fanline.author_totals WHERE author_id = ANY (erased);
 END
+$$;
+
+-- Gives up the time of counts older than `cutoff`: they move to the hour '-infinity', so no total
+-- changes. Returns a row for each that it removed. Call it again while those are `at_most`.
+CREATE FUNCTION fanline.expire_author_hours(cutoff timestamptz, at_most integer)
+RETURNS SETOF bigint LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan AS $$
+DECLARE
+    -- Found before the lock is taken, since the search can be long and mostly finds nothing.
+    due fanline.author_hours[] := ARRAY(
+        SELECT counts FROM fanline.author_hours counts WHERE hour < cutoff LIMIT at_most);
+BEGIN
+    IF cardinality(due) = 0 THEN RETURN; END IF;
+    PERFORM pg_advisory_xact_lock(hashtextextended('fanline.analytics', 0));
+    PERFORM fanline.add_counts(ARRAY(
+        SELECT ROW(author_id, moved.hour, sign * known.posts, sign * known.deletes,
+                   sign * known.follows_gained, sign * known.follows_lost, sign * known.pushes
+               )::fanline.author_hours
+        FROM unnest(due) aged JOIN fanline.author_hours known USING (author_id, hour),
+             LATERAL (VALUES (known.hour, -1), ('-infinity', 1)) moved (hour, sign)));
+    RETURN QUERY
+    DELETE FROM fanline.author_hours known USING unnest(due) aged
+    WHERE (known.author_id, known.hour) = (aged.author_id, aged.hour) RETURNING known.author_id;
+END
+$$;
+
+-- The same for the hours that `expire_author_hours` has emptied.
+CREATE FUNCTION fanline.expire_hourly_totals(cutoff timestamptz, at_most integer)
+RETURNS SETOF timestamptz LANGUAGE sql AS $$
+    DELETE FROM fanline.hourly_totals WHERE hour = ANY (ARRAY(
+        SELECT hour FROM fanline.hourly_totals
+        WHERE hour < cutoff AND (posts, deletes, follows_gained, follows_lost, pushes) = (0, 0, 0, 0, 0)
+        LIMIT at_most FOR UPDATE SKIP LOCKED))
+    RETURNING hour
 $$;

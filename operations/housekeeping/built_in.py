@@ -13,6 +13,12 @@ _PUSH_DELIVERIES = """
         SELECT ctid FROM fanline.push_deliveries WHERE planned_at < %(cutoff)s
         ORDER BY planned_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
 """
+_AUTHOR_HOURS = "SELECT FROM fanline.expire_author_hours(%(cutoff)s, %(rows)s)"
+_HOURLY_TOTALS = "SELECT FROM fanline.expire_hourly_totals(%(cutoff)s, %(rows)s)"
+_KEEP_HOURS = timedelta(days=5 * 366)
+
+author_hours = deleting(_AUTHOR_HOURS, keep_at_least=_KEEP_HOURS)
+hourly_totals = deleting(_HOURLY_TOTALS, keep_at_least=_KEEP_HOURS)
 
 
 def has(app: Mapping[str, Consumer], name: str) -> bool:

@@ -142,7 +142,7 @@ async def idempotency_keys(db: Connection, cutoff: datetime, _after: Any) -> Ste
 
 
 def deleting(statement: LiteralString, *, keep_at_least: timedelta = timedelta()) -> Expiry:
-    """For a DELETE of at most `rows` rows older than `cutoff`, repeated until it finds fewer."""
+    """For a statement that removes at most `rows` rows older than `cutoff`, and counts them."""
 
     async def step(db: Connection, cutoff: datetime, _after: Any) -> Step:
         [(now,)] = await (await db.execute("SELECT now()")).fetchall()

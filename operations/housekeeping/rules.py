@@ -17,7 +17,6 @@ BOUNDED_OTHERWISE = {
     "samples": "The monitor keeps the last hour.",
     "alerts": "A row lasts until the webhook has been told that its alert is over.",
     "replacements": "A row lasts until its queue or exchange has been replaced.",
-    "hourly_totals": "Kept as history: one row an hour.",
     **dict.fromkeys(
         ["consumers", "subscriptions", "outcome_counts"], "A few rows for each consumer."
     ),
@@ -26,9 +25,7 @@ BOUNDED_OTHERWISE = {
     **dict.fromkeys(
         ["users", "follower_counts", "timeline_floors", "author_totals"], "One row for each user."
     ),
-    **dict.fromkeys(
-        ["posts", "follows", "blocks", "mutes", "devices", "author_hours"], _USERS_DATA
-    ),
+    **dict.fromkeys(["posts", "follows", "blocks", "mutes", "devices"], _USERS_DATA),
 }
 
 
@@ -48,4 +45,6 @@ def expiries(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Expir
     }
     if built_in.has(app, "push"):
         tables["push_deliveries"] = built_in.push_deliveries()
+    if built_in.has(app, "analytics"):  # Last, since counting waits until their step commits.
+        tables |= {"author_hours": built_in.author_hours, "hourly_totals": built_in.hourly_totals}
     return tables

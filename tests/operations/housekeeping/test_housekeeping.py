@@ -21,7 +21,7 @@ OLD = "now() - interval '15 days'"
 def run_job(jobs, database_settings):
     async def run(name, settings=database_settings):
         await jobs.load(with_housekeeping(settings, load_consumers(BUILT_IN))[HOUSEKEEPING])
-        await request_run(settings, jobs.db, jobs.graph[name], None)
+        await request_run(settings, jobs.db, jobs.graph[name], None, actor="test")
         await jobs.work()
         [ran] = await history.runs(jobs.db, name, limit=1)
         assert ran.status == "succeeded"
@@ -150,6 +150,23 @@ async def test_each_other_table_loses_its_old_row_only(db, subscribed, run_job, 
     )
     await letter(db, "edited", "open", actions="{3}")
     assert (await run_job("housekeeping.expire")).checkpoint == {"removed": dict.fromkeys(rows, 1)}
+
+
+async def test_old_hours_go_and_every_total_stays(db, run_job, monkeypatch):
+    monkeypatch.setattr(expiry, "STEP_ROWS", 2)
+    await db.execute("""
+        SELECT fanline.count_activity(
+            ARRAY[author], ARRAY[now() - years * interval '1 year'], '{posts}', ARRAY[years])
+        FROM generate_series(1, 3) author, unnest('{4, 6, 7}'::integer[]) years
+    """)
+    run = await run_job("housekeeping.expire")
+    assert run.checkpoint == {"removed": {"author_hours": 6, "hourly_totals": 2}}
+    assert await column(db, "SELECT posts FROM fanline.author_totals") == [17, 17, 17]
+    assert await column(db, "SELECT posts FROM fanline.author_hours") == [4, 4, 4]
+    assert await column(db, "SELECT posts FROM fanline.hourly_totals") == [12, 39]
+
+    await db.execute("SELECT fanline.erase_user(1); SELECT fanline.erase_counts('{1}')")
+    assert await column(db, "SELECT posts FROM fanline.hourly_totals") == [8, 26]
 
 
 async def test_a_run_stays_while_anything_depends_on_it(db, run_job):
