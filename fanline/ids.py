@@ -1,5 +1,6 @@
-"""The ids of users and posts: BIGINTs, which JSON carries as strings or numbers."""
+"""The ids of users, posts and other rows: BIGINTs, which JSON carries as strings or numbers."""
 
+import re
 from typing import Annotated
 
 import msgspec
@@ -19,8 +20,16 @@ def _decimals_up_to(largest: int) -> str:
 
 
 ID_PATTERN = _decimals_up_to(MAX_ID)
+_ID = re.compile(ID_PATTERN)
 
 WireId = (
     Annotated[int, msgspec.Meta(ge=0, le=MAX_ID)] | Annotated[str, msgspec.Meta(pattern=ID_PATTERN)]
 )
 """An id inside an event's data. `int()` of it always fits a BIGINT."""
+
+
+def parse_id(given: object) -> int | None:
+    """The id that a number or plain digits stand for, or None."""
+    if isinstance(given, str):
+        return int(given) if _ID.fullmatch(given) else None
+    return given if type(given) is int and 0 <= given <= MAX_ID else None

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonS
 
 from fanline import tracing
 from fanline.database import Pool, RelayHint
-from fanline.ids import ID_PATTERN, MAX_ID
+from fanline.ids import ID_PATTERN, MAX_ID, parse_id
 
 
 class Problem(Exception):
@@ -28,11 +28,9 @@ class Problem(Exception):
 
 
 def _parse_id(given: object) -> int:
-    if isinstance(given, str) and re.fullmatch(r"[0-9]{1,19}", given):
-        given = int(given)
-    if type(given) is not int or not 0 <= given <= MAX_ID:
+    if (parsed := parse_id(given)) is None:
         raise ValueError(f"an id is a whole number from 0 to {MAX_ID}, as a string or a number")
-    return given
+    return parsed
 
 
 _AS_STRING = {"type": "string", "pattern": ID_PATTERN, "examples": ["42"]}

@@ -9,6 +9,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from fanline.ids import MAX_ID
 from operations import dead_letters
 from operations.admin.calls import AdminCall, Call, Parameters, answer
 from operations.admin.long_work import LINES, download
@@ -23,7 +24,7 @@ from operations.admin.picking import (
 from operations.dead_letters.bodies import text_of
 from operations.dead_letters.editing import indented
 from operations.dead_letters.export import Format
-from operations.dead_letters.selection import MAX_ID, State
+from operations.dead_letters.selection import State
 
 _MAX_PAGE = 1000
 _PREVIEW_BYTES = 64 * 1024

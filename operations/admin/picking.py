@@ -8,11 +8,12 @@ from fastapi import Path
 from pydantic import Field
 
 from fanline.errors import FanlineError, UsageError
+from fanline.ids import MAX_ID
 from fanline.web import Problem
 from operations import dead_letters
 from operations.admin.calls import AdminCall, Parameters
 from operations.dead_letters import Letter, Selection, moment
-from operations.dead_letters.selection import MAX_ID, State
+from operations.dead_letters.selection import State
 
 _ARCHIVE_SECONDS = 3
 

@@ -7,7 +7,8 @@ import msgspec
 
 from fanline.database import Connection
 from fanline.errors import UsageError
-from operations.dead_letters.selection import MAX_ID, STATE, Selection
+from fanline.ids import MAX_ID
+from operations.dead_letters.selection import STATE, Selection
 
 MAX_PAGE = 5000
 

@@ -8,10 +8,10 @@ from fanline.database import Connection
 from fanline.durations import to_milliseconds
 from fanline.errors import FanlineError, UsageError
 from fanline.event import is_name
+from fanline.ids import MAX_ID
 from fanline.text import one_line
 
 State = Literal["open", "replayed", "discarded", "done", "resolved", "any"]
-MAX_ID = 2**63 - 1
 _MAX_NAMED = 100_000
 _MAX_FILTER_BYTES = 2000
 

@@ -17,6 +17,7 @@ from psycopg.rows import dict_row
 from consumers.runtime.redis_keys import redis_client
 from fanline.database import Connection, hint_relay
 from fanline.errors import UsageError
+from fanline.ids import MAX_ID
 from fanline.journey import JOURNEY_HEADER
 from fanline.settings import Settings
 from operations.dead_letters import moment
@@ -196,7 +197,7 @@ async def _step(db: Connection, position: dict[str, Any], limit: int) -> tuple[l
         return [], False
     where = position | cursor | {"limit": limit}
     last = await (await db.execute(_END_OF_SCAN, where, prepare=False)).fetchone()
-    where["last_at"], where["last_id"] = last or (cursor["until"], 2**63 - 1)
+    where["last_at"], where["last_id"] = last or (cursor["until"], MAX_ID)
     found = await (await db.execute(_NEXT, where, prepare=False)).fetchall()
     rows, size = [], 0
     for row in found:

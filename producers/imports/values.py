@@ -2,9 +2,9 @@
 
 import re
 
+from fanline.ids import MAX_ID, parse_id
 from producers.imports.problems import BadValue, quoted
 
-MAX_ID = 2**63 - 1
 _LARGEST_EXACT_FLOAT = 2**53
 _NULLS = frozenset({"", "null", "\\n", "none", "nan", "n/a"})
 _FLAGS = {
@@ -33,18 +33,17 @@ def looks_like_address(cell: str) -> bool:
 
 
 def read_id(cell: str) -> int:
-    if cell.isdigit() and cell.isascii() and len(cell) < 19:
+    if cell.isdigit() and cell.isascii() and len(cell) < 19:  # Nearly every cell, and quicker.
         return int(cell)
     cell = cell.strip().lstrip("\ufeff")
     dressed = _DRESSED_ID.fullmatch(cell)
     if not dressed:
         raise BadValue(_why_no_id(cell))
-    digits = dressed["digits"].lstrip("0") or "0"
-    if len(digits) > 19 or int(digits) > MAX_ID:
+    if (number := parse_id(dressed["digits"].lstrip("0") or "0")) is None:
         raise BadValue(f"{quoted(cell)} is above the largest id, {MAX_ID}")
-    if dressed["point"] and int(digits) >= _LARGEST_EXACT_FLOAT:
+    if dressed["point"] and number >= _LARGEST_EXACT_FLOAT:
         raise BadValue(_rounded(cell))
-    return int(digits)
+    return number
 
 
 def _why_no_id(cell: str) -> str:

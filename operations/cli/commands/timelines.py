@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from fanline.ids import MAX_ID
 from operations.cli.output import AsJson, print_json, progress, say
 
 app = typer.Typer(name="timelines", help="Look after the stored timelines.", no_args_is_help=True)
@@ -10,7 +11,7 @@ app = typer.Typer(name="timelines", help="Look after the stored timelines.", no_
 @app.command()
 def trim(
     after: Annotated[
-        int | None, typer.Option(min=0, max=2**63 - 1, help="Begin after this user's id.")
+        int | None, typer.Option(min=0, max=MAX_ID, help="Begin after this user's id.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

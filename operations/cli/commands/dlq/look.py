@@ -10,6 +10,7 @@ import msgspec
 import typer
 
 from fanline.errors import FanlineError, UsageError
+from fanline.ids import MAX_ID
 from fanline.text import one_line, printable
 from operations.cli.commands.dlq.selecting import Picks, StateOption, caught_up, letters, picking
 from operations.cli.output import (
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 _SCREENFUL = 50
 _SHOWN_BODY_BYTES = 16 * 1024
-_BIGINT = 2**63 - 1
 _COLUMNS = ("id", "dead at", "state", "consumer", "type", "event", "reason", "attempts", "error")
 
 
@@ -42,7 +42,7 @@ async def list_letters(
         int | None, typer.Option(min=1, help=f"At most so many; {_SCREENFUL} for a table.")
     ] = None,
     before: Annotated[
-        int | None, typer.Option(min=0, max=_BIGINT, help="The next page: ids below this one.")
+        int | None, typer.Option(min=0, max=MAX_ID, help="The next page: ids below this one.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
