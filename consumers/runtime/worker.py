@@ -33,6 +33,10 @@ log = structlog.get_logger()
 _SPARE_CONNECTIONS = 4
 
 
+def pool_size(consumer: Consumer) -> int:
+    return len(set(consumer.handlers.values())) + _SPARE_CONNECTIONS
+
+
 async def run_worker(
     settings: Settings, app: Mapping[str, Consumer], name: str, stop: asyncio.Event
 ) -> None:
@@ -64,8 +68,7 @@ async def _open(
     stop: asyncio.Event,
 ) -> Context:
     handlers = set(consumer.handlers.values())
-    size = len(handlers) + _SPARE_CONNECTIONS
-    pool = await stack.enter_async_context(database.pool(settings, size=size))
+    pool = await stack.enter_async_context(database.pool(settings, size=pool_size(consumer)))
     publisher = Publisher(settings, heartbeat=_heartbeat_seconds(consumer))
     heartbeat = Heartbeat(settings, consumer.name, pool)
     meters, leases = Meters(consumer), None

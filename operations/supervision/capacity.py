@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from consumers.runtime.worker import pool_size
 from fanline import Consumer
 from fanline.database import Connection
 
 SERVICE_CONNECTIONS = 20
 """Kept free for serve, the relay, the archiver, planning jobs, the monitor and an operator."""
-# The pool's spares, the heartbeat, and one for declaring.
-_BESIDE_HANDLERS = 4 + 1 + 1
+_BESIDE_THE_POOL = 2  # For the heartbeat, and for declaring.
 
 # The tightest of three limits, less what others use of it. Any role may see these columns.
 _LEFT_FOR_FANLINE = """
@@ -37,7 +37,7 @@ _LEFT_FOR_FANLINE = """
 
 def connections_of(consumer: Consumer) -> int:
     """The most that one worker opens."""
-    return len(set(consumer.handlers.values())) + _BESIDE_HANDLERS
+    return pool_size(consumer) + _BESIDE_THE_POOL
 
 
 async def connections_for_workers(db: Connection) -> int:

@@ -42,10 +42,6 @@ class Supervisor:
         """Those that are meant to run, oldest first."""
         return list(self._wards)
 
-    @property
-    def leaving(self) -> list[Child]:
-        return list(self._leaving)
-
     def add(self, child: Child, *, stops_in_turn: int = 0) -> Child:
         """Starts it. At the end, a turn begins when all of the lower ones have exited."""
         self._wards[child.start()] = _Ward(stops_in_turn, time.monotonic())
