@@ -16,8 +16,9 @@ from fanline.consumer import MAX_IN_FLIGHT
 from fanline.database import Connection
 from operations.accounting.outstanding import linear_snapshot
 from operations.monitoring.consumers import ConsumerState, find_consumer
-from operations.monitoring.depths import read_queue, read_queues
+from operations.monitoring.depths import QueueDepth, read_queue, read_queues
 from outbox_relay.batch import PUBLISHING_LOCK
+from topology import replacements
 from topology.broker import Broker
 from topology.layout import Layout
 
@@ -146,6 +147,7 @@ class Search:
     async def _read(self) -> _Reading:
         await asyncio.sleep(_READING_GAP_SECONDS)
         broker, layout, name = self._broker, self._layout, self._consumer.name
+        set_aside = await self._read_set_aside()
         # In the direction of the flow, so that a message that moves is seen twice and not missed.
         queues = [
             await read_queue(broker, layout.retry_queue(name, tier))
@@ -154,8 +156,21 @@ class Search:
         up_to = await self._all_queued_up_to()
         lanes = await read_queues(broker, layout, name)
         queues += [*lanes.all, await read_queue(broker, layout.dead)]
+        # A replacement moves messages out and then back, so these are read on both sides.
+        set_aside += await self._read_set_aside()
         self._piling_up = lanes.backlog > 0
-        return _Reading(up_to, sum(queue.ready for queue in queues), lanes.attached)
+        movers = max((queue.attached for queue in set_aside), default=0)
+        queued = sum(queue.ready for queue in (*queues, *set_aside))
+        return _Reading(up_to, queued, lanes.attached + movers)
+
+    async def _read_set_aside(self) -> list[QueueDepth]:
+        """Where messages wait while their own queue is being replaced."""
+        if not await replacements.unfinished(self._db):
+            return []
+        layout, name = self._layout, self._consumer.name
+        own = [layout.retry_queue(name, tier) for tier in self._consumer.retry_tiers_ms]
+        own += [layout.lane(name, vip=True), layout.lane(name, vip=False), layout.dead]
+        return [await read_queue(self._broker, layout.holding(queue).name) for queue in own]
 
     async def _all_queued_up_to(self) -> datetime:
         """An open pass's events are in the lanes and not in the log, so it waits for a lull."""

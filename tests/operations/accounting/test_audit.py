@@ -3,6 +3,7 @@ import os
 import signal
 from datetime import UTC, datetime, timedelta
 
+import aio_pika
 import pytest
 
 from fanline.lifecycle import in_background
@@ -10,6 +11,8 @@ from operations.accounting import Account, audit, audit_and_repair
 from operations.accounting.outstanding import linear_snapshot
 from operations.accounting.search import Round, borne_out
 from tests.support.waiting import eventually
+from topology import replacements
+from topology.layout import Layout, Queue
 
 
 async def account(pipeline, **options):
@@ -67,6 +70,18 @@ async def test_events_in_any_queue_or_hand_are_not_lost(shop, pipeline):
 
     worker.kill()
     assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0)
+
+
+async def test_events_that_a_replacement_has_set_aside_are_waiting(shop, pipeline, db):
+    await shop.declare()
+    await lose(shop, 3)
+    holding = Layout("").holding("shop.worker")
+    async with pipeline.channel() as channel:
+        await channel.declare_queue(holding.name, durable=True, arguments=dict(holding.arguments))
+        for _ in range(3):
+            await channel.default_exchange.publish(aio_pika.Message(b"{}"), holding.name)
+    await replacements.try_to_begin(db, Queue("shop.worker", {}), [])
+    assert await account(pipeline) == Account("shop", 0, 3, 0, 0, 0)
 
 
 async def test_neither_traffic_nor_a_parked_event_hides_a_loss_or_feigns_one(shop, pipeline):
