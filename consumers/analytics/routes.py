@@ -15,11 +15,16 @@ _LAST_HOUR = "date_bin('1 hour', coalesce(%(until)s::timestamptz, now()), '0001-
 _IN_WINDOW = f"hour <= {_LAST_HOUR} AND hour > {_LAST_HOUR} - %(hours)s * interval '1 hour'"
 _COLUMNS = "posts, deletes, follows_gained, follows_lost, pushes"
 _SUMS = ", ".join(f"coalesce(sum({name}), 0)::bigint AS {name}" for name in _COLUMNS.split(", "))
+# The consumer purges them, but it is the first to be held back under load.
+_NOT_ERASED = """NOT EXISTS (
+    SELECT FROM fanline.users WHERE id = author_id AND erased_at IS NOT NULL)"""
 # The totals come first, without an hour. One statement keeps the two parts consistent.
 _AUTHOR = f"""
-    SELECT NULL::timestamptz AS hour, {_SUMS} FROM fanline.author_totals WHERE author_id = %(id)s
+    SELECT NULL::timestamptz AS hour, {_SUMS} FROM fanline.author_totals
+    WHERE author_id = %(id)s AND {_NOT_ERASED}
     UNION ALL
-    SELECT hour, {_COLUMNS} FROM fanline.author_hours WHERE author_id = %(id)s AND {_IN_WINDOW}
+    SELECT hour, {_COLUMNS} FROM fanline.author_hours
+    WHERE author_id = %(id)s AND {_IN_WINDOW} AND {_NOT_ERASED}
     ORDER BY hour NULLS FIRST
 """
 _SUMMARY = f"""
@@ -34,7 +39,7 @@ _RANKING = f"""
             WHEN 'posts' THEN posts WHEN 'deletes' THEN deletes WHEN 'pushes' THEN pushes
             WHEN 'follows_gained' THEN follows_gained WHEN 'follows_lost' THEN follows_lost
         END) ranked (score)
-    WHERE score > 0 ORDER BY score DESC, author_id LIMIT %(limit)s
+    WHERE score > 0 AND {_NOT_ERASED} ORDER BY score DESC, author_id LIMIT %(limit)s
 """
 _TOP_EVER = f"WITH counts AS (SELECT * FROM fanline.author_totals) {_RANKING}"
 _TOP_IN_WINDOW = f"""

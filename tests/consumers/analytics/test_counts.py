@@ -65,6 +65,18 @@ async def test_top_authors(api, feeds):
     assert await top(by="follows_gained") == [("3", 2)]
 
 
+async def test_an_erased_authors_counts_are_hidden_before_the_purge(api, feeds):
+    await feeds.post(1)
+    await feeds.post(2)
+    await feeds.drain()
+    await api.delete("/users/1")
+    author = (await api.get("/analytics/authors/1")).json()
+    assert author == {"author_id": "1", "hours": [], **NOTHING}
+    for window in ({}, {"hours": 2}):
+        top = (await api.get("/analytics/top-authors", params=window)).json()["authors"]
+        assert [each["author_id"] for each in top] == ["2"]
+
+
 async def test_an_erasure_waits_for_a_count_that_has_not_committed(api, feeds, other):
     await feeds.audience(1, [5, 6])
     await feeds.post(1)
