@@ -6,7 +6,6 @@ They are answered on threads: a busy event loop does not delay a probe, nor a sc
 import asyncio
 import errno
 import hmac
-import ipaddress
 import json
 import socket
 import socketserver
@@ -23,6 +22,7 @@ import structlog
 
 from fanline.errors import FanlineError, UsageError
 from fanline.settings import Settings
+from operations.loopback import is_loopback
 from operations.observability.exposition import CONTENT_TYPE
 from operations.observability.readiness import why_not_ready
 
@@ -113,7 +113,7 @@ class _Request(BaseHTTPRequestHandler):
             )
         # A page can point its own domain at 127.0.0.1, but then that domain is in `Host`.
         try:
-            return _is_loopback(urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname)
+            return is_loopback(urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname)
         except ValueError:
             return False
 
@@ -135,7 +135,7 @@ class _Request(BaseHTTPRequestHandler):
 @contextmanager
 def listening(settings: Settings, host: str, port: int, scrape: Scrape) -> Iterator[int]:
     """Yields the port."""
-    if not settings.admin_token and not _is_loopback(host):
+    if not settings.admin_token and not is_loopback(host):
         raise UsageError(
             f"FANLINE_METRICS_HOST is {host!r}, where others could read the metrics. Set "
             "FANLINE_ADMIN_TOKEN, or unset the host."
@@ -159,10 +159,3 @@ def listening(settings: Settings, host: str, port: int, scrape: Scrape) -> Itera
             yield port
         finally:
             server.shutdown()
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return host == "localhost"

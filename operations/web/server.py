@@ -13,8 +13,8 @@ import uvicorn
 from fanline.errors import FanlineError, UsageError
 from fanline.lifecycle import in_background
 from fanline.settings import Settings
+from operations.loopback import is_loopback
 from operations.web.app import create_app
-from operations.web.guard import is_loopback
 
 log = structlog.get_logger()
 
