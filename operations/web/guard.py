@@ -1,9 +1,11 @@
 """Decides who may call, and how much they may send. Plain ASGI, since every request pays for it."""
 
 import hmac
+from functools import lru_cache
 from typing import Literal
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fanline.web import Problem
 from operations.loopback import is_loopback
@@ -92,3 +94,62 @@ def require_bearer(headers: Headers, token: bytes, setting: str) -> None:
             f"The token is missing or wrong. Send `Authorization: Bearer` with {setting}.",
             {"WWW-Authenticate": "Bearer"},
         )
+
+
+def _require_local_name(headers: Headers, setting: str) -> None:
+    """A page can point its own domain at 127.0.0.1, but then that domain is in `Host`."""
+    if not _names_loopback(headers.get(b"host", b"localhost")):
+        raise Problem(
+            403,
+            f"Without {setting} this server answers only to the name localhost or a "
+            "loopback address. Use one of those, or set the token.",
+        )
+
+
+def _is_from_another_site(headers: Headers) -> bool:
+    """Listening on loopback keeps other machines out, but not the pages in a local browser."""
+    own_origin = b"http://" + headers.get(b"host", b"localhost")
+    origin, site = headers.get(b"origin"), headers.get(b"sec-fetch-site")
+    return origin not in (None, own_origin) or site not in (None, b"same-origin", b"none")
+
+
+@lru_cache(maxsize=16)
+def _names_loopback(host: bytes) -> bool:
+    name, colon, port = host.decode("latin-1").rpartition(":")
+    return is_loopback((name if colon and port.isdigit() else name + colon + port).strip("[]"))
+
+
+def _private(send: Send) -> Send:
+    """Keeps an answer out of caches, frames and other sites' pages."""
+
+    async def send_privately(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message.get("headers", ()), *_PRIVATE]
+        await send(message)
+
+    return send_privately
+
+
+def _require_small_body(headers: Headers, limit: int) -> None:
+    length = headers.get(b"content-length", b"")
+    if length.isdigit() and (len(length) > 20 or int(length) > limit):
+        raise Problem(413, _too_large(limit))
+
+
+def _limited(receive: Receive, limit: int) -> Receive:
+    """Counts the bytes as they come, for a body that states no length."""
+    received = 0
+
+    async def receive_within_limit() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        if received > limit:  # FastAPI turns any other error here into a 400.
+            raise HTTPException(413, _too_large(limit))
+        return message
+
+    return receive_within_limit
+
+
+def _too_large(limit: int) -> str:
+    return f"The request's body is above the limit of {limit:,} bytes."
