@@ -41,7 +41,7 @@ def exporting(process: str) -> Iterator[None]:
     except ImportError as error:
         raise UsageError(
             "The OTEL_ variables ask for traces, but the exporter is not installed. Run "
-            "`pip install 'fanline[otel]'`, or set OTEL_SDK_DISABLED=true."
+            "`pip install '.[otel]'` in fanline's checkout, or set OTEL_SDK_DISABLED=true."
         ) from error
 
     provider = None

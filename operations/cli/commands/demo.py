@@ -22,7 +22,9 @@ def demo(
             help="Follows, as `fanline import follows` reads them. By default a generated graph.",
         ),
     ] = None,
-    posts: Annotated[int, typer.Option(min=1, max=5_000_000, metavar="N")] = 10_000,
+    posts: Annotated[
+        int, typer.Option(min=1, max=5_000_000, metavar="N", help="How many posts to write.")
+    ] = 10_000,
     as_json: AsJson = False,
 ) -> None:
     """Watch the whole pipeline on throwaway servers, with failures, and check every result."""

@@ -27,7 +27,8 @@ def up(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     def greet(scalings: list[Scaling]) -> None:
         url = url_of(host, port)
         names = (each.consumer + ("" if each.workers else " (retired)") for each in scalings)
-        where = "your own" if given.database_url else f"embedded, in {Embedded(given.home).home}"
+        embedded = f"embedded, in {Embedded(given.home).home}"
+        where = "those of the URL settings" if given.database_url else embedded
         say("fanline is up. Ctrl-C stops it.", "bold green")
         say(f"  API        {url}\n  API docs   {url}/docs\n  Console    {url}/console")
         say(f"  Consumers  {', '.join(names)}\n  Servers    {where}")
