@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-containers test-browser test-compatibility lint chaos backlog constraints
+.PHONY: demo test test-containers test-browser test-compatibility test-versions lint chaos backlog constraints
 
 demo: $(INSTALLED)
 	$(BIN)/fanline demo $(ARGS)
@@ -19,6 +19,10 @@ test-browser: $(INSTALLED)
 # Needs Node and PgBouncer on PATH.
 test-compatibility: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 -m compatibility $(ARGS)
+
+# The demo and the core tests on the oldest servers, for each Python in ARGS.
+test-versions: $(INSTALLED)
+	$(BIN)/python -m tests.compatibility.versions $(ARGS)
 
 test-containers: $(INSTALLED)
 	FANLINE_TEST_SERVERS=containers $(BIN)/pytest -q $(ARGS)

@@ -1,5 +1,5 @@
 """Keeps the stored timelines up to date. An event only says where to look: the SQL functions of
-migrations/0004_timeline.sql read the current state, so order and repeats do not matter.
+migrations/0005_timeline.sql read the current state, so order and repeats do not matter.
 """
 
 from collections.abc import Iterable

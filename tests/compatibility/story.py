@@ -82,7 +82,7 @@ async def tell(pipeline):
     pipeline.write_app(TRANSACTIONAL_APP + (EXTERNAL_HANDLER if external else ""))
     pipeline.configure(app=(*pipeline.settings.app, "timeline"))
     up = pipeline.start("up", "--port", "0")
-    await up.logged("Servers    your own")
+    await up.logged("Servers    those of the URL settings")
 
     for order in range(ORDERS):
         for step in ("paid", "packed"):

@@ -28,7 +28,7 @@ async def test_runs_everything_restarts_what_dies_and_stops_in_order(pipeline):
     await pipeline.rows("DROP SCHEMA fanline CASCADE")
     pipeline.configure(app=("timeline",))
     process = pipeline.start("up", "--port", "0")
-    await process.logged("Servers    your own")
+    await process.logged("Servers    those of the URL settings")
     children = children_of(process)
     assert set(children) == {"serve", "relay", "scheduler", "dlq archive", "consume timeline"}
     password = urlsplit(pipeline.settings.database_url).password
