@@ -27,28 +27,33 @@ FANLINE = [sys.executable, "-P", "-m", "operations"]
 ALLOWED_MEGABYTES = 150
 DEADLINE_SECONDS = 900
 
+# The bad deploy has two bugs. It demands a field that most orders lack, which kills those at once,
+# and it divides by zero on the others, which are retried first.
 # The handler's table has no key, so that a doubled effect would show.
 APP = """
 import os
+import msgspec
 from fanline import Consumer
 
+BUG = "BUG" in os.environ
 shop = Consumer("shop")
 
-def price(order):
-    if os.environ.get("BUG"):
-        return order["prise"] if order["n"] % 4 else order["price"] / 0
-    return order["price"]
+class Order(msgspec.Struct):
+    price: int
+    discount: int | None = msgspec.NODEFAULT if BUG else None
 
-@shop.transactional("order.paid")
+@shop.transactional("order.paid", data=Order)
 async def record(events, db):
-    prices = [price(event.data) for event in events]
     ids = [event.event_id for event in events]
+    prices = [event.data.price // (event.data.discount if BUG else 1) for event in events]
     insert = "INSERT INTO sales SELECT unnest(%s::text[]), unnest(%s::int[])"
     await db.execute(insert, [ids, prices])
 """
 EMIT = """
     INSERT INTO fanline.outbox (event_type, payload)
-    SELECT 'order.paid', json_build_object('n', n, 'price', n) FROM generate_series(1, %s) n
+    SELECT 'order.paid', CASE WHEN n <= %(events)s / 10
+        THEN json_build_object('price', n, 'discount', 0) ELSE json_build_object('price', n) END
+    FROM generate_series(1, %(events)s) n
 """
 # Rows of about 1.3 kB in twenty groups, and an inbox of as many other events.
 FILL = """
@@ -161,13 +166,13 @@ def bad_deploy(bench: Bench, events: int) -> None:
     with bench.running("relay"), bench.running("dlq", "archive"):
         with bench.running("consume", "shop", BUG="yes"):
             started = time.perf_counter()
-            bench.db.execute(EMIT, [events])
+            bench.db.execute(EMIT, {"events": events})
             bench.until(still_open, events)
             print(f"{time.perf_counter() - started:7.1f} s until {events:,} are dead and archived")
             require(
                 "the groups",
                 [(group["error_type"], group["count"]) for group in bench.dlq("groups")],
-                [("KeyError", events - events // 4), ("ZeroDivisionError", events // 4)],
+                [("InvalidData", events - events // 10), ("ZeroDivisionError", events // 10)],
             )
             halted = bench.dlq("replay", "--all", code=1)
             require("the first replay", (halted["outcome"], halted["replayed"]), ("halted", 5))

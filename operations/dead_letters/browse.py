@@ -89,7 +89,7 @@ async def pages(
 
 
 async def count(db: Connection, selection: Selection) -> int:
-    query = _COUNT.format(condition=selection.condition)
+    query = _COUNT.format(condition=selection.bulk_condition)
     (row,) = await (await db.execute(query, selection.parameters, prepare=False)).fetchall()
     return int(row[0])
 
@@ -97,7 +97,7 @@ async def count(db: Connection, selection: Selection) -> int:
 async def groups(db: Connection, selection: Selection, *, limit: int = 100) -> list[Group]:
     """By consumer, error type and the place in the code. The largest comes first."""
     _check_limit(limit)
-    query = _GROUPS.format(condition=selection.condition)
+    query = _GROUPS.format(condition=selection.bulk_condition)
     cursor = await db.execute(query, selection.parameters | {"limit": limit}, prepare=False)
     return [Group(*row) for row in await cursor.fetchall()]
 

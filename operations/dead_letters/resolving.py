@@ -9,7 +9,7 @@ from fanline.errors import UsageError
 from operations.dead_letters.actions import Action, Progress, turn
 from operations.dead_letters.browse import count
 from operations.dead_letters.selection import Selection
-from operations.dead_letters.storing import mark_done
+from operations.dead_letters.storing import mark_all_done
 
 _BATCH = 2000
 _IDS = f"""
@@ -84,9 +84,7 @@ async def purge(
     """Deletes the resolved letters among these. Returns how many."""
     if selection.state == "open":
         raise UsageError("Open letters are never purged. Replay or discard them first.")
-    swept_to = await mark_done(db)
-    while swept_to is not None:
-        swept_to = await mark_done(db, swept_to, limit=50_000)
+    await mark_all_done(db)
     values = selection.parameters | {"resolved_before": resolved_before}
     if dry_run:
         query = _COUNT_OLD.format(condition=selection.condition)

@@ -16,8 +16,11 @@ _MAX_NAMED = 100_000
 _MAX_FILTER_BYTES = 2000
 
 INBOX_ROW = "fanline.inbox WHERE consumer = letter.consumer AND event_id = letter.event_id"
-IS_OPEN = f"letter.state = 'open' AND NOT EXISTS (SELECT FROM {INBOX_ROW})"
-"""Done outranks dead, and a late copy can succeed at any time, so every query asks the inbox."""
+# Done outranks dead, and a late copy can succeed at any time, so every query asks the inbox.
+# OFFSET 0 makes it ask row by row. The planner expects a join to leave no letter, and would join
+# both tables whole for every page.
+IS_OPEN = f"letter.state = 'open' AND NOT EXISTS (SELECT FROM {INBOX_ROW} OFFSET 0)"
+_IS_OPEN_BY_JOIN = f"letter.state = 'open' AND NOT EXISTS (SELECT FROM {INBOX_ROW})"
 STATE = f"""coalesce((SELECT CASE WHEN discarded THEN 'discarded' ELSE 'done' END
                       FROM {INBOX_ROW} AND letter.state = 'open'), letter.state)"""
 
@@ -93,6 +96,11 @@ class Selection:
         """SQL on `fanline.dead_letters letter`, whose values are in `parameters`."""
         parts = [_STATES[self.state], *(_FILTERS[name] for name in self._filters)]
         return " AND ".join([*parts, _NAMED] if self.is_named else parts)
+
+    @property
+    def bulk_condition(self) -> str:
+        """The same, for a query that reads all the letters at once."""
+        return self.condition.replace(IS_OPEN, _IS_OPEN_BY_JOIN)
 
     @property
     def parameters(self) -> dict[str, Any]:

@@ -74,6 +74,10 @@ _FIND_DONE = """
           WHERE state = 'open' AND id < coalesce(%s::bigint, 9223372036854775807)
           ORDER BY id DESC LIMIT %s) letter
 """
+_FIND_ALL_DONE = """
+    SELECT id FROM fanline.dead_letters JOIN fanline.inbox USING (consumer, event_id)
+    WHERE state = 'open' LIMIT %s
+"""
 _MARK_DONE = """
     UPDATE fanline.dead_letters letter
     SET state = CASE WHEN discarded THEN 'discarded' ELSE 'done' END, resolved_at = done_at
@@ -127,3 +131,12 @@ async def mark_done(db: Connection, before: int | None = None, limit: int = 5000
         async with turn(db):
             await db.execute(_MARK_DONE, [done], prepare=False)
     return int(oldest) if seen == limit else None
+
+
+async def mark_all_done(db: Connection, batch: int = 50_000) -> None:
+    """`mark_done` for the whole table, where one join is quicker than a look-up for each letter."""
+    while rows := await (await db.execute(_FIND_ALL_DONE, [batch], prepare=False)).fetchall():
+        async with turn(db):
+            await db.execute(_MARK_DONE, [[letter_id for (letter_id,) in rows]], prepare=False)
+        if len(rows) < batch:
+            return

@@ -48,6 +48,20 @@ async def test_filters_groups_and_pages(morgue, db):
     assert [x.id for x in await dlq.page(db, ANY, limit=2, before=4)] == [3, 2]
 
 
+async def test_a_page_reads_no_more_letters_than_it_shows(morgue, db):
+    await morgue.arrive(*(f"dead{n}" for n in range(2000)))
+    await morgue.complete(*(f"other{n}" for n in range(2000)))
+    await db.execute("ANALYZE fanline.dead_letters, fanline.inbox")
+    read = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
+              WHERE relname = 'dead_letters'"""
+    async with db.transaction():
+        ((before,),) = await morgue.rows(read)
+        assert len(await dlq.page(db, Selection(), limit=10)) == 10
+        ((after,),) = await morgue.rows(read)
+
+    assert 10 <= after - before < 20
+
+
 @pytest.mark.parametrize("bad", [{"consumer": ""}, {"error": "\0"}, {"ids": (2**63,)}])
 def test_a_filter_that_means_nothing_is_refused(bad):
     with pytest.raises(UsageError):
