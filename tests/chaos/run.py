@@ -98,7 +98,7 @@ async def _settled(plan, pipeline, record, say):
             return await check(pipeline, record)
         if time.monotonic() - changed > plan.patience:
             return verdict
-        await asyncio.sleep(2)
+        await asyncio.sleep(4)
 
 
 async def _all_consumed(pipeline):

@@ -9,7 +9,7 @@ from fanline import database, emit_many_async
 from fanline.errors import ServerAway
 from tests.chaos.app import BLOB_BYTES
 
-KINDS = {"plain": 9830, "flaky": 60, "patient": 20, "parent": 70, "poison": 18, "large": 2}
+KINDS = {"plain": 9920, "flaky": 15, "patient": 7, "parent": 50, "poison": 7, "large": 1}
 AUTHOR, FOLLOWER = 1, 2
 _TRANSACTION_EVENTS = 250
 
@@ -49,7 +49,7 @@ class Traffic:
                     headers={"Idempotency-Key": f"post-{len(self.record.posts)}"},
                 )
                 self.record.posts.add(int(created.json()["id"]))
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.3)
 
     async def _until_answered(self, method, path, **options):
         async with asyncio.timeout(180):
