@@ -4,6 +4,7 @@ import asyncio
 import os
 
 from consumers.runtime import inbox, redis_keys, settle, transactional
+from consumers.runtime.delivery import Lane
 from fanline import Consumer, Permanent, RetryAfter, emit_async
 from fanline.outcome import Dead
 
@@ -52,14 +53,10 @@ def ack_before_commit():
 
     async def hasty(self, batch):
         self._settler._ack(batch)
-        for delivery in batch:
-            delivery.lane.unacked[delivery.tag] = None
-        self._settler._ack = lambda deliveries: None
         await process(self, batch)
-        del self._settler._ack
-        for delivery in batch:
-            del delivery.lane.unacked[delivery.tag]
 
+    ack = Lane.ack
+    Lane.ack = lambda lane, tags: ack(lane, [tag for tag in tags if tag in lane.unacked])
     transactional.Transactional.process = hasty
 
 
@@ -67,7 +64,7 @@ def forget_what_is_done():
     async def add(db, consumer, ids):
         return set()
 
-    inbox.add = add
+    inbox.add = inbox.add_within = add
     redis_keys.ProcessedKeys.positions = lambda self, ids: asyncio.sleep(0, set())
 
 
