@@ -6,6 +6,7 @@ come from testcontainers, except for a test that asks for `faults` or is marked 
 """
 
 import os
+import sys
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -35,6 +36,12 @@ def pytest_report_header():
     if SERVERS == "containers":
         return f"servers: {', '.join(map(containers.image, containers.IMAGES))}"
     return "servers: embedded"
+
+
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    """Loading a test's app puts its directory on the path, where the next test would find it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture(scope="session")

@@ -148,6 +148,7 @@ def _tie_to_parent() -> Callable[[], None] | None:
 
     def tie() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The parent's handler would swallow it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
         if os.getppid() != parent:  # It is too late already.
             os._exit(1)

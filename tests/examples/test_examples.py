@@ -15,11 +15,7 @@ def run_pytest(project, servers=None):
     if servers:
         environment["FANLINE_TEST_HOME"] = str(servers.home)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    command += [
-        "--disable-plugin-autoload",
-        "-p",
-        "fanline",
-    ]  # The others are slow to load.
+    command += ["--disable-plugin-autoload", "-p", "fanline"]  # The others are slow to load.
     ended = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout

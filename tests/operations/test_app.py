@@ -28,7 +28,6 @@ print(*load_consumers(sys.argv[1:]))
 def project(tmp_path, monkeypatch):
     """Writes files into the working directory, and undoes what importing them leaves."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for package in map(importlib.import_module, own_packages.NAMES):
         monkeypatch.setattr(package, "__path__", list(package.__path__))
 
