@@ -6,19 +6,23 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from operations.embedded.ports import LOOPBACK
 from operations.embedded.processes import Command
 from operations.embedded.server import Server
 from operations.embedded.state import DATABASE, USER
 from operations.embedded.unprivileged import Identity, identity_for
 
+# An eighth of the memory, taken only as it fills. A large import slows once its indexes outgrow it.
+_SHARED_BUFFERS_MB = max(128, min(psutil.virtual_memory().total // 8 // 2**20, 2048))
 _SETTINGS = f"""
 listen_addresses = '{LOOPBACK}'
 unix_socket_directories = ''  # A socket's path holds about 100 bytes, and a home's may be longer.
 max_connections = 200
 fsync = on
 synchronous_commit = on
-shared_buffers = 512MB
+shared_buffers = {_SHARED_BUFFERS_MB}MB
 max_wal_size = 4GB
 random_page_cost = 1.1
 jit = off
