@@ -63,7 +63,7 @@ def payload_decoder(kind: Any) -> PayloadDecoder:
 
 def _require_model(kind: type) -> dict[str, Any]:
     if kind is not object and not is_model(kind):
-        raise NotImplementedError
+        raise NotImplementedError  # How a hook tells msgspec that a type is not its own.
     return {"type": "object"}
 
 
