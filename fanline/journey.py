@@ -22,8 +22,9 @@ _LIBRARY_PATHS = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Attempt = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 Reason = Literal[
-    "exhausted", "permanent", "malformed", "invalid_data", "unavailable", "crash", "unsendable"
-]
+    "exhausted", "permanent", "malformed", "invalid_data", "unavailable", "crash", "unsendable",
+    "id_reused",
+]  # fmt: skip
 
 
 class Failure(msgspec.Struct, frozen=True):
