@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 RIVALS := .venv/.rivals
 
-.PHONY: demo test test-containers test-browser test-compatibility test-versions lint chaos bench backlog constraints
+.PHONY: demo test test-containers test-browser test-compatibility test-slow test-versions lint chaos bench backlog constraints
 
 demo: $(INSTALLED)
 	$(BIN)/fanline demo $(ARGS)
@@ -20,6 +20,10 @@ test-browser: $(INSTALLED)
 # Needs Node and PgBouncer on PATH.
 test-compatibility: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 -m compatibility $(ARGS)
+
+# These mostly wait, so more run at once than there are cores. The upgrade needs git's history.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -n 4 --dist worksteal -m slow $(ARGS)
 
 # The demo and the core tests on the oldest servers, for each Python in ARGS.
 test-versions: $(INSTALLED)
