@@ -73,6 +73,16 @@ async def test_a_plain_insert_is_an_event_with_its_payload_as_written(shop, pipe
     assert event == {"event_id": "evt_1", "event_type": "order.paid", "data": data}
 
 
+async def test_a_lane_gets_the_rows_of_a_pass_in_the_order_of_the_log(shop, pipeline):
+    await shop.declare()
+    await pipeline.rows(
+        "INSERT INTO fanline.outbox (event_id, event_type, available_at) "
+        "SELECT n, 'order.paid', now() - n * interval '1 second' FROM generate_series(1, 3) n"
+    )
+    await pipeline.relay_once()
+    assert [e["event_id"] for e in await take_all(pipeline, "shop.worker")] == ["1", "2", "3"]
+
+
 async def test_target_lane_and_delay_decide_where_and_when(pipeline):
     await pipeline.declare()
     await pipeline.emit("post.created", {}, target="push")
