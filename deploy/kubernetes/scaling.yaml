@@ -1,4 +1,5 @@
-# One worker for each 10,000 events in a consumer's two lanes together.
+# One worker for each 10,000 events in a consumer's two lanes together, or among those that are held
+# in PostgreSQL for a busy handler, whichever are more. The count stops where the cap is reached.
 #
 # Over HTTP, because AMQP counts no event that a worker has prefetched. Never to zero, because a
 # broker that has just restarted reports full queues as empty. The caps keep the workers'
@@ -10,6 +11,14 @@ metadata:
 spec:
   secretTargetRef:
     - { parameter: host, name: fanline, key: FANLINE_MANAGEMENT_URL }
+---
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: postgresql
+spec:
+  secretTargetRef:
+    - { parameter: connection, name: fanline, key: FANLINE_DATABASE_URL }
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -30,6 +39,11 @@ spec:
         operation: sum
         mode: QueueLength
         value: "10000"
+    - type: postgresql
+      authenticationRef: { name: postgresql }
+      metadata:
+        query: SELECT count(*) FROM (SELECT FROM fanline.held WHERE consumer = 'timeline' LIMIT 60000) held
+        targetQueryValue: "10000"
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -50,6 +64,11 @@ spec:
         operation: sum
         mode: QueueLength
         value: "10000"
+    - type: postgresql
+      authenticationRef: { name: postgresql }
+      metadata:
+        query: SELECT count(*) FROM (SELECT FROM fanline.held WHERE consumer = 'push' LIMIT 40000) held
+        targetQueryValue: "10000"
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -70,3 +89,8 @@ spec:
         operation: sum
         mode: QueueLength
         value: "10000"
+    - type: postgresql
+      authenticationRef: { name: postgresql }
+      metadata:
+        query: SELECT count(*) FROM (SELECT FROM fanline.held WHERE consumer = 'analytics' LIMIT 20000) held
+        targetQueryValue: "10000"

@@ -43,6 +43,11 @@ def tables(status: Status) -> RenderableType:
     parts += [
         Text.assemble(f"{each.name}: ", why) for each in status.consumers for why in _reasons(each)
     ]
+    parts += [
+        Text(f"{each.name}: {each.held:,} of its backlog are held until their handler has room")
+        for each in status.consumers
+        if each.held
+    ]
     if not rows:
         parts.append("There are no consumers yet. Run `fanline topology declare`.")
     if status.queues:
@@ -83,6 +88,8 @@ class Picture:
         lines = [title]
         if queues := consumer.queues:
             lanes = Text.assemble("vip ", _ready(queues.vip), " · normal ", _ready(queues.normal))
+            if consumer.held:
+                lanes += f" · held {consumer.held:,}"
             if consumer.backlog_age_seconds is not None:
                 lanes += f" · oldest {span(consumer.backlog_age_seconds)}"
             if drain := _drain(consumer):

@@ -11,6 +11,7 @@ from fanline.settings import Settings
 from operations.monitoring import samples, shedding
 from operations.monitoring.consumers import list_consumers
 from operations.monitoring.depths import read_outbox, read_queues
+from operations.monitoring.held import count_held
 from operations.monitoring.samples import Figures, Sample
 from topology.broker import Broker, connected
 from topology.layout import Layout
@@ -53,9 +54,12 @@ async def monitor_once(
     """Whether it found something changed. It yields to a monitor that has just sampled."""
     if await samples.history(db, 0.9 * _BUSY_SECONDS):
         return False
+    held = await count_held(db)
     figures = {
         each.name: Figures.of(
-            each, await read_queues(broker, layout, each.name, each.retry_tiers_ms)
+            each,
+            await read_queues(broker, layout, each.name, each.retry_tiers_ms),
+            held.get(each.name, 0),
         )
         for each in await list_consumers(db)
     }

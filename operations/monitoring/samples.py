@@ -26,15 +26,16 @@ _RECORD = """
 @dataclass(frozen=True)
 class Figures:
     backlog: int
+    """In the lanes, and held."""
     retrying: int
     done: int
     """This count and the next only ever rise."""
     failed: int
 
     @classmethod
-    def of(cls, consumer: ConsumerState, queues: ConsumerQueues) -> "Figures":
+    def of(cls, consumer: ConsumerState, queues: ConsumerQueues, held: int) -> "Figures":
         done = consumer.outcomes.get("done", 0)
-        return cls(queues.backlog, queues.retrying, done, consumer.failed)
+        return cls(queues.backlog + held, queues.retrying, done, consumer.failed)
 
 
 @dataclass(frozen=True)

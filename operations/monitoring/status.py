@@ -24,6 +24,7 @@ from operations.monitoring.depths import (
     read_queue,
     read_queues,
 )
+from operations.monitoring.held import count_held, oldest_held
 from operations.monitoring.samples import Figures, Rates, Sample, rates_between
 from topology.broker import connected
 from topology.layout import Layout
@@ -69,9 +70,12 @@ _HEAD_OF_LANE = """
 @dataclass(frozen=True)
 class ConsumerStatus(ConsumerState):
     dead_letters: int
+    held: int
+    """Events that wait in PostgreSQL for a busy handler, so that the lanes keep moving."""
     queues: ConsumerQueues | None
     """This and all below are None while the broker is away."""
     backlog: int | None
+    """In the lanes, and held."""
     backlog_age_seconds: float | None
     rates: Rates | None
     """None unless a monitor runs or the status is being watched."""
@@ -92,7 +96,7 @@ class Status:
     broker_error: str | None
 
     def as_sample(self) -> Sample:
-        figures = {c.name: Figures.of(c, c.queues) for c in self.consumers if c.queues}
+        figures = {c.name: Figures.of(c, c.queues, c.held) for c in self.consumers if c.queues}
         return Sample(self.at, self.outbox.due, self.shedding_level, figures)
 
 
@@ -112,24 +116,29 @@ async def read_status(settings: Settings, db: Connection, earlier: Sample | None
         owned, shared, error = {}, [], str(away)
     [(now,)] = await (await db.execute(_NOW)).fetchall()
     outbox, level = await read_outbox(db), await shedding.current_level(db)
-    letters = await open_by_consumer(db)
+    letters, held = await open_by_consumer(db), await count_held(db)
     recent = await samples.history(db, _RATE_SECONDS + 1)
-    figures = {c.name: Figures.of(c, owned[c.name]) for c in known if c.name in owned}
+    figures = {
+        c.name: Figures.of(c, owned[c.name], held.get(c.name, 0)) for c in known if c.name in owned
+    }
     sample = Sample(now, outbox.due, level, figures)
     earlier = earlier or next(iter(recent), sample)
 
     consumers = []
     for consumer in known:
         queues, rates = owned.get(consumer.name), rates_between(earlier, sample, consumer.name)
+        own_held = held.get(consumer.name, 0)
+        backlog = queues.backlog + own_held if queues else 0
         consumers.append(
             ConsumerStatus(
                 **vars(consumer),
                 dead_letters=letters.get(consumer.name, 0),
+                held=own_held,
                 queues=queues,
-                backlog=queues.backlog if queues else None,
-                backlog_age_seconds=await _age(db, consumer, queues) if queues else None,
+                backlog=backlog if queues else None,
+                backlog_age_seconds=await _age(db, consumer, queues, own_held) if queues else None,
                 rates=rates,
-                drain_seconds=rates.seconds_to_drain(queues.backlog) if rates and queues else None,
+                drain_seconds=rates.seconds_to_drain(backlog) if rates and queues else None,
             )
         )
     every_queue = [queue for queues in owned.values() for queue in queues.all] + shared
@@ -154,9 +163,13 @@ async def watch_status(settings: Settings) -> AsyncIterator[Status | ServerAway]
             await asyncio.sleep(_WATCH_SECONDS)
 
 
-async def _age(db: Connection, consumer: ConsumerState, queues: ConsumerQueues) -> float | None:
-    """Of the older lane's head. None without a backlog, or if the log does not tell in time."""
+async def _age(
+    db: Connection, consumer: ConsumerState, queues: ConsumerQueues, held: int
+) -> float | None:
+    """Of the oldest event. None without a backlog, or if the log does not tell in time."""
     ages = []
+    if held and (oldest := await oldest_held(db, consumer.name)) is not None:
+        ages.append(oldest)
     for vip, lane in ((True, queues.vip), (False, queues.normal)):
         if lane.ready:
             with suppress(psycopg.errors.QueryCanceled):

@@ -53,10 +53,11 @@ def _of_flow(status: Status, settings: Settings) -> Iterator[Metric]:
 
 def _of_consumers(status: Status, fresh: list[NewLetters]) -> Iterator[Metric]:
     for name, text, values in (
-        ("backlog", "Events in the two lanes.", [c.backlog for c in status.consumers]),
+        ("backlog", "Events in the two lanes, and held.", [c.backlog for c in status.consumers]),
+        ("held_events", "The backlog's part in PostgreSQL.", [c.held for c in status.consumers]),
         (
             "backlog_age_seconds",
-            "Of the oldest event in the lanes.",
+            "Of the oldest event in the backlog.",
             [0 if c.backlog == 0 else c.backlog_age_seconds for c in status.consumers],
         ),
         (

@@ -17,6 +17,7 @@ from fanline.lifecycle import keep_running
 from fanline.settings import EnvironmentSettings, Seconds, Settings
 from operations.environment import as_environment
 from operations.monitoring.depths import read_queues
+from operations.monitoring.held import count_held
 from operations.supervision.capacity import connections_for_workers, connections_of, usable_cores
 from operations.supervision.children import Child
 from operations.supervision.rule import LOW_READINGS, Limits, Lull, Reading, decide
@@ -113,6 +114,7 @@ class Autoscaler:
     async def look(self, db: database.Connection, broker: Broker) -> list[Scaling]:
         async with database.deadline(self._settings, _DEADLINE_SECONDS):
             standings = await self._standings(db)
+            held = await count_held(db)
             spare = await connections_for_workers(db)
         tuning, running = self._tuning, {}
         for name, standing in standings.items():
@@ -127,7 +129,7 @@ class Autoscaler:
         for name, cost in self._costs.items():
             standing, reserved = standings[name], max(running[name], tuning.min_workers)
             cap = max(tuning.min_workers, min(most, reserved + spare // cost))
-            depth = await self._depth(broker, standing)
+            depth = await self._depth(broker, standing, held.get(name, 0))
             decision = decide(
                 running[name],
                 Reading(depth, standing.held, standing.retired),
@@ -174,14 +176,14 @@ class Autoscaler:
         unregistered = {name: _Standing(name) for name in self._costs}
         return unregistered | {standing.name: standing for standing in await cursor.fetchall()}
 
-    async def _depth(self, broker: Broker, standing: _Standing) -> int | None:
+    async def _depth(self, broker: Broker, standing: _Standing, held: int) -> int | None:
         if standing.retired:
             return None
         queues = await read_queues(broker, Layout(self._settings.prefix), standing.name)
         if any(queue.missing for queue in queues.all):
             return None
         # With what is in flight, or a new worker's prefetch would make it look unneeded.
-        return queues.backlog + standing.in_flight
+        return queues.backlog + held + standing.in_flight
 
 
 def fanline_process(settings: Settings, *arguments: str) -> Child:

@@ -18,7 +18,7 @@ class Limits:
 @dataclass(frozen=True)
 class Reading:
     depth: int | None
-    """Events in its two lanes and in its workers' hands. None if the broker does not say."""
+    """Its backlog, and the events in its workers' hands. None if the broker does not say."""
     held: str = ""
     """Why more workers would get nothing done, such as "paused"."""
     retired: bool = False

@@ -14,6 +14,7 @@ import yaml
 from operations.app import BUILT_IN, load_consumers
 from operations.embedded.install import install
 from tests.deploy.commands import PROCESSES, longest_batch_seconds, parse
+from tests.support.held import hold
 from topology.layout import Layout
 
 MANIFESTS = Path(__file__).parents[2] / "deploy/kubernetes"
@@ -130,12 +131,21 @@ def test_each_consumer_scales_on_its_two_lanes_and_no_other_queue(rendered):
     queues = [q.name for name in BUILT_IN for q in layout.of(name, [1000]).queues] + [layout.dead]
     for name in BUILT_IN:
         scaling = rendered["ScaledObject"][name]["spec"]
-        (trigger,) = scaling["triggers"]
+        trigger, _ = scaling["triggers"]
         counted = {queue for queue in queues if re.search(trigger["metadata"]["queueName"], queue)}
         assert counted == {layout.lane(name, vip=True), layout.lane(name, vip=False)}
         assert trigger["authenticationRef"]["name"] in rendered["TriggerAuthentication"]
         assert scaling["scaleTargetRef"] == {"name": name}
         assert "replicas" not in rendered["Deployment"][name]["spec"]
+
+
+async def test_each_consumer_scales_on_its_own_held_events(rendered, db):
+    for count, name in enumerate(BUILT_IN, 1):
+        await hold(db, name, count)
+    for count, name in enumerate(BUILT_IN, 1):
+        _, trigger = rendered["ScaledObject"][name]["spec"]["triggers"]
+        assert await (await db.execute(trigger["metadata"]["query"])).fetchall() == [(count,)]
+        assert trigger["authenticationRef"]["name"] in rendered["TriggerAuthentication"]
 
 
 def test_the_workers_at_their_caps_keep_to_the_connections_that_the_manual_gives_them(rendered):

@@ -5,9 +5,15 @@ from datetime import timedelta
 import pytest
 from rich.console import Console
 
-from operations.cli.drawing import Picture
-from operations.monitoring import depths, read_status
+from operations.app import load_consumers
+from operations.cli.drawing import Picture, tables
+from operations.monitoring import depths, held, history, read_status
+from operations.monitoring.monitor import monitor_once
 from operations.monitoring.samples import Figures
+from operations.supervision.autoscaler import Autoscaler, AutoscaleSettings
+from tests.support.held import hold
+from topology.broker import connected
+from topology.layout import Layout
 
 
 async def test_status_shows_where_everything_waits(shop, pipeline):
@@ -99,3 +105,40 @@ async def test_a_large_outbox_is_estimated_and_a_small_part_of_it_counted(db, mo
     outbox = await depths.read_outbox(db)
     assert (outbox.due, outbox.estimated) == (7, True)
     assert outbox.deferred == pytest.approx(30_000, rel=0.3)
+
+
+async def test_held_events_are_backlog_wherever_that_is_shown_or_acted_on(pipeline, db):
+    pipeline.configure(app=("timeline",))
+    await pipeline.declare()
+    await pipeline.emit("post.created", {}, {})
+    await pipeline.relay_once()
+    await hold(db, "timeline", 30, "post.created", age="2 hours")
+
+    status = await read_status(pipeline.settings, db)
+    [timeline] = status.consumers
+    assert (timeline.backlog, timeline.held) == (32, 30)
+    assert timeline.backlog_age_seconds == pytest.approx(7200, abs=60)
+    console = Console(width=120, color_system=None)
+    with console.capture() as screen:
+        console.print(tables(status), Picture().draw(status))
+    assert "30 of its backlog are held" in screen.get() and "held 30" in screen.get()
+
+    async with connected(pipeline.settings) as broker:
+        await monitor_once(db, broker, Layout(), [20])
+    [sample] = await history(db)
+    assert (sample.consumers["timeline"].backlog, sample.level) == (32, 1)
+
+    tuning = AutoscaleSettings(events_per_worker=10, max_workers=6)
+    autoscaler = Autoscaler(pipeline.settings, tuning, load_consumers(pipeline.settings.app))
+    assert [each.depth for each in await autoscaler.look_once()] == [32]
+    await db.execute("UPDATE fanline.consumers SET breaker_open_until = 'infinity'")
+    assert [each.workers for each in await autoscaler.look_once()] == [1]
+
+
+async def test_many_held_events_are_estimated_and_a_few_beside_them_counted(db, monkeypatch):
+    monkeypatch.setattr(held, "EXACT_ROWS", 100)
+    monkeypatch.setattr(held, "_SAMPLED_PAGES", 200)
+    for name, count in (("many", 30_000), ("few", 7), ("none", 0)):
+        await db.execute("INSERT INTO fanline.consumers VALUES (%s, '{}')", [name])
+        await hold(db, name, count)
+    assert await held.count_held(db) == {"many": pytest.approx(30_000, rel=0.3), "few": 7}
