@@ -1,14 +1,18 @@
 """One pass of the relay: claim due rows, publish them, and move the confirmed ones to the log."""
 
 import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import msgspec
+import psycopg
 import structlog
 
 from fanline import database
 from fanline.arrays import array_literal
+from fanline.errors import FanlineError, ServerAway
 from fanline.event import (
     MAX_PAYLOAD_BYTES,
     Envelope,
@@ -18,9 +22,12 @@ from fanline.event import (
 )
 from fanline.scripts import run_script
 from fanline.settings import Settings
+from fanline.text import one_line
 from outbox_relay import telemetry
+from outbox_relay.refusals import Outcome, Route, work_around
+from topology import registry
 from topology.layout import VIP_KEY, Layout
-from topology.publisher import Message, Publisher
+from topology.publisher import Answer, Message, Publisher
 
 log = structlog.get_logger()
 
@@ -37,10 +44,24 @@ PUBLISHING_LOCK = "hashtext('fanline'), hashtext('publishing')"
 
 _CLAIM = """
     BEGIN ISOLATION LEVEL READ COMMITTED;
-    SELECT fanline.claim_outbox(%(vip_mark)s, %(mark)s, %(rows)s, %(bytes)s)
+    SELECT fanline.claim_outbox(%(vip_mark)s, %(mark)s, %(rows)s, %(bytes)s,
+                                %(vip_skipped)s, %(skipped)s)
 """
 _HAS_DUE_ROWS = "SELECT fanline.has_due_rows()"
 _MOVE_TO_LOG = "SELECT fanline.move_to_log(%(places)s); COMMIT"
+_MOVE_FIRST = """
+    SAVEPOINT unmoved; SET CONSTRAINTS ALL IMMEDIATE; SELECT fanline.move_to_log(%(places)s)
+"""
+_UNDO_MOVE = "ROLLBACK TO unmoved"
+# The planner may take the outbox for empty, and would then scan it for each copy.
+_KEEP_COPIES = """
+    SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
+    INSERT INTO fanline.outbox
+        (event_id, event_type, payload, occurred_at, target, vip, available_at, headers)
+    SELECT event_id, event_type, payload, occurred_at, consumer, vip, available_at, headers
+    FROM unnest(%(places)s::tid[], %(consumers)s::text[]) AS copy (place, consumer),
+         LATERAL (SELECT * FROM fanline.outbox WHERE ctid = place OFFSET 0) original
+"""
 _SET_ASIDE = """
     WITH unsendable AS (DELETE FROM fanline.outbox WHERE ctid = %s::tid RETURNING outbox)
     SELECT fanline.set_aside(outbox, %s) FROM unsendable
@@ -61,10 +82,14 @@ class _Row(msgspec.Struct, array_like=True, gc=False):
     bytes: int
     payload: str | None
     headers: dict[str, str] | None
-    target_is_known: bool
+    target_subscribes: bool
 
 
 _decode_rows = msgspec.json.Decoder(list[_Row]).decode
+
+
+class Unlogged(ServerAway):
+    """Events were published but stay in the outbox, so each try sends them again."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +101,7 @@ class Pass:
     """Whether it looked at the whole outbox."""
     full: bool
     """Whether a limit may have left due rows behind."""
+    met_full_queue: bool
 
 
 class Marks:
@@ -83,11 +109,15 @@ class Marks:
 
     A transaction can commit a row behind a mark, so a sweep from the start is made as often as
     its cost allows. With few dead rows that is nearly every pass.
+
+    Rows that the broker refuses are passed over in the same way. They stay due and keep their
+    place, and a sweep tries them again.
     """
 
     def __init__(self) -> None:
         self.at = {True: _START, False: _START}
         self._next_sweep = 0.0
+        self._skipped_until: dict[Route, float] = {}
 
     @property
     def seconds_to_sweep(self) -> float:
@@ -97,7 +127,16 @@ class Marks:
         due = not self.seconds_to_sweep
         if due:
             self.at = dict.fromkeys(self.at, _START)
+            now = time.monotonic()
+            self._skipped_until = {r: end for r, end in self._skipped_until.items() if end > now}
         return due
+
+    def skip(self, seconds: Mapping[Route, float]) -> None:
+        for route, pause in seconds.items():
+            self._skipped_until[route] = time.monotonic() + pause
+
+    def skipped(self, *, vip: bool) -> list[str]:
+        return [route.target or "" for route in self._skipped_until if route.vip == vip]
 
     def swept(self, seconds: float) -> None:
         self._next_sweep = time.monotonic() + rest_after_sweep(seconds)
@@ -113,38 +152,51 @@ async def publish_batch(
     publisher: Publisher,
     marks: Marks,
     limit: int = LANE_ROWS,
+    *,
+    move_first: bool = False,
 ) -> Pass:
-    """After an error the caller closes `db`, which gives the claimed rows back."""
+    """After an error the caller closes `db`, which gives the claimed rows back.
+
+    With `move_first` nothing is published unless the log can be written. It delays the events.
+    """
     async with database.deadline(settings, _STATEMENT_SECONDS):
         sweeping, began = marks.rewind_if_due(), time.monotonic()
         claimed = await _claim(db, marks, limit)
         if sweeping:
             marks.swept(time.monotonic() - began)
-        rows = []
-        for row in claimed:
-            if error := _why_unsendable(row):
-                await db.execute(_SET_ASIDE, [row.place, error])
-                log.error("An outbox row became a dead letter", event_id=row.event_id, error=error)
-            else:
-                rows.append(row)
+    rows = await _sendable(settings, db, claimed)
     # The accounting relies on it: a lane gets a pass's rows in the order that they have in the log.
     rows.sort(key=lambda row: (not row.vip, row.id))
+    if moved := move_first and bool(rows):
+        async with _writing(settings):
+            await run_script(db, _MOVE_FIRST, {"places": array_literal([r.place for r in rows])})
     layout = Layout(settings.prefix)
     messages = [_message(layout, row) for row in rows]
     spans = telemetry.start_spans(rows, messages)
-    taken = await publisher.publish(messages)
-    telemetry.end_spans(spans, taken)
-    sent = [row.place for row, confirmed in zip(rows, taken, strict=True) if confirmed]
-    async with database.deadline(settings, _STATEMENT_SECONDS):
-        if sent:
-            await run_script(db, _MOVE_TO_LOG, {"places": array_literal(sent)})
-        else:
+    answers = await publisher.offer(messages)
+    if all_taken := answers.count(Answer.TAKEN) == len(rows):
+        outcome = Outcome([True] * len(rows))
+    else:
+        outcome = await work_around(settings, db, publisher, rows, messages, answers)
+    telemetry.end_spans(spans, outcome.sent)
+    sent = [row.place for row, confirmed in zip(rows, outcome.sent, strict=True) if confirmed]
+    async with _writing(settings, published=bool(sent)):
+        if not rows or (moved and all_taken):
             await db.commit()
+        else:
+            if moved:
+                await run_script(db, _UNDO_MOVE, {})
+            if outcome.copies:
+                places = array_literal([rows[position].place for position, _ in outcome.copies])
+                consumers = array_literal([name for _, name in outcome.copies])
+                await run_script(db, _KEEP_COPIES, {"places": places, "consumers": consumers})
+            await run_script(db, _MOVE_TO_LOG, {"places": array_literal(sent)})
     telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
-    if len(sent) == len(rows):
-        marks.at.update((row.vip, row.available_at) for row in claimed)
+    marks.at.update((row.vip, row.available_at) for row in claimed)
+    marks.skip(outcome.blocked)
     full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
-    return Pass(len(claimed), len(rows) - len(sent), sweeping, full)
+    met_full_queue = not all_taken and Answer.REFUSED in answers
+    return Pass(len(claimed), len(rows) - len(sent), sweeping, full, met_full_queue)
 
 
 async def has_due_rows(settings: Settings, db: database.Connection) -> bool:
@@ -153,17 +205,64 @@ async def has_due_rows(settings: Settings, db: database.Connection) -> bool:
 
 
 async def _claim(db: database.Connection, marks: Marks, limit: int) -> list[_Row]:
-    where = {"vip_mark": marks.at[True], "mark": marks.at[False]}
+    where = {
+        "vip_mark": marks.at[True],
+        "mark": marks.at[False],
+        "vip_skipped": array_literal(marks.skipped(vip=True)),
+        "skipped": array_literal(marks.skipped(vip=False)),
+    }
     _, [document] = await run_script(db, _CLAIM, where | {"rows": limit, "bytes": _LANE_BYTES})
     return _decode_rows(document)
 
 
-def _why_unsendable(row: _Row) -> str:
-    if not row.target_is_known:
+@asynccontextmanager
+async def _writing(settings: Settings, *, published: bool = False) -> AsyncIterator[None]:
+    """Whatever keeps PostgreSQL from storing a pass is waited out, like an outage."""
+    try:
+        async with database.deadline(settings, _STATEMENT_SECONDS):
+            yield
+    except (FanlineError, psycopg.Error) as error:
+        cause = error.__cause__ if isinstance(error, FanlineError) else error
+        if isinstance(cause, psycopg.Error):
+            why = one_line(cause.diag.message_primary or cause).rstrip(".")
+        else:
+            why = f"no answer in {_STATEMENT_SECONDS} s, perhaps because of a lock"
+        raise (Unlogged if published else ServerAway)(
+            f"The relay cannot move events out of the outbox: {why}. They wait there until that "
+            "is mended in PostgreSQL."
+        ) from error
+
+
+async def _sendable(settings: Settings, db: database.Connection, claimed: list[_Row]) -> list[_Row]:
+    """Makes dead letters of the others."""
+    rows = [row for row in claimed if row.target_subscribes and not _flaw_in(row)]
+    if len(rows) < len(claimed):
+        async with _writing(settings):
+            consumers = {consumer.name for consumer in await registry.active(db)}
+            for row in claimed:
+                if error := _flaw_in_target(row, consumers) or _flaw_in(row):
+                    await db.execute(_SET_ASIDE, [row.place, error])
+                    log.error(
+                        "An outbox row became a dead letter", event_id=row.event_id, error=error
+                    )
+    return rows
+
+
+def _flaw_in_target(row: _Row, consumers: set[str]) -> str:
+    if row.target_subscribes:
+        return ""
+    if row.target not in consumers:
         return (
             f"Its target {row.target!r:.80} is no consumer. Add that consumer to FANLINE_APP, run "
             "`fanline topology declare`, and replay it."
         )
+    return (
+        f"Its target {row.target} does not subscribe to {row.event_type!r}. Give that consumer a "
+        "handler for the type, run `fanline topology declare`, and replay it."
+    )
+
+
+def _flaw_in(row: _Row) -> str:
     if row.bytes > MAX_PAYLOAD_BYTES:
         return (
             f"Its payload is {row.bytes:,} bytes, above the limit of {MAX_PAYLOAD_BYTES:,}. "

@@ -8,10 +8,20 @@ import structlog
 
 from fanline import database
 from fanline.errors import ServerAway
-from fanline.lifecycle import in_background, keep_running
+from fanline.lifecycle import in_background, keep_running, wait_any
 from fanline.settings import Settings
-from outbox_relay.batch import LANE_ROWS, Marks, has_due_rows, publish_batch, rest_after_sweep
+from outbox_relay.batch import (
+    LANE_ROWS,
+    Marks,
+    Pass,
+    Unlogged,
+    has_due_rows,
+    publish_batch,
+    rest_after_sweep,
+)
+from outbox_relay.refusals import report_full_queues
 from outbox_relay.repair import run_requested_repairs
+from topology import unsubscribed
 from topology.broker import connected
 from topology.declare import declare, is_whole
 from topology.layout import Layout
@@ -26,6 +36,9 @@ _IDLE_TOPOLOGY_CHECK_SECONDS = 60
 _DECLARE_SECONDS = 600
 _LISTENER_CHECK_SECONDS = 5
 _CHECK_DEADLINE_SECONDS = 120
+_WARY_SECONDS = 60
+_LONGEST_BACK_OFF_SECONDS = 30
+_FULL_QUEUE_REPORT_SECONDS = 30
 
 
 class Relay:
@@ -34,7 +47,10 @@ class Relay:
         self._stop = stop
         self._hinted = asyncio.Event()
         self._publisher = Publisher(settings)
+        self._met_full_queue = asyncio.Event()
         self._limit = LANE_ROWS
+        self._has_logged = False
+        self._wary_until = self._back_off = 0.0
         self._reported: set[str] = set()
         self._check_topology_at = self._declare_at = 0.0
 
@@ -45,6 +61,7 @@ class Relay:
             log.info("Relaying")
             async with in_background(
                 self._hint_at_stop(),
+                self._report_full_queues(),
                 keep_running(self._listen, self._stop),
                 keep_running(self._watch_topology, self._stop),
             ):
@@ -60,23 +77,45 @@ class Relay:
             marks = Marks()
             while not self._stop.is_set():
                 self._hinted.clear()
-                done = await publish_batch(self._settings, db, self._publisher, marks, self._limit)
-                if done.refused:
-                    # The queues that did take a refused message get it again on each try.
-                    self._limit = 1
-                    raise ServerAway(
-                        "RabbitMQ takes no events: a queue is full, or none is bound. They wait in "
-                        "the outbox. Run `fanline topology declare`."
-                    )
+                done = await self._pass(db, marks)
+                if done.met_full_queue:
+                    self._met_full_queue.set()
                 if done.claimed:
                     self._check_topology_at = 0
-                    self._limit = min(self._limit * 4, LANE_ROWS)
                     if not done.full:
                         await self._until_hinted(_BUSY_POLL_SECONDS)
                 elif done.swept:
                     await self._until_due(db)
                 else:  # A row may have committed behind the marks.
                     await self._until_hinted(marks.seconds_to_sweep)
+
+    async def _pass(self, db: database.Connection, marks: Marks) -> Pass:
+        """What a failed pass has published is sent again, so the next ones risk little."""
+        wary = not self._has_logged or time.monotonic() < self._wary_until
+        try:
+            done = await publish_batch(
+                self._settings, db, self._publisher, marks, self._limit, move_first=wary
+            )
+        except ServerAway as error:
+            self._limit, self._has_logged = 1, False
+            self._wary_until = time.monotonic() + _WARY_SECONDS
+            if isinstance(error, Unlogged):
+                await db.close()  # Another relay may have better luck with the rows.
+                await wait_any(self._stop, timeout=self._back_off)
+                self._back_off = min(max(2 * self._back_off, 1), _LONGEST_BACK_OFF_SECONDS)
+            raise
+        if done.claimed:
+            self._limit = min(self._limit * 4, LANE_ROWS)
+            self._has_logged, self._back_off = True, 0
+        return done
+
+    async def _report_full_queues(self) -> None:
+        """Beside the passes, since the management API may be slow."""
+        while True:
+            await self._met_full_queue.wait()
+            await report_full_queues(self._settings)
+            await asyncio.sleep(_FULL_QUEUE_REPORT_SECONDS)
+            self._met_full_queue.clear()
 
     async def _until_due(self, db: database.Connection) -> None:
         """An idle poll is one statement, and not a pass. It walks the same dead rows as a sweep."""
@@ -117,6 +156,10 @@ class Relay:
     async def _watch_topology(self) -> None:
         async with database.connection(self._settings) as db:
             while True:
+                # A pass that was open while a type got its first subscriber counts its events late.
+                if await unsubscribed.hand_to_first_subscribers(db):
+                    await self._declare(db)
+                await unsubscribed.trim(db)
                 await run_requested_repairs(db)
                 await asyncio.sleep(_TOPOLOGY_CHECK_SECONDS)
                 if time.monotonic() >= self._check_topology_at and not await self._is_whole(db):

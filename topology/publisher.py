@@ -1,8 +1,11 @@
 """The one way that fanline publishes: persistent, mandatory, and with pipelined confirms."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from pika.spec import Basic
@@ -21,16 +24,32 @@ class Message(NamedTuple):
     headers: Mapping[Any, Any] | None = None
 
 
+class Answer(Enum):
+    TAKEN = auto()
+    """Every queue that it was routed to has it safely."""
+    REFUSED = auto()
+    """One of them is full or failed. The others may have it."""
+    RETURNED = auto()
+    """It was routed to no queue."""
+
+
 class Blocked(ServerAway):
     """The broker has a memory or disk alarm, and takes no messages until it ends."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Batch:
     messages: Sequence[Message]
-    taken: list[bool]
+    answers: list[Answer]
     unanswered: int
     answered: asyncio.Future[None]
+
+    @cached_property
+    def positions(self) -> dict[tuple[str, str, bytes], list[int]]:
+        found = defaultdict(list)
+        for position, message in enumerate(self.messages):
+            found[message[:3]].append(position)
+        return found
 
 
 class _Confirms:
@@ -40,10 +59,12 @@ class _Confirms:
         self.channel = channel
         self._last_tag = 0
         self._waiting: dict[int, tuple[_Batch, int]] = {}
+        self._open: set[_Batch] = set()
 
     def send(self, messages: Sequence[Message]) -> _Batch:
         answered = asyncio.get_running_loop().create_future()
-        batch = _Batch(messages, [True] * len(messages), len(messages), answered)
+        batch = _Batch(messages, [Answer.TAKEN] * len(messages), len(messages), answered)
+        self._open.add(batch)
         self.channel.publish(messages)
         for position in range(len(messages)):
             self._last_tag += 1
@@ -60,17 +81,18 @@ class _Confirms:
             if tag in self._waiting:
                 batch, position = self._waiting.pop(tag)
                 if refused:
-                    batch.taken[position] = False
+                    batch.answers[position] = Answer.REFUSED
                 batch.unanswered -= 1
                 if not batch.unanswered:
+                    self._open.remove(batch)
                     batch.answered.set_result(None)
 
     def on_return(self, _channel: object, method: Any, _properties: object, body: bytes) -> None:
         # A return has no tag, and an ack follows it. Equal messages all count as returned.
         returned = (method.exchange, method.routing_key, body)
-        for batch, position in self._waiting.values():
-            if batch.messages[position][:3] == returned:
-                batch.taken[position] = False
+        for batch in self._open:
+            for position in batch.positions.get(returned, ()):
+                batch.answers[position] = Answer.RETURNED
 
 
 class Publisher:
@@ -89,7 +111,11 @@ class Publisher:
         await self._close()
 
     async def publish(self, messages: Sequence[Message]) -> list[bool]:
-        """For each message, whether a queue has it safely. After `ServerAway` none is certain.
+        """As `offer`, and for each message whether it was taken."""
+        return [answer is Answer.TAKEN for answer in await self.offer(messages)]
+
+    async def offer(self, messages: Sequence[Message]) -> list[Answer]:
+        """What became of each message. After `ServerAway` none is certain.
 
         All are buffered at once, so the caller bounds their size.
         """
@@ -99,7 +125,7 @@ class Publisher:
         batch = confirms.send(messages)
         await first_of(batch.answered, confirms.channel.ended, seconds=_CONFIRM_SECONDS)
         if batch.answered.done():
-            return batch.taken
+            return batch.answers
         if confirms.channel.ended.done():
             raise confirms.channel.ended.result()
         # A blocked connection is kept: each new one would send the same messages again.

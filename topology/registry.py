@@ -11,6 +11,7 @@ from fanline import Consumer
 from fanline.database import Connection
 from fanline.retry import Retry
 from topology.layout import Layout, Part
+from topology.unsubscribed import hand_to_first_subscribers
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ async def register(db: Connection, consumers: Iterable[Consumer], *, revive: boo
             }
             if await (await db.execute(_REGISTER, row)).fetchone() == (True,):
                 await db.execute(_SUBSCRIBE, [consumer.name, sorted(consumer.handlers)])
+    await hand_to_first_subscribers(db)
 
 
 async def active(db: Connection) -> list[Registration]:

@@ -15,6 +15,7 @@ from operations.monitoring.status import ConsumerStatus, Status
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLOTTED = 24
+_NAMED_TYPES = 5
 
 
 def span(seconds: float) -> str:
@@ -76,6 +77,11 @@ class Picture:
             flow,
             letters,
             Text.assemble(("shedding  ", "bold"), _shedding(status)),
+            *(
+                [Text.assemble(("no subscriber  ", "bold"), _unsubscribed(status))]
+                if status.unsubscribed
+                else []
+            ),
         )
 
     def _consumer(self, consumer: ConsumerStatus) -> RenderableType:
@@ -121,7 +127,19 @@ def _totals(status: Status) -> Table:
     grid.add_row("outbox", _outbox(status.outbox))
     grid.add_row("dead letters", _open_letters(status))
     grid.add_row("shedding", _shedding(status))
+    if status.unsubscribed:
+        grid.add_row("no subscriber", _unsubscribed(status))
     return grid
+
+
+def _unsubscribed(status: Status) -> Text:
+    lines = [
+        f"{each.events:,} of {one_line(each.event_type, 80)}, the last at {cell(each.last_at)}"
+        for each in status.unsubscribed[:_NAMED_TYPES]
+    ]
+    if more := len(status.unsubscribed) - len(lines):
+        lines.append(f"and {more:,} more types, which --json lists")
+    return Text("\n".join(lines), "yellow")
 
 
 def _outbox(outbox: Outbox) -> str:

@@ -8,6 +8,7 @@ from fanline.settings import Settings
 from operations.housekeeping import built_in, expiry
 from operations.housekeeping.expiry import Expiry
 from operations.scheduling import history
+from topology import unsubscribed
 
 _USERS_DATA = "The users' own data, which grows only with them and goes when they are erased."
 
@@ -42,6 +43,7 @@ def expiries(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Expir
         "crash_marks": expiry.crash_marks,
         "workers": expiry.workers,
         "rewinds": expiry.rewinds,
+        "unsubscribed": expiry.deleting(unsubscribed.EXPIRE),
         "uncounted_follows": expiry.uncounted_follows,
     }
     if built_in.has(app, "push"):

@@ -28,6 +28,7 @@ from operations.monitoring.held import count_held, oldest_held
 from operations.monitoring.samples import Figures, Rates, Sample, rates_between
 from topology.broker import connected
 from topology.layout import Layout
+from topology.unsubscribed import Unsubscribed, list_unsubscribed
 
 _RATE_SECONDS = 12
 _WATCH_SECONDS = 1
@@ -94,6 +95,8 @@ class Status:
     shedding_level: int
     monitored: bool
     broker_error: str | None
+    unsubscribed: list[Unsubscribed]
+    """Types that were published while nobody subscribed to them, the latest first."""
 
     def as_sample(self) -> Sample:
         figures = {c.name: Figures.of(c, c.queues, c.held) for c in self.consumers if c.queues}
@@ -143,7 +146,8 @@ async def read_status(settings: Settings, db: Connection, earlier: Sample | None
         )
     every_queue = [queue for queues in owned.values() for queue in queues.all] + shared
     dead = sum(letters.values())
-    return Status(now, outbox, every_queue, consumers, dead, level, bool(recent), error)
+    unwanted = await list_unsubscribed(db)
+    return Status(now, outbox, every_queue, consumers, dead, level, bool(recent), error, unwanted)
 
 
 async def watch_status(settings: Settings) -> AsyncIterator[Status | ServerAway]:

@@ -30,8 +30,8 @@ async def test_an_event_is_not_published_while_nothing_is_bound(rig, pipeline):
 async def test_an_event_from_before_any_consumer_ran_is_applied(rig, pipeline):
     await rig.with_effects()
     ids = await pipeline.emit("post.created", {})
-    await pipeline.start("relay").logged("none is bound")
-    assert await pipeline.value("SELECT count(*) FROM fanline.event_log") == 0
+    pipeline.start("relay")
+    await pipeline.until("SELECT count(*) FROM fanline.event_log", 1)
     pipeline.start("consume", "timeline")
     await rig.applied_once(ids)
 
