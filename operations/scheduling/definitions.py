@@ -5,8 +5,10 @@ from datetime import datetime
 from fanline.database import Connection
 from fanline.jobs.schedule import Schedule
 from operations.scheduling.graph import Definition, Graph
+from operations.scheduling.names import Directory
 
-# A changed schedule begins now: the ticks that it would have had were not missed.
+# A changed schedule begins now: the ticks that it would have had were not missed. A job of another
+# app's consumer is never taken over.
 _REGISTER = """
     INSERT INTO fanline.jobs AS known
         (name, consumer, schedule, tz, parents, catch_up, planned_until)
@@ -17,16 +19,19 @@ _REGISTER = """
         planned_until = CASE WHEN (known.schedule, known.tz) = (excluded.schedule, excluded.tz)
                              THEN coalesce(known.planned_until, excluded.planned_until)
                              ELSE excluded.planned_until END
+    WHERE known.consumer = excluded.consumer OR known.consumer = ANY(%s)
 """
 _INTRODUCE = """
     INSERT INTO fanline.jobs AS known (name, consumer, schedule, tz, parents, catch_up)
     VALUES (%s, %s, %s, %s, %s, %s)
     ON CONFLICT (name) DO UPDATE SET consumer = excluded.consumer, parents = excluded.parents
+    WHERE known.consumer = excluded.consumer OR known.consumer = ANY(%s)
 """
 _RENEW = """
     UPDATE fanline.jobs SET seen_at = now() WHERE name = ANY(ARRAY(
         SELECT name FROM fanline.jobs
-        WHERE name = ANY(%s) AND seen_at < now() - interval '1 minute' FOR UPDATE SKIP LOCKED))
+        WHERE (name, consumer) IN (SELECT * FROM unnest(%s::text[], %s::text[]))
+          AND seen_at < now() - interval '1 minute' FOR UPDATE SKIP LOCKED))
 """
 _STORED = """
     SELECT name, consumer, schedule, tz, parents, catch_up,
@@ -35,19 +40,34 @@ _STORED = """
 """
 
 
-async def register(db: Connection, job: Definition) -> None:
-    """A job's ticks count from the first time that a scheduler registers it."""
-    await db.execute(_REGISTER, _row(job))
+async def register_app(db: Connection, graph: Graph) -> Graph:
+    """Returns the graph under its stored names."""
+    while True:
+        named = (await directory(db, graph)).own
+        for job in named.values():
+            if not await register(db, job):
+                break
+        else:
+            return named
 
 
-async def introduce(db: Connection, job: Definition) -> None:
-    """Stores what a run needs, and starts no schedule."""
-    await db.execute(_INTRODUCE, _row(job))
+async def register(db: Connection, job: Definition) -> bool:
+    """Its ticks count from the first time. False if another app has just taken its stored name."""
+    return bool((await db.execute(_REGISTER, _row(job))).rowcount)
+
+
+async def introduce(db: Connection, job: Definition) -> bool:
+    """Like `register`, but stores only what a run needs, and starts no schedule."""
+    return bool((await db.execute(_INTRODUCE, _row(job))).rowcount)
 
 
 async def renew(db: Connection, graph: Graph) -> None:
     """Leaves the definitions alone, so that an old scheduler does not undo a new one's."""
-    await db.execute(_RENEW, [list(graph)])
+    await db.execute(_RENEW, [list(graph), [job.consumer for job in graph.values()]])
+
+
+async def directory(db: Connection, graph: Graph) -> Directory:
+    return Directory(graph, [job for job, _ in await stored(db)])
 
 
 async def stored(db: Connection) -> list[tuple[Definition, bool]]:
@@ -67,4 +87,5 @@ async def clock(db: Connection) -> tuple[datetime, float]:
 
 def _row(job: Definition) -> list[object]:
     when = job.schedule
-    return [job.name, job.consumer, when.expression, when.tz, list(job.parents), job.catch_up]
+    columns = [job.name, job.consumer, when.expression, when.tz, list(job.parents), job.catch_up]
+    return [*columns, list(job.absent_from)]

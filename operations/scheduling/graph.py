@@ -1,5 +1,6 @@
 """The jobs of an app as a graph, checked before anything is scheduled."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -22,10 +23,21 @@ class Definition:
     """All that scheduling needs to know of a job: none of its code."""
 
     name: str
+    """Unique: `own_name`, with a prefix that ends in a colon if another job has that too."""
     consumer: str
     schedule: Schedule
     parents: tuple[str, ...]
     catch_up: bool
+    absent_from: tuple[str, ...] = ()
+    """Its app's consumers that have no job of its name. If one of them had it, it has moved."""
+
+    @property
+    def own_name(self) -> str:
+        return self.name.rpartition(":")[2]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.consumer}:{self.own_name}"
 
 
 Graph = dict[str, Definition]
@@ -33,20 +45,18 @@ Graph = dict[str, Definition]
 
 
 def job_graph(consumers: Iterable[Consumer]) -> Graph:
-    jobs: dict[str, tuple[str, Job]] = {}
-    for consumer in consumers:
-        for name, job in consumer.jobs.items():
-            if name in jobs:
-                raise UsageError(
-                    f"The consumers {jobs[name][0]} and {consumer.name} both have a job {name}. "
-                    "Give one of them another name=."
-                )
-            jobs[name] = (consumer.name, job)
-    known = [job for _, job in jobs.values()]
+    app = list(consumers)
+    uses = Counter(name for consumer in app for name in consumer.jobs)
+    jobs = {
+        name if uses[name] == 1 else f"{consumer.name}:{name}": (consumer.name, job)
+        for consumer in app
+        for name, job in consumer.jobs.items()
+    }
     graph = {}
     for name, (owner, job) in jobs.items():
-        parents = tuple(sorted({_parent_name(job, parent, known) for parent in job.after}))
-        graph[name] = Definition(name, owner, job.schedule, parents, job.catch_up)
+        parents = tuple(sorted({_parent_name(job, parent, jobs) for parent in job.after}))
+        others = tuple(consumer.name for consumer in app if job.name not in consumer.jobs)
+        graph[name] = Definition(name, owner, job.schedule, parents, job.catch_up, others)
     try:
         order = list(TopologicalSorter({n: job.parents for n, job in graph.items()}).static_order())
     except CycleError as error:
@@ -70,17 +80,22 @@ def ancestors(graph: Graph, name: str) -> set[str]:
     return found
 
 
-def _parent_name(child: Job, parent: Parent, known: list[Job]) -> str:
-    names = [job.name for job in known if parent in (job.name, job.function)]
+def _parent_name(child: Job, parent: Parent, jobs: dict[str, tuple[str, Job]]) -> str:
+    said = getattr(parent, "__name__", parent)
+    names = [
+        name
+        for name, (owner, job) in jobs.items()
+        if parent in (job.name, f"{owner}:{job.name}", job.function)
+    ]
     if len(names) > 1:
         raise UsageError(
-            f"The job {child.name} runs after a function that is several jobs: "
-            f"{', '.join(names)}. Put the name of one in after=."
+            f"The job {child.name} runs after {said!r:.80}, which is several jobs. Put "
+            f"{' or '.join(map(repr, names))} in its after=."
         )
     if not names:
         raise UsageError(
-            f"The job {child.name} runs after {getattr(parent, '__name__', parent)!r:.80}, which "
-            "is no job. Mend its after=, or add the parent's consumer to FANLINE_APP."
+            f"The job {child.name} runs after {said!r:.80}, which is no job. Mend its after=, or "
+            "add the parent's consumer to FANLINE_APP."
         )
     return names[0]
 

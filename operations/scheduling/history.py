@@ -7,11 +7,12 @@ from typing import Any
 from fanline.database import Connection
 from operations.scheduling import definitions
 from operations.scheduling.graph import Graph
+from operations.scheduling.names import Directory
 
 _UNDER_WAY = ("waiting", "queued", "running", "retrying")
 _RUNS = """
-    SELECT job, tick, status, consumer, attempts, step, manual, missed_since, event_id, checkpoint,
-           error, created_at, started_at, finished_at
+    SELECT split_part(job, ':', -1), tick, status, consumer, attempts, step, manual, missed_since,
+           event_id, checkpoint, error, created_at, started_at, finished_at, job
     FROM fanline.job_runs WHERE job = %(job)s AND tick = coalesce(%(tick)s, tick)
     ORDER BY tick DESC LIMIT %(limit)s
 """
@@ -66,6 +67,8 @@ class Run:
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    stored_name: str
+    """Its job's name in the tables and the metrics."""
 
     @property
     def under_way(self) -> bool:
@@ -76,6 +79,7 @@ class Run:
 @dataclass(frozen=True)
 class JobSummary:
     name: str
+    """CONSUMER:NAME if the name alone would not say which job it is."""
     consumer: str
     schedule: str
     tz: str
@@ -89,7 +93,7 @@ class JobSummary:
 
 
 async def runs(db: Connection, job: str, *, limit: int, tick: datetime | None = None) -> list[Run]:
-    """Newest first."""
+    """Newest first. `job` is a stored name."""
     cursor = await db.execute(_RUNS, {"job": job, "tick": tick, "limit": limit}, prepare=False)
     return [Run(*map(_in_utc, row)) for row in await cursor.fetchall()]
 
@@ -99,20 +103,20 @@ async def summaries(db: Connection, graph: Graph, *, recent: int) -> list[JobSum
     now, _ = await definitions.clock(db)
     stored = await definitions.stored(db)
     scheduled = {job.name for job, is_scheduled in stored if is_scheduled}
-    jobs = {job.name: job for job, _ in stored} | graph
+    known = Directory(graph, [job for job, _ in stored])
     return [
         JobSummary(
-            name,
+            known.shortest(name),
             job.consumer,
             job.schedule.expression,
             job.schedule.tz,
-            job.parents,
+            tuple(map(known.shortest, job.parents)),
             job.catch_up,
             name in scheduled,
-            job.schedule.after(now) if name in graph or name in scheduled else None,
+            job.schedule.after(now) if name in known.own or name in scheduled else None,
             await runs(db, name, limit=recent),
         )
-        for name, job in sorted(jobs.items())
+        for name, job in sorted(known.jobs.items(), key=lambda item: item[1].own_name)
     ]
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from fanline import Consumer, database
 from fanline.database import Connection
-from fanline.errors import UsageError
+from fanline.errors import FanlineError, UsageError
 from fanline.lifecycle import in_background, keep_running, task_group
 from fanline.settings import Settings
 from operations.dead_letters import ReplayOptions, Selection, replay
@@ -43,13 +43,7 @@ def parse_tick(text: str) -> datetime:
 
 async def find_job(db: Connection, graph: Graph, name: str) -> Definition:
     """In `graph`, or else among those that the database knows."""
-    jobs = {job.name: job for job, _ in await definitions.stored(db)} | graph
-    if name not in jobs:
-        raise UsageError(
-            f"There is no job {name!r:.80}. There are {', '.join(sorted(jobs))}; add the module "
-            "or file that defines yours to FANLINE_APP."
-        )
-    return jobs[name]
+    return (await definitions.directory(db, graph)).find(name)
 
 
 async def request_run(
@@ -65,12 +59,14 @@ async def request_run(
     if tick and not await history.runs(db, job.name, tick=tick, limit=1):
         for parent in job.parents:
             if not await history.runs(db, parent, tick=tick, limit=1):
+                said = (await definitions.directory(db, {})).shortest(parent)
                 raise UsageError(
-                    f"{job.name} runs after {parent}, which has no run of that tick. First run "
-                    f"`fanline jobs run {parent} --tick {tick:%Y-%m-%dT%H:%M:%SZ}`, or leave out "
-                    f"--tick to run {job.name} alone."
+                    f"{job.own_name} runs after {said}, which has no run of that tick. First run "
+                    f"`fanline jobs run {said} --tick {tick:%Y-%m-%dT%H:%M:%SZ}`, or leave out "
+                    f"--tick to run {job.own_name} alone."
                 )
-    await definitions.introduce(db, job)
+    if not await definitions.introduce(db, job):
+        raise FanlineError(f"Another app has just stored a job {job.own_name}. Ask again.")
     cursor = await db.execute("SELECT fanline.request_job_run(%s, %s)", [job.name, tick])
     [(tick,)] = await cursor.fetchall()
     await database.hint_relay(db)
@@ -123,7 +119,7 @@ class _Watch:
                     self._report(state)
                     self._reported = state
                 await asyncio.sleep(_POLL_SECONDS)
-                [run] = await history.runs(db, self.run.job, tick=self.run.tick, limit=1)
+                [run] = await history.runs(db, self.run.stored_name, tick=self.run.tick, limit=1)
                 if run != self.run:
                     self.run, self._changed = run, time.monotonic()
 

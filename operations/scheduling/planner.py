@@ -1,5 +1,6 @@
 """One pass of the scheduler: it gives each job that is due, and free, its next run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -7,14 +8,19 @@ from fanline.database import Connection, hint_relay
 from operations.scheduling import definitions
 from operations.scheduling.graph import Definition, Graph, ancestors
 
+# A job that has moved is for the scheduler with that code. Once that is gone, it counts as unknown.
 _STATE = """
-    SELECT job.name, job.planned_until, consumer.retired_at IS NOT NULL, EXISTS (
+    SELECT job.name, job.planned_until,
+           consumer.retired_at IS NOT NULL OR job.consumer <> own.consumer, EXISTS (
         SELECT FROM fanline.job_runs run
         WHERE run.job = job.name AND status IN ('waiting', 'queued', 'running', 'retrying'))
     FROM fanline.jobs job LEFT JOIN fanline.consumers consumer ON consumer.name = job.consumer
-    WHERE job.name = ANY(%s) AND job.planned_until IS NOT NULL
+    JOIN unnest(%s::text[], %s::text[]) own (name, consumer) ON own.name = job.name
+    WHERE job.planned_until IS NOT NULL
+      AND (job.consumer = own.consumer OR job.seen_at > now() - interval '3 minutes')
 """
 _PLAN = "SELECT fanline.plan_job_tick(%s, %s, %s, %s, %s)"
+_MEND_STRANDED = "SELECT fanline.mend_stranded_job_runs(%s, %s)"
 # Both on the jobs' clock.
 _LONGEST_PAUSE_SECONDS = 10.0
 _OVERDUE_PAUSE_SECONDS = 0.5
@@ -29,29 +35,37 @@ class Pass:
     """Real seconds until another pass can find something to do."""
 
 
+async def mend_runs(db: Connection, graph: Graph, consumers: Iterable[str]) -> None:
+    """Records what no handler and no dead letter reports. `consumers` are those of the app."""
+    await db.execute(_MEND_STRANDED, [list(consumers), list(graph)])
+    await db.execute("SELECT fanline.mend_job_runs()")
+
+
 async def plan_due(db: Connection, graph: Graph) -> Pass:
     """Any number of callers may race: a job's mark moves only from where the caller saw it."""
     now, speed = await definitions.clock(db)
-    rows = await (await db.execute(_STATE, [list(graph)])).fetchall()
-    marks = {name: planned_until for name, planned_until, _, _ in rows}
-    retired = {name for name, _, is_retired, _ in rows if is_retired}
-    busy = {name for name, _, _, is_busy in rows if is_busy}
-    if unknown := [job for job in graph.values() if job.name not in marks]:
-        for job in unknown:
-            await definitions.register(db, job)
+    owners = [job.consumer for job in graph.values()]
+    rows = await (await db.execute(_STATE, [list(graph), owners])).fetchall()
+    marks = {name: planned_until for name, planned_until, *_ in rows}
+    gone = {name for name, _, is_gone, _ in rows if is_gone}
+    busy = {name for name, *_, is_busy in rows if is_busy}
+    unknown = [job for job in graph.values() if job.name not in marks]
+    if any([await definitions.register(db, job) for job in unknown]):
         return await plan_due(db, graph)
+    gone |= graph.keys() - marks.keys()
 
     done = Pass()
     # Children first, so that an older tick that one of them needs runs before its parent's latest.
     for job in reversed(graph.values()):
-        if job.name in retired:
+        if job.name in gone:
             continue
         first = job.schedule.after(marks[job.name])
         if first <= now and job.name in busy:
             done.overdue.append(job.name)
         elif first <= now:
             tick = first if job.catch_up else job.schedule.latest(first, now)
-            needed = [n for n in ancestors(graph, job.name) if _may_miss(graph[n], marks[n], tick)]
+            above = ancestors(graph, job.name) & marks.keys()
+            needed = [name for name in above if _may_miss(graph[name], marks[name], tick)]
             cursor = await db.execute(_PLAN, [job.name, marks[job.name], first, tick, needed])
             if await cursor.fetchone() == (True,):
                 done.planned.append((job.name, tick.astimezone(UTC)))

@@ -15,7 +15,7 @@ from operations.monitoring import run_monitor
 from operations.scheduling import definitions
 from operations.scheduling.deaths import learn_of_deaths
 from operations.scheduling.graph import Graph, job_graph
-from operations.scheduling.planner import plan_due
+from operations.scheduling.planner import mend_runs, plan_due
 from topology.declare import declare_app
 
 log = structlog.get_logger()
@@ -32,12 +32,11 @@ async def run_scheduler(
     graph = job_graph(app.values())
     await declare_owners(settings, app, {job.consumer for job in graph.values()})
     async with database.connection(settings) as db:
-        for job in graph.values():
-            await definitions.register(db, job)
+        graph = await definitions.register_app(db, graph)
     log.info("Scheduling", jobs=len(graph))
     async with task_group() as tasks:
         tasks.create_task(keep_running(lambda: _plan(settings, graph, stop), stop))
-        tasks.create_task(keep_running(lambda: _keep_up(settings, graph, stop), stop))
+        tasks.create_task(keep_running(lambda: _keep_up(settings, app, graph, stop), stop))
         tasks.create_task(run_housekeeping(settings, app, stop))
         tasks.create_task(run_monitor(settings, stop))
         tasks.create_task(run_alerts(settings, stop))
@@ -69,12 +68,14 @@ async def _plan(settings: Settings, graph: Graph, stop: asyncio.Event) -> None:
             await wait_any(stop, timeout=max(done.pause, _SHORTEST_PAUSE_SECONDS))
 
 
-async def _keep_up(settings: Settings, graph: Graph, stop: asyncio.Event) -> None:
+async def _keep_up(
+    settings: Settings, app: Mapping[str, Consumer], graph: Graph, stop: asyncio.Event
+) -> None:
     """Apart from the planning, which must not wait for the broker."""
     async with database.connection(settings) as db:
         while not stop.is_set():
             async with database.deadline(settings, _STATEMENT_SECONDS):
                 await definitions.renew(db, graph)
-                await db.execute("SELECT fanline.mend_job_runs()")
+                await mend_runs(db, graph, app)
                 await learn_of_deaths(settings, db)
             await wait_any(stop, timeout=_UPKEEP_SECONDS)

@@ -39,11 +39,9 @@ class Jobs(AsyncExitStack):
 
     async def load(self, *consumers, now="00:00"):
         self.consumers = {consumer.name: consumer for consumer in consumers}
-        self.graph = job_graph(consumers)
         await self.set_clock(now)
         await register(self.db, consumers, revive=True)
-        for job in self.graph.values():
-            await definitions.register(self.db, job)
+        self.graph = await definitions.register_app(self.db, job_graph(consumers))
         for consumer in consumers:
             for lifespan in consumer.lifespans:
                 await self.enter_async_context(lifespan(self.pool))

@@ -93,7 +93,7 @@ def run_job(
     elif result.under_way:
         raise FanlineError(f"{subject} is still {result.status} after {seconds:g} s. It goes on.")
     else:
-        raise FanlineError(f"{subject} {_failure(result)}")
+        raise FanlineError(f"{subject} {_failure(result, name)}")
 
 
 def _seconds(timeout: str | None, wait: bool) -> float | None:
@@ -109,10 +109,10 @@ def _seconds(timeout: str | None, wait: bool) -> float | None:
         raise UsageError(f"--timeout: {error}") from None
 
 
-def _failure(run: "Run") -> str:
+def _failure(run: "Run", name: str) -> str:
     if run.status == "failed":
         return (
-            f"failed: {run.error}\nTo replay it, run `fanline jobs run {run.job} --tick "
+            f"failed: {run.error}\nTo replay it, run `fanline jobs run {name} --tick "
             f"{run.tick:%Y-%m-%dT%H:%M:%SZ}`."
         )
     return f"is {run.status}. {run.error}"

@@ -35,7 +35,7 @@ def test_parents_are_found_across_consumers_by_function_or_name():
         # They agree in winter only.
         ({"a": {"after": "b"}, "b": {"tz": "Europe/London"}}, "its parent b is not"),
         ({"a": {"after": "b", "cron": "* * * * *"}, "b": {"cron": "* * * 1-11 *"}}, "b is not"),
-        ({"taken": {}}, "both have a job taken"),
+        ({"taken": {}, "a": {"after": "taken"}}, "Put 'other:taken' or 'reports:taken' in"),
     ],
 )
 def test_what_could_never_run_is_refused(jobs, message):
