@@ -72,10 +72,12 @@ class Relay:
             return
         await self._publisher.ready()
         async with database.connection(self._settings) as db:
-            # A fanout confirms a message even when one of its queues is missing.
-            await self._declare(db)
-            marks = Marks()
+            marks, checked = Marks(), None
             while not self._stop.is_set():
+                if (link := await self._publisher.ready()) is not checked:
+                    # The broker may have another owner, or lack a queue, which a fanout conceals.
+                    await self._declare(db)
+                    checked = link
                 self._hinted.clear()
                 done = await self._pass(db, marks)
                 if done.met_full_queue:

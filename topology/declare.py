@@ -9,7 +9,7 @@ import structlog
 from fanline import Consumer, database
 from fanline.errors import FanlineError
 from fanline.settings import Settings
-from topology import registry, replacements
+from topology import identity, registry, replacements
 from topology.broker import Broker, connected
 from topology.layout import Binding, Layout, Part
 from topology.management import Management, NoAnswer
@@ -45,6 +45,7 @@ async def subscribe(
     """`declare` for an app's consumers. It also removes the bindings that bypass their lanes."""
     layout, api = Layout(settings.prefix), Management(settings)
     tiers = {each.name: each.retry_tiers_ms(settings.default_retry) for each in consumers}
+    await identity.claim(db, broker, layout)
     await registry.register(db, consumers, revive=revive)
     found = await declare(db, broker, layout, tiers, only=only, api=api)
     async with replacements.none_beginning(db) as unfinished:
@@ -69,6 +70,7 @@ async def declare(
 
     Without `api` a missing binding is made again, but nobody can tell that it was missing.
     """
+    await identity.claim(db, broker, layout)
     # A transaction of its own, so that a crash further down cannot hide what was missing.
     async with replacements.none_beginning(db) as unfinished:
         known = await registry.active(db)
@@ -104,7 +106,8 @@ async def is_whole(db: database.Connection, layout: Layout, api: Management) -> 
     A queue or an exchange that is deleted takes its bindings with it.
     """
     parts = registry.parts(layout, await registry.active(db))
-    wanted = [binding for part in parts for binding in part.bindings]
+    wanted = [await identity.proof(db, layout)]
+    wanted += [binding for part in parts for binding in part.bindings]
     wanted += [Binding("", queue.name, key=queue.name) for part in parts for queue in part.queues]
     try:
         bound = await api.all_bindings()

@@ -112,6 +112,11 @@ class Layout:
         """Keeps a queue's messages while that is replaced."""
         return Queue(f"{queue}.migrating", _QUORUM)
 
+    def marker(self, name: str, value: object = "") -> Exchange:
+        """Holds one fact about the broker's owner. The prefix suits the user's permissions."""
+        held = {"alternate-exchange": f"{self.events}.{value}"}
+        return Exchange(f"{self.events}.owner.{name}", "fanout", held)
+
     def is_shortcut(self, binding: Binding, consumer: str) -> bool:
         """Whether it goes straight from `posts` to a lane, so that an event can reach both."""
         return (

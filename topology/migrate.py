@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from fanline import Consumer, database
 from fanline.errors import FanlineError
 from fanline.settings import Settings
-from topology import policies, registry, replacements
+from topology import identity, policies, registry, replacements
 from topology.broker import Broker, Refused, connected
 from topology.declare import subscribe
 from topology.holding import AGAIN, PATIENCE_SECONDS, Holding, Report, Site
@@ -45,6 +45,7 @@ async def migrate_app(
     """`declare_app`, replacing what differs. Returns the names of what it replaced."""
     layout, replaced = Layout(settings.prefix), []
     async with database.connection(settings) as db, connected(settings) as broker:
+        await identity.claim(db, broker, layout)
         await _be_the_only_one(broker, layout)
         site = Site(broker, await _api(settings, announce), layout, announce, progress)
         while True:

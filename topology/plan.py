@@ -10,7 +10,7 @@ from fanline import Consumer
 from fanline.database import Connection
 from fanline.settings import Settings
 from fanline.text import one_line
-from topology import policies, registry, replacements
+from topology import identity, policies, registry, replacements
 from topology.broker import Broker
 from topology.layout import Binding, Exchange, Layout, Part, Queue
 from topology.management import Management, NoAnswer
@@ -67,6 +67,7 @@ async def plan(
 ) -> Plan:
     """For the app's consumers and the registered ones."""
     layout = Layout(settings.prefix)
+    await identity.check(db, broker, layout)
     registered, retired = await registry.active(db), await registry.retired(db)
     consumers = registry.combined(registered, app, settings.default_retry)
     unfinished = await replacements.unfinished(db)

@@ -21,6 +21,7 @@ from fanline.errors import FanlineError, ServerAway, UsageError
 from fanline.lifecycle import in_background, keep_running, wait_any
 from fanline.settings import Settings
 from fanline.text import one_line
+from topology import identity
 from topology.broker import connected
 from topology.declare import declare, declare_app
 from topology.layout import Layout
@@ -57,6 +58,7 @@ async def run_worker(
             context.relay_hint.run(),
             context.time_limit.watch(),
             context.processed.keep_written(),
+            identity.watch(settings, lambda: not context.heartbeat.connected),
         ]
         if context.leases:
             chores.append(context.leases.keep_renewed())

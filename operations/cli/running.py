@@ -51,13 +51,14 @@ def run_process(name: str, serve: Callable[["Settings", asyncio.Event], Awaitabl
     from operations.environment import load_settings, migrated_database
     from operations.logs import configure_logs
     from operations.observability.process import observed
+    from topology import identity
 
     async def main() -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with migrated_database(settings):
-            pass
+        async with migrated_database(settings) as db:
+            await identity.check_unless_away(settings, db)
         await serve(settings, stop)
         structlog.get_logger().info("Stopped")
 

@@ -18,6 +18,7 @@ from fanline.settings import Settings
 from operations.dead_letters.actions import Progress, turn
 from operations.dead_letters.arrivals import Arrival, arrival_of
 from operations.dead_letters.storing import mark_done, store
+from topology import identity
 from topology.broker import Broker, Channel, connected
 from topology.declare import declare
 from topology.layout import Layout
@@ -85,6 +86,7 @@ class _Subscription:
     async def open(
         cls, settings: Settings, db: database.Connection, broker: Broker
     ) -> AsyncIterator[Self]:
+        await identity.claim(db, broker, Layout(settings.prefix))
         channel = await broker.channel()
         self = cls(settings, db, channel)
         queue = self._layout.dead
@@ -181,6 +183,7 @@ async def catch_up(
     await mark_done(db)
     queue, stored = Layout(settings.prefix).dead, 0
     async with connected(settings) as broker:
+        await identity.check(db, broker, Layout(settings.prefix))
         depth, archivers = await broker.inspect(queue) or (0, 0)
         if depth:
             async with _Subscription.open(settings, db, broker) as subscription:

@@ -16,6 +16,7 @@ from operations.doctor.postgres import check_postgres
 from operations.doctor.processes import check_archiver, check_relay, check_workers
 from operations.doctor.rabbitmq import check_rabbitmq
 from operations.doctor.redis import check_redis
+from topology import identity
 from topology.broker import Broker, connected
 from topology.layout import Layout
 from topology.plan import plan
@@ -61,13 +62,20 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
             yield Finding.of("rabbitmq", "failed", error)
 
         ready = db if migrated else None
+        own, layout = broker, Layout(settings.prefix)
+        if ready and broker:
+            [owner] = await _contained(settings, "identity", _check_identity(ready, broker, layout))
+            own = broker if owner.status == "ok" else None
+            yield owner
+        else:
+            yield Finding("identity", "skipped", "It needs what failed above.")
         remaining = [
             ("rabbitmq.alarms", broker and check_rabbitmq(settings, broker)),
             ("redis", check_redis(settings, app)),
-            ("topology", ready and broker and _check_topology(settings, ready, broker, app)),
+            ("topology", ready and own and _check_topology(settings, ready, own, app)),
             ("relay", ready and check_relay(ready)),
             ("workers", ready and check_workers(ready)),
-            ("archiver", broker and check_archiver(broker, Layout(settings.prefix))),
+            ("archiver", own and check_archiver(own, layout)),
         ]
         for name, check in remaining:
             skipped = [Finding(name, "skipped", "It needs what failed above.")]
@@ -97,6 +105,13 @@ async def _contained(settings: Settings, name: str, check: AsyncIterator[Finding
 async def _check_schema(db: database.Connection) -> AsyncIterator[Finding]:
     await require_current(db)
     yield Finding("schema", "ok", "Every migration is applied.")
+
+
+async def _check_identity(
+    db: database.Connection, broker: Broker, layout: Layout
+) -> AsyncIterator[Finding]:
+    owner = "This database" if await identity.check(db, broker, layout) else "No database yet"
+    yield Finding("identity", "ok", f"{owner} owns the virtual host and namespace.")
 
 
 async def _check_topology(

@@ -94,6 +94,10 @@ _REWINDS = """
         SELECT ctid FROM fanline.rewinds WHERE started_at < %(cutoff)s
         LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
 """
+_ORPHANS = """
+    DELETE FROM fanline.orphans WHERE id = ANY(ARRAY(
+        SELECT id FROM fanline.orphans WHERE set_aside_at < %(cutoff)s LIMIT %(rows)s))
+"""
 _CRASH_MARKS = """
     DELETE FROM fanline.crash_marks WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM fanline.crash_marks WHERE marked_at < %(cutoff)s
@@ -166,4 +170,5 @@ letter_actions = deleting(_LETTER_ACTIONS)
 # However short the retention: these may belong to work that is still going on.
 crash_marks = deleting(_CRASH_MARKS, keep_at_least=timedelta(days=1))
 rewinds = deleting(_REWINDS, keep_at_least=timedelta(days=14))
+orphans = deleting(_ORPHANS, keep_at_least=timedelta(days=30))
 workers = deleting(_WORKERS)

@@ -21,7 +21,7 @@ BOUNDED_OTHERWISE = {
     **dict.fromkeys(
         ["consumers", "subscriptions", "outcome_counts"], "A few rows for each consumer."
     ),
-    **dict.fromkeys(["feed_settings", "shedding"], "One row."),
+    **dict.fromkeys(["feed_settings", "installation", "shedding"], "One row."),
     "migrations": "One row for each migration.",
     **dict.fromkeys(
         ["users", "follower_counts", "timeline_floors", "author_totals"], "One row for each user."
@@ -44,6 +44,7 @@ def expiries(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Expir
         "workers": expiry.workers,
         "rewinds": expiry.rewinds,
         "unsubscribed": expiry.deleting(unsubscribed.EXPIRE),
+        "orphans": expiry.orphans,
         "uncounted_follows": expiry.uncounted_follows,
     }
     if built_in.has(app, "push"):

@@ -10,6 +10,7 @@ from operations.accounting.outstanding import linear_snapshot
 from operations.monitoring.consumers import ConsumerState, find_consumer
 from operations.monitoring.depths import read_queues
 from operations.steering.consumers import STOP_SECONDS, workers_stopped
+from topology import identity
 from topology.broker import Broker, connected
 from topology.declare import missing
 from topology.layout import Layout, Part
@@ -75,6 +76,7 @@ async def retire(
         await db.execute(_UNSUBSCRIBE, [name, event_type])
         return backlog
     async with connected(settings) as broker:
+        await identity.check(db, broker, Layout(settings.prefix))
         await db.execute(_RETIRE, {"name": name})
         await workers_stopped(settings, db, name, STOP_SECONDS)
         await _remove_for_good(db, broker, Layout(settings.prefix), name)

@@ -25,6 +25,7 @@ from operations.monitoring.consumers import find_consumer
 from operations.steering.consumers import workers_informed
 from operations.steering.pacing import Pacer
 from operations.steering.retirement import require_subscribed
+from topology import identity
 from topology.broker import connected
 from topology.layout import Layout
 
@@ -134,6 +135,7 @@ async def rewind(
     planned = await _progress(db, position)
     name, sent, total = request.consumer, planned.sent, planned.sent + planned.remaining
     async with connected(settings) as broker, redis_client(settings) as keys:
+        await identity.check(db, broker, Layout(settings.prefix))
         await db.execute(_START, position)
         if request.reprocess and planned.remaining:
             await db.execute(_NEW_GENERATION, [name])

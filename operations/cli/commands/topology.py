@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fanline.errors import FanlineError
-from operations.cli.output import AsJson, note, print_json, progress, say
+from operations.cli.output import AsJson, Yes, confirm, note, print_json, progress, say
 
 if TYPE_CHECKING:
     from topology.plan import Plan
@@ -115,6 +115,49 @@ def export(
     consumers = combined(run(_registered()), own, settings.default_retry)
     exported = definitions(Layout(settings.prefix), consumers, vhost or virtual_host(settings))
     print(json.dumps(exported, indent=None if as_json else 2))
+
+
+@app.command("take-over")
+def take_over(
+    moved: Annotated[
+        bool,
+        typer.Option(
+            "--moved", help="The database has lost no transaction, so the queues stay as they are."
+        ),
+    ] = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Hand the broker to this database, after a restore or a move. Safe to repeat."""
+    from functools import partial
+
+    from operations.app import load_consumers
+    from operations.cli.running import run_on_database
+    from operations.environment import load_settings
+    from operations.steering import take_over as steps
+
+    consumers = load_consumers(load_settings().app).values()
+    waiting = run_on_database(partial(steps.at_stake, app=consumers, moved=moved))
+    fate = "stay there" if moved else "are replaced by what this database still owes"
+    confirm(
+        f"Hand the broker to this database, and refuse any other? The {waiting:,} messages in its "
+        f"queues {fate}.",
+        yes,
+    )
+    with progress("Emptying the queues") as report:
+        done = run_on_database(partial(steps.take_over, app=consumers, moved=moved, report=report))
+    if as_json:
+        print_json(done)
+        return
+    say("This database owns the broker. Start fanline's processes.")
+    if done.dropped:
+        say(f"Dropped {done.dropped:,} messages whose events it has. The relay sends what is owed.")
+    if done.set_aside:
+        say(
+            f"Set aside {done.set_aside:,} messages that it has no record of, in the table "
+            "fanline.orphans. docs/runbook.md shows how to send those of other publishers again.",
+            "yellow",
+        )
 
 
 def _compare() -> "Plan":

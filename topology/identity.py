@@ -1,0 +1,204 @@
+"""Ties a virtual host and namespace to one database.
+
+The broker keeps each value in an exchange's `alternate-exchange`, which it compares on every
+declare. So a claim is atomic, lasts through a restart, and needs no management API.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from psycopg.rows import class_row
+
+from fanline.database import Connection, connection
+from fanline.errors import FanlineError, ServerAway
+from fanline.settings import Settings
+from topology.broker import Broker, connected
+from topology.layout import Binding, Exchange, Layout
+from topology.things import bind, declare_one, exists
+
+_WATCH_SECONDS = 2
+
+_TAKE_OVER = "`fanline topology take-over`"
+_RUNBOOK = 'See "Restoring or moving the database" in docs/runbook.md.'
+_ANOTHER = (
+    "Another installation, with a database of its own, uses this virtual host and namespace. Set "
+    "FANLINE_NAMESPACE, or name another virtual host in FANLINE_AMQP_URL. If that installation is "
+    f"gone for good and this database replaces it, run {_TAKE_OVER}."
+)
+_COPY = (
+    "This database is a copy or a restored dump of the one that owns this virtual host and "
+    "namespace. To use it beside the original, give it a broker of its own in FANLINE_AMQP_URL, or "
+    f"set FANLINE_NAMESPACE. If it replaces the original, run {_TAKE_OVER}. {_RUNBOOK}"
+)
+_SUPERSEDED = (
+    "This virtual host and namespace belong to another copy of this database. Point "
+    "FANLINE_DATABASE_URL at that one, or give this one a broker of its own in FANLINE_AMQP_URL. "
+    f"If this one replaces it, run {_TAKE_OVER}. {_RUNBOOK}"
+)
+_REWOUND = (
+    "This database is an older state of the one that owns this virtual host and namespace, such as "
+    "a restored backup or a snapshot: it lacks what happened at {at:%Y-%m-%d %H:%M}Z. To use it "
+    "beside the original, give it a broker of its own in FANLINE_AMQP_URL. If it replaces the "
+    f"original, run {_TAKE_OVER}. {_RUNBOOK}"
+)
+_UNFINISHED = f"A take-over of the broker has not finished. Wait for it, or run {_TAKE_OVER} again."
+
+_READ = """
+    SELECT id::text AS installation, fanline.database_identity() AS database, stamp, taking_over,
+           database <> fanline.database_identity() AS copied,
+           stamp < extract(epoch FROM now()) - 60 AS stamp_is_old
+    FROM fanline.installation
+"""
+_CREATE = """
+    INSERT INTO fanline.installation (database) VALUES (fanline.database_identity())
+    ON CONFLICT DO NOTHING
+"""
+_SETTLE = "UPDATE fanline.installation SET database = fanline.database_identity()"
+_RESTAMP = "UPDATE fanline.installation SET stamp = extract(epoch FROM now()) WHERE stamp = %s"
+_BEGIN_TAKE_OVER = f"{_SETTLE}, taking_over = true"
+_END_TAKE_OVER = "UPDATE fanline.installation SET taking_over = false"
+
+
+class NotTheOwner(FanlineError):
+    """The broker is not this database's to use."""
+
+
+@dataclass(frozen=True)
+class _Identity:
+    installation: str
+    """Random, and the same in all copies of a database."""
+    database: str
+    """Different in each copy."""
+    stamp: int
+    taking_over: bool
+    copied: bool
+    stamp_is_old: bool
+
+
+async def check(db: Connection, broker: Broker, layout: Layout) -> bool:
+    """Raises `NotTheOwner`, or returns whether the broker is claimed. It changes nothing."""
+    return await _compare(db, broker, layout) is not None
+
+
+async def check_unless_away(settings: Settings, db: Connection) -> None:
+    """For the start of any process, also one that can do without the broker."""
+    with suppress(ServerAway):
+        async with connected(settings) as broker:
+            await check(db, broker, Layout(settings.prefix))
+
+
+async def claim(db: Connection, broker: Broker, layout: Layout) -> None:
+    """`check`, and claims a broker that nobody has. Call it before changing anything there."""
+    if (own := await _compare(db, broker, layout)) is None:
+        own = await _own(db)
+        await _mark(broker, layout, own)
+    if own.copied:
+        await db.execute(_SETTLE)
+    # The broker gets a stamp only when it is old enough to have reached any healthy standby.
+    if own.stamp_is_old and (await db.execute(_RESTAMP, [own.stamp])).rowcount:
+        stamp = layout.marker("stamp", own.stamp)
+        await broker.call("exchange_delete", stamp.name)
+        await declare_one(broker, stamp)
+        await bind(broker, _proof(layout, own))
+
+
+async def watch(settings: Settings, in_doubt: Callable[[], bool]) -> None:
+    """For a process that waits for its database, which may be refusing because it is a copy."""
+    while True:
+        await asyncio.sleep(_WATCH_SECONDS)
+        if in_doubt():
+            with suppress(ServerAway):
+                async with connection(settings) as db, connected(settings) as broker:
+                    await claim(db, broker, Layout(settings.prefix))
+
+
+async def proof(db: Connection, layout: Layout) -> Binding | None:
+    """A binding that is there only while this database owns the broker, if it can own one."""
+    own = await _read(db)
+    return _proof(layout, own) if own and not own.taking_over else None
+
+
+async def lacks_history(db: Connection, broker: Broker, layout: Layout) -> bool:
+    """Whether the broker shows that its owner had got further than this database."""
+    seen, own = await _stamp(broker, layout), await _read(db)
+    return own is not None and own.stamp < seen
+
+
+async def begin_take_over(db: Connection, broker: Broker, layout: Layout) -> None:
+    """From here on the former owner is refused, and so is this database until `end_take_over`."""
+    own = await _own(db)
+    await db.execute(_BEGIN_TAKE_OVER)
+    for marker in (layout.marker("stamp", 0), *_markers(layout, own)):
+        # The former owner may claim the broker again between these two steps.
+        while await declare_one(broker, marker):
+            await broker.call("exchange_delete", marker.name)
+    await bind(broker, _proof(layout, own))
+
+
+async def end_take_over(db: Connection) -> None:
+    await db.execute(_END_TAKE_OVER)
+
+
+async def _compare(db: Connection, broker: Broker, layout: Layout) -> _Identity | None:
+    """None while the broker is not claimed in full."""
+    claimed = [await exists(broker, layout.marker(name)) for name in ("installation", "database")]
+    # The broker first, so that whoever claimed or stamped it has committed what is read next.
+    seen, own = await _stamp(broker, layout), await _read(db)
+    if own is None:
+        if any(claimed):
+            raise NotTheOwner(_ANOTHER)
+        return None
+    if own.taking_over:
+        raise NotTheOwner(_UNFINISHED)
+    for marker, there in zip(_markers(layout, own), claimed, strict=True):
+        if there:
+            await _require(broker, layout, own, marker)
+    if own.stamp < seen:
+        raise NotTheOwner(_REWOUND.format(at=datetime.fromtimestamp(seen, UTC)))
+    return own if all(claimed) else None
+
+
+async def _mark(broker: Broker, layout: Layout, own: _Identity) -> None:
+    for marker in _markers(layout, own):
+        await _require(broker, layout, own, marker)
+    await bind(broker, _proof(layout, own))
+
+
+async def _require(broker: Broker, layout: Layout, own: _Identity, marker: Exchange) -> None:
+    if await declare_one(broker, marker):
+        if marker.name == layout.marker("installation").name:
+            raise NotTheOwner(_ANOTHER)
+        raise NotTheOwner(_COPY if own.copied else _SUPERSEDED)
+
+
+async def _stamp(broker: Broker, layout: Layout) -> int:
+    """0 if there is none, or if long names have pushed it out of the broker's refusal."""
+    probe = layout.marker("stamp", 0)
+    mismatch = await declare_one(broker, probe) if await exists(broker, probe) else None
+    digits = mismatch.found.rpartition(".")[2] if mismatch else ""
+    return int(digits) if digits.isdecimal() and len(digits) <= 10 else 0
+
+
+async def _read(db: Connection) -> _Identity | None:
+    return await (await db.cursor(row_factory=class_row(_Identity)).execute(_READ)).fetchone()
+
+
+async def _own(db: Connection) -> _Identity:
+    while (own := await _read(db)) is None:
+        await db.execute(_CREATE)
+    return own
+
+
+def _markers(layout: Layout, own: _Identity) -> list[Exchange]:
+    return [
+        layout.marker("installation", own.installation),
+        layout.marker("database", own.database),
+    ]
+
+
+def _proof(layout: Layout, own: _Identity) -> Binding:
+    source, destination = (marker.name for marker in _markers(layout, own))
+    return Binding(source, destination, to_exchange=True, key=f"{own.installation} {own.database}")
