@@ -8,22 +8,21 @@ import msgspec
 
 from fanline.errors import UsageError
 from fanline.event import MAX_PAYLOAD_BYTES
+from fanline.payload_losses import Loss, may_lose, model_json, refuse_losses
+from fanline.payload_losses import is_model as is_model
 
 PayloadDecoder = Callable[[msgspec.Raw], Any]
 
 
-def is_model(value: object) -> bool:
-    """Whether it is a pydantic model, or a class of them."""
-    return hasattr(value, "model_dump_json")
-
-
 def _encode_other(value: Any) -> object:
     if is_model(value):
-        return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True))
+        return msgspec.Raw(model_json(value))
     if isinstance(value, str):  # A subclass, such as what Django's templates render.
         return str.__str__(value)
     if isinstance(value, UUID):  # asyncpg's own.
         return str(value)
+    if hasattr(value, "get_secret_value"):
+        return None  # `refuse_losses` comes next, and names its place.
     raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
@@ -31,9 +30,14 @@ _encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
 
 
 def encode_payload(data: object) -> bytes:
+    """Refuses what would not arrive equal."""
     try:
-        payload = _encode(data)
-    except (TypeError, UnicodeError, RecursionError, OverflowError) as error:
+        payload = _encode(data)  # First, since any reading uses up a model's lazy fields.
+        if may_lose(data):
+            refuse_losses(data)
+    except Loss as error:
+        raise UsageError(f"The event's data would not arrive as it is: {error}") from None
+    except (TypeError, ValueError, RecursionError, OverflowError) as error:
         raise UsageError(
             f"The event's data cannot be sent as JSON: {error}. Pass dicts, lists, dataclasses, "
             "msgspec structs or pydantic models of plain values."
