@@ -127,7 +127,7 @@ def _check_mapping(value: Mapping[Any, Any], path: str, sent: Any) -> None:
 
 
 def _check_model(model: Any, path: str, sent: Any) -> None:
-    kind = type(model)
+    kind: Any = type(model)
     if _schema_of(kind).may_change:
         _check_round_trip(model, path, sent)
     if kind.__pydantic_root_model__:

@@ -1,7 +1,7 @@
 """The routes that edit, replay, discard and purge dead letters."""
 
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from dataclasses import asdict, replace
+from datetime import timedelta
 from functools import partial
 from typing import Annotated, Any
 
@@ -14,8 +14,10 @@ from operations import dead_letters
 from operations.admin.calls import AdminCall, Call, Parameters, answer
 from operations.admin.letter_reads import etag_of
 from operations.admin.long_work import Watch, carry_out
-from operations.admin.picking import Filters, LetterId, archive_first, find_letter, only
+from operations.admin.picking import Filters, LetterId, archive_first, at_of, find_letter, only
 from operations.dead_letters import Replay, ReplayOptions, Selection
+from operations.dead_letters.selection import settled_at
+from operations.dead_letters.storing import mark_all_done
 
 _MAX_HOURS = 24 * 365 * 10
 
@@ -36,10 +38,9 @@ class BulkChange(Filters, Change):
     all: bool = Field(False, description="Needed when there is no filter.")
 
     async def chosen(self, call: AdminCall) -> Selection:
-        selection = self.selection("open")
-        if not (selection.is_narrowed or self.all):
+        if not (self.selection().is_narrowed or self.all or self.until):
             raise UsageError("Say which letters: give `id`, a filter, or `all=true`.")
-        await archive_first(call)
+        selection = await self.pinned(call, "open")
         try:
             await dead_letters.require_known(call.db, selection)
         except FanlineError as error:
@@ -69,7 +70,12 @@ async def replay_dead_letters(call: Call, wanted: Annotated[BulkReplay, Query()]
     """Tries a few first, and halts if they die again. Closing the connection cancels it."""
     own = {"limit", "rate", "max_deaths", "wait", "patience", "dry_run", "note"}
     options = ReplayOptions(**wanted.model_dump(include=own))
-    return await carry_out(call, partial(_replay, call, await wanted.chosen(call), options))
+    selection = await wanted.chosen(call)
+
+    async def work(watch: Watch) -> object:
+        return asdict(await _replay(call, selection, options, watch)) | {"at": at_of(selection)}
+
+    return await carry_out(call, work)
 
 
 @router.post("/{letter_id}/retry")
@@ -106,9 +112,13 @@ async def discard_dead_letter(
 @router.delete("")
 async def purge_dead_letters(call: Call, wanted: Annotated[Purge, Query()]) -> Response:
     """Deletes the letters that were resolved more than `older_than_hours` ago."""
-    selection = wanted.selection("any")
+    wanted.selection()  # A wrong filter is refused before any work.
     await archive_first(call)
-    cutoff = datetime.now(UTC) - timedelta(hours=wanted.older_than_hours)
+    if not wanted.counted_at:
+        await mark_all_done(call.db)
+    as_of = wanted.counted_at or await settled_at(call.db)
+    selection = wanted.selection("any", as_of)
+    cutoff = as_of - timedelta(hours=wanted.older_than_hours)
     long_dead = replace(selection, until=min(cutoff, selection.until or cutoff))
 
     async def work(watch: Watch) -> object:
@@ -116,13 +126,15 @@ async def purge_dead_letters(call: Call, wanted: Annotated[Purge, Query()]) -> R
         purged = await dead_letters.purge(call.db, selection, resolved_before=cutoff, **common)
         discarded = 0
         if wanted.include_open:
-            discarded = await dead_letters.discard(call.db, long_dead, **common)
-            if wanted.dry_run:
-                purged += discarded
-            else:  # These were resolved only now, so the cutoff has spared them.
-                given_up = replace(long_dead, state="discarded")
-                purged += await dead_letters.purge(call.db, given_up, **common)
-        return {"purged": purged, "discarded": discarded, "dry_run": wanted.dry_run}
+            given_up = replace(long_dead, state="discarded")
+            purged += await dead_letters.purge(call.db, given_up, **common)
+            if wanted.dry_run:  # It has counted these twice.
+                purged -= await dead_letters.purge(
+                    call.db, given_up, resolved_before=cutoff, **common
+                )
+            discarded = await dead_letters.discard(call.db, long_dead, and_purge=True, **common)
+        counts = {"purged": purged + discarded, "discarded": discarded}
+        return {**counts, "dry_run": wanted.dry_run, "at": at_of(selection)}
 
     return await carry_out(call, work)
 
@@ -133,9 +145,10 @@ async def patch_dead_letters(call: Call, wanted: Annotated[BulkChange, Query()])
     document, selection = await call.request.body(), await wanted.chosen(call)
 
     async def work(watch: Watch) -> object:
-        return await dead_letters.patch(
+        edits = await dead_letters.patch(
             call.db, selection, document, progress=watch.count, **_common(call, wanted)
         )
+        return asdict(edits) | {"at": at_of(selection)}
 
     return await carry_out(call, work)
 
@@ -182,9 +195,9 @@ async def _replay(
 
 
 async def _discard(call: AdminCall, selection: Selection, wanted: Change, watch: Watch) -> object:
-    common = _common(call, wanted)
+    common, selection = _common(call, wanted), await dead_letters.pinned(call.db, selection)
     total = await dead_letters.discard(call.db, selection, progress=watch.count, **common)
-    return {"discarded": total, "dry_run": wanted.dry_run}
+    return {"discarded": total, "dry_run": wanted.dry_run, "at": at_of(selection)}
 
 
 async def _require_open(call: AdminCall, letter_id: int) -> None:

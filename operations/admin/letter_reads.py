@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncGenerator
-from datetime import UTC, datetime
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
@@ -17,13 +17,14 @@ from operations.admin.picking import (
     Filters,
     LetterId,
     archive_first,
+    at_of,
     find_letter,
     no_such_letter,
     only,
 )
 from operations.dead_letters.bodies import PREVIEW_BYTES, indented, text_of
 from operations.dead_letters.export import Format
-from operations.dead_letters.selection import State
+from operations.dead_letters.selection import Selection, State
 
 _MAX_PAGE = 1000
 
@@ -52,10 +53,8 @@ class Export(Filters):
 @router.get("")
 async def list_dead_letters(call: Call, wanted: Annotated[Listing, Query()]) -> Response:
     """Newest first. Open ones, unless you give ids or a state."""
-    selection = wanted.selection(wanted.state)
-    await archive_first(call)
+    selection, at = await _shown(call, wanted)
     async with dead_letters.snapshot(call.db):
-        at = datetime.now(UTC)
         total = await dead_letters.count(call.db, selection)
         found = await dead_letters.page(
             call.db, selection, limit=wanted.limit + 1, before=wanted.before
@@ -74,9 +73,9 @@ async def list_dead_letters(call: Call, wanted: Annotated[Listing, Query()]) -> 
 @router.get("/groups")
 async def group_dead_letters(call: Call, wanted: Annotated[Grouping, Query()]) -> Response:
     """By consumer, error type and the place in the code, the largest first."""
-    selection = wanted.selection(wanted.state)
-    await archive_first(call)
-    return answer({"groups": await dead_letters.groups(call.db, selection, limit=wanted.limit)})
+    selection, at = await _shown(call, wanted)
+    groups = await dead_letters.groups(call.db, selection, limit=wanted.limit)
+    return answer({"groups": groups, "at": at})
 
 
 @router.get("/history")
@@ -97,6 +96,7 @@ async def export_dead_letters(call: Call, wanted: Annotated[Export, Query()]) ->
 
 @router.get("/{letter_id}")
 async def show_dead_letter(call: Call, letter_id: LetterId) -> Response:
+    at = at_of(await dead_letters.pinned(call.db, only(letter_id)))
     letter = await _details(call, letter_id)
     fields = msgspec.structs.asdict(letter)
     head = fields.pop("head")
@@ -108,6 +108,7 @@ async def show_dead_letter(call: Call, letter_id: LetterId) -> Response:
             "body": text_of(head) if whole else None,
             "preview": readable.decode(errors="backslashreplace"),
             "etag": etag_of(head) if whole else None,
+            "at": at,
         }
     )
 
@@ -128,6 +129,14 @@ async def download_body(call: Call, letter_id: LetterId, original: bool = False)
 
 def etag_of(body: bytes) -> str:
     return f'"{hashlib.sha256(body).hexdigest()}"'
+
+
+async def _shown(call: AdminCall, wanted: Listing | Grouping) -> tuple[Selection, str]:
+    selection = await wanted.pinned(call, wanted.state)
+    if selection.state == "open":
+        return selection, at_of(selection)
+    # A letter that changes its state at this moment must not be missing from a list of all.
+    return replace(selection, as_of=wanted.counted_at), at_of(selection)
 
 
 async def _details(call: AdminCall, letter_id: int) -> dead_letters.Details:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from datetime import datetime
 from typing import Annotated
 
 from fastapi import Path
@@ -13,9 +14,11 @@ from fanline.web import Problem
 from operations import dead_letters
 from operations.admin.calls import AdminCall, Parameters
 from operations.dead_letters import Letter, Selection, moment
-from operations.dead_letters.selection import State
+from operations.dead_letters.selection import State, settled_at
 
 _ARCHIVE_SECONDS = 3
+# RFC 3339's other spelling of UTC. By it, `until` tells an answer's `at` from a time of death.
+_AT_ZONE = "-00:00"
 
 LetterId = Annotated[int, Path(ge=0, le=MAX_ID)]
 
@@ -31,11 +34,31 @@ class Filters(Parameters):
     group: str | None = None
     since: str | None = Field(None, description="Such as 2h, or an ISO 8601 time.")
     until: str | None = Field(None, description="Such as 2h, or an ISO 8601 time.")
+    as_of: str | None = Field(
+        None, description="An earlier answer's `at`: only the letters that it counted."
+    )
 
-    def selection(self, state: State | None = None) -> Selection:
+    @property
+    def counted_at(self) -> datetime | None:
+        given = self.until if self.as_of is None and self._until_is_at else self.as_of
+        return None if given is None else moment(given)
+
+    @property
+    def _until_is_at(self) -> bool:
+        return self.until is not None and self.until.endswith(_AT_ZONE)
+
+    async def pinned(self, call: AdminCall, state: State | None = None) -> Selection:
+        """Archives first. No letter can join the selection afterwards."""
+        self.selection(state)  # A wrong filter is refused before any work.
+        await archive_first(call)
+        return self.selection(state, self.counted_at or await settled_at(call.db))
+
+    def selection(self, state: State | None = None, as_of: datetime | None = None) -> Selection:
         """Without a state: open letters, or in any state those that are named."""
         if len({self.consumer, self.task_type} - {None}) > 1:
             raise UsageError("`task_type` is another name for `consumer`. Give only one.")
+        # A time such as 2h counts back from `as_of`, or it would take in more as time passes.
+        as_of = as_of or self.counted_at
         return Selection(
             ids=tuple(self.id),
             event_ids=tuple(self.event_id),
@@ -44,10 +67,16 @@ class Filters(Parameters):
             reason=self.reason,
             error=self.error,
             group=self.group,
-            since=None if self.since is None else moment(self.since),
-            until=None if self.until is None else moment(self.until),
+            since=None if self.since is None else moment(self.since, as_of),
+            until=None if self.until is None or self._until_is_at else moment(self.until, as_of),
+            as_of=as_of,
             state=state or ("any" if self.id or self.event_id else "open"),
         )
+
+
+def at_of(selection: Selection) -> str:
+    """The `at` of an answer that has counted this pinned selection."""
+    return f"{selection.as_of:%Y-%m-%dT%H:%M:%S.%f}{_AT_ZONE}"
 
 
 async def archive_first(call: AdminCall) -> None:

@@ -8,7 +8,7 @@ from operations.dead_letters.editing import edit, editable_body, patch, restore
 from operations.dead_letters.export import export
 from operations.dead_letters.replaying import Replay, ReplayOptions, replay
 from operations.dead_letters.resolving import discard, expire, purge
-from operations.dead_letters.selection import Selection, moment, require_known
+from operations.dead_letters.selection import Selection, moment, pinned, require_known
 
 __all__ = [
     "Details",
@@ -34,6 +34,7 @@ __all__ = [
     "page",
     "pages",
     "patch",
+    "pinned",
     "purge",
     "recent_actions",
     "replay",

@@ -30,7 +30,7 @@ _TAKE_TURN = """
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
     SELECT pg_advisory_xact_lock(hashtext('fanline'), hashtext('dead letters'))
 """
-_BEGIN = "SELECT nextval('fanline.dead_letter_action_ids'), clock_timestamp()"
+_BEGIN = "SELECT nextval('fanline.dead_letter_action_ids')"
 _RECORD = """
     INSERT INTO fanline.dead_letter_actions AS known (id, action, actor, letters, selection, note)
     VALUES (%s, %s, %s, %s, %s, %s)
@@ -53,8 +53,6 @@ async def turn(db: Connection) -> AsyncIterator[None]:
 @dataclass(frozen=True)
 class Action:
     id: int
-    began_at: datetime
-    """It leaves alone the letters that opened later: nobody has looked at those."""
     name: str
     actor: str
     selection: str
@@ -64,8 +62,8 @@ class Action:
     async def begin(
         cls, db: Connection, name: str, selection: object, actor: str, note: str = ""
     ) -> Self:
-        ((action_id, now),) = await (await db.execute(_BEGIN)).fetchall()
-        return cls(action_id, now, name, one_line(actor, 200), str(selection), one_line(note, 1000))
+        ((action_id,),) = await (await db.execute(_BEGIN)).fetchall()
+        return cls(action_id, name, one_line(actor, 200), str(selection), one_line(note, 1000))
 
     async def record(self, db: Connection, letters: int) -> None:
         """Call it in the transaction that changes the letters."""
@@ -74,7 +72,7 @@ class Action:
             await db.execute(_RECORD, row)
 
     def parameters(self, selection: Selection) -> dict[str, object]:
-        return selection.parameters | {"action": self.id, "began_at": self.began_at}
+        return selection.parameters | {"action": self.id}
 
 
 class RecordedAction(msgspec.Struct):

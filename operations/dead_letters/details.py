@@ -8,7 +8,13 @@ import msgspec
 
 from fanline.database import Connection
 from operations.dead_letters.browse import LETTER_COLUMNS, Letter
-from operations.dead_letters.selection import INBOX_ROW, Selection
+from operations.dead_letters.selection import (
+    GIVE_NEW_ID,
+    INBOX_ROW,
+    IS_OPEN,
+    NEEDS_NEW_ID,
+    Selection,
+)
 
 # Multiples of three, so that the pieces' base64 can be joined.
 HEAD_BYTES = 3 * 512 * 1024
@@ -46,7 +52,8 @@ _SIZES = f"""
 """
 _DETAILS = f"""
     SELECT {LETTER_COLUMNS}, vip, place, traceback, first_dead_at, resolved_at,
-           (SELECT done_at FROM {INBOX_ROW} AND NOT discarded), flaw,
+           (SELECT done_at FROM {INBOX_ROW} AND NOT discarded),
+           coalesce(flaw, CASE WHEN {IS_OPEN} AND {NEEDS_NEW_ID} THEN '{GIVE_NEW_ID}' END),
            length(body), length(original_body), substring(body FOR {HEAD_BYTES}),
            history::text, headers::text, properties::text,
            CASE WHEN action_ids = '{{}}' THEN '[]' ELSE to_jsonb(ARRAY(

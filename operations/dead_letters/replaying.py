@@ -20,7 +20,7 @@ from operations.dead_letters.actions import Action, Skipping
 from operations.dead_letters.archiver import archive_quietly
 from operations.dead_letters.browse import count
 from operations.dead_letters.resending import Resender
-from operations.dead_letters.selection import Selection
+from operations.dead_letters.selection import Selection, pinned
 
 TRIAL = 5
 MAX_UNSETTLED = 2000
@@ -89,6 +89,7 @@ async def replay(
     """
     options, selection = options or ReplayOptions(), replace(selection, state="open")
     async with database.connection(settings) as db:
+        selection = await pinned(db, selection)
         action = await Action.begin(db, "replay", selection, actor, options.note)
         result = Replay(selected=await count(db, selection))
         resender = Resender(db, selection, action, result)

@@ -8,7 +8,14 @@ from fanline.database import Connection, hint_relay
 from fanline.journey import REPLAY_HEADER
 from fanline.text import one_line
 from operations.dead_letters.actions import Action, Skipping, turn
-from operations.dead_letters.selection import INBOX_ROW, IS_OPEN, Selection
+from operations.dead_letters.selection import (
+    GIVE_NEW_ID,
+    INBOX_ROW,
+    IS_OPEN,
+    NEEDS_NEW_ID,
+    WAS_COUNTED,
+    Selection,
+)
 from operations.dead_letters.storing import BAD_VALUE
 
 _PAGE = 2000
@@ -20,19 +27,28 @@ _SUBSCRIBERS = """
 """
 _SUBSCRIPTIONS = f"SELECT name, event_type FROM {_SUBSCRIBERS}"
 _CANDIDATES = f"""
-    SELECT id, consumer, event_type, data_bytes, flaw FROM fanline.dead_letters letter
-    WHERE {{condition}} AND opened_at <= %(began_at)s AND (replays > 0) = %(again)s
-      AND id > %(after)s
+    SELECT id, consumer, event_type, data_bytes, flaw, {NEEDS_NEW_ID}
+    FROM fanline.dead_letters letter
+    WHERE {{condition}} AND (replays > 0) = %(again)s AND id > %(after)s
     ORDER BY id LIMIT {_PAGE}
 """
 # The change of state and the outbox row are one statement, so nothing is sent twice or dropped.
+# A discarded event of another type gives up its inbox row, which would bar this one too.
 _SEND = f"""
     WITH replayed AS (
         UPDATE fanline.dead_letters letter
         SET state = 'replayed', resolved_at = clock_timestamp(), replays = replays + 1,
             replay_id = %(action)s, action_ids = action_ids || %(action)s::bigint
-        WHERE id = ANY(%(batch)b::bigint[]) AND {IS_OPEN} AND opened_at <= %(began_at)s
+        WHERE id = ANY(%(batch)b::bigint[]) AND {IS_OPEN} AND {WAS_COUNTED}
         RETURNING *
+    ), freed AS (
+        DELETE FROM fanline.inbox USING replayed
+        WHERE (inbox.consumer, inbox.event_id) = (replayed.consumer, replayed.event_id)
+          AND discarded AND inbox.event_type <> replayed.event_type
+        RETURNING inbox.*
+    ), withdrawn AS (
+        INSERT INTO fanline.withdrawn (consumer, event_id, event_type)
+        SELECT consumer, event_id, event_type FROM freed ON CONFLICT DO NOTHING
     ), queued AS (
         INSERT INTO fanline.outbox
             (event_id, event_type, occurred_at, target, vip, payload, headers)
@@ -56,6 +72,7 @@ _FATES = f"""
             WHEN state <> 'replayed' OR replay_id <> %(action)s THEN 'died'
             WHEN consumer IS NOT NULL THEN 'waiting'
             WHEN (SELECT count(*) > 0 FROM fanline.dead_letters WHERE event_id = letter.event_id
+                  AND event_type = letter.event_type
                   AND state = 'open' AND opened_at > letter.resolved_at) THEN 'died'
             WHEN (SELECT count(*) = 0 FROM {_SUBSCRIBERS} AND event_type = letter.event_type
                   AND broadcast AND (SELECT true FROM fanline.inbox
@@ -90,6 +107,7 @@ class _Candidate(NamedTuple):
     event_type: str | None
     data_bytes: int
     flaw: str | None
+    needs_new_id: bool
 
 
 class Resender:
@@ -179,6 +197,8 @@ class Resender:
             if candidate.flaw or candidate.data_bytes is None:
                 why = "The body is no usable envelope. Mend it with `fanline dlq edit`."
                 self._result.skip(candidate.id, why)
+            elif candidate.needs_new_id:
+                self._result.skip(candidate.id, GIVE_NEW_ID)
             elif (candidate.consumer, candidate.event_type) not in subscribed:
                 # A worker would acknowledge it unhandled.
                 who = f"consumer {candidate.consumer}" if candidate.consumer else "consumer"

@@ -8,7 +8,7 @@ from fanline.database import Connection
 from fanline.errors import UsageError
 from operations.dead_letters.actions import Action, Progress, turn
 from operations.dead_letters.browse import count
-from operations.dead_letters.selection import Selection
+from operations.dead_letters.selection import INBOX_ROW, WAS_COUNTED, Selection, pinned
 from operations.dead_letters.storing import mark_all_done
 
 _BATCH = 2000
@@ -17,30 +17,38 @@ _IDS = f"""
         SELECT id FROM fanline.dead_letters letter
         WHERE {{condition}} AND id > %(after)s ORDER BY id LIMIT {_BATCH}) batch
 """
+_CHOSEN = f"id = ANY(%(batch)b::bigint[]) AND state = 'open' AND {WAS_COUNTED}"
 # The inbox row makes a late copy change nothing. If a worker wrote it first, the event is done.
-# The order is the workers', so that the two cannot deadlock.
-_DISCARD = """
-    WITH chosen AS MATERIALIZED (
-        SELECT id, consumer, event_id FROM fanline.dead_letters
-        WHERE id = ANY(%(batch)b::bigint[]) AND state = 'open' AND opened_at <= %(began_at)s
-    ), barred AS (
-        INSERT INTO fanline.inbox (consumer, event_id, discarded)
-        SELECT consumer, event_id, true FROM chosen
-        WHERE (consumer, event_id) IS NOT NULL ORDER BY consumer, event_id
-        ON CONFLICT DO NOTHING RETURNING consumer, event_id
-    )
-    UPDATE fanline.dead_letters
-    SET state = 'discarded', resolved_at = now(), action_ids = action_ids || %(action)s::bigint
-    WHERE id = ANY(ARRAY(
-        SELECT id FROM chosen WHERE consumer IS NULL OR event_id IS NULL
-           OR (consumer, event_id) IN (SELECT * FROM barred)))
+# The order is the workers', so that the two cannot deadlock. A reused id is left to its owner.
+_BAR = f"""
+    INSERT INTO fanline.inbox (consumer, event_id, event_type, discarded)
+    SELECT consumer, event_id, event_type, true FROM fanline.dead_letters letter
+    WHERE {_CHOSEN} AND (consumer, event_id) IS NOT NULL AND reason <> 'id_reused'
+    ORDER BY consumer, event_id
+    ON CONFLICT DO NOTHING
 """
+_DISCARD = f"""
+    WITH given_up AS (
+        UPDATE fanline.dead_letters letter
+        SET state = 'discarded', resolved_at = now(), action_ids = action_ids || %(action)s::bigint
+        WHERE {_CHOSEN} AND NOT EXISTS (SELECT FROM {INBOX_ROW} AND NOT discarded OFFSET 0)
+        RETURNING id, consumer, event_id, event_type, reason
+    ), withdrawn AS (
+        INSERT INTO fanline.withdrawn (consumer, event_id, event_type)
+        SELECT consumer, event_id, event_type FROM given_up letter
+        WHERE (consumer, event_id) IS NOT NULL AND NOT EXISTS (SELECT FROM {INBOX_ROW} OFFSET 0)
+        ON CONFLICT DO NOTHING
+    )
+    SELECT id FROM given_up
+"""
+_DELETE = "DELETE FROM fanline.dead_letters WHERE id = ANY(%b::bigint[])"
 _OLD_ENOUGH = "letter.state <> 'open' AND resolved_at <= coalesce(%(resolved_before)s, now())"
 _COUNT_OLD = (
     f"SELECT count(*) FROM fanline.dead_letters letter WHERE {{condition}} AND {_OLD_ENOUGH}"
 )
 _PURGE = f"""
-    DELETE FROM fanline.dead_letters letter WHERE id = ANY(%(batch)b::bigint[]) AND {_OLD_ENOUGH}
+    DELETE FROM fanline.dead_letters letter
+    WHERE id = ANY(%(batch)b::bigint[]) AND {_OLD_ENOUGH} AND {WAS_COUNTED}
 """
 _EXPIRE = """
     DELETE FROM fanline.dead_letters WHERE state <> 'open' AND id = ANY(ARRAY(
@@ -57,15 +65,25 @@ async def discard(
     note: str = "",
     dry_run: bool = False,
     progress: Progress | None = None,
+    and_purge: bool = False,
 ) -> int:
     """Gives up on the open letters among these, for good. Returns how many."""
-    selection = replace(selection, state="open")
+    selection = await pinned(db, replace(selection, state="open"))
     if dry_run:
         return await count(db, selection)
     action, total = await Action.begin(db, "discard", selection, actor, note), 0
+    purging = await Action.begin(db, "purge", selection, actor, note) if and_purge else None
     values = action.parameters(selection)
     async for batch in _batches(db, selection.condition, values):
-        total += await _apply(db, action, _DISCARD, values | {"batch": batch})
+        async with turn(db):
+            await db.execute(_BAR, values | {"batch": batch}, prepare=False)
+            cursor = await db.execute(_DISCARD, values | {"batch": batch}, prepare=False)
+            discarded = [letter_id for (letter_id,) in await cursor.fetchall()]
+            await action.record(db, len(discarded))
+            if purging:
+                await db.execute(_DELETE, [discarded], prepare=False)
+                await purging.record(db, len(discarded))
+        total += len(discarded)
         if progress:
             progress(total)
     return total
@@ -84,7 +102,7 @@ async def purge(
     """Deletes the resolved letters among these. Returns how many."""
     if selection.state == "open":
         raise UsageError("Open letters are never purged. Replay or discard them first.")
-    await mark_all_done(db)
+    selection = await pinned_for_purge(db, selection)
     values = selection.parameters | {"resolved_before": resolved_before}
     if dry_run:
         query = _COUNT_OLD.format(condition=selection.condition)
@@ -95,10 +113,20 @@ async def purge(
         described += f" resolved_before={resolved_before}"
     action, total = await Action.begin(db, "purge", described, actor, note), 0
     async for batch in _batches(db, f"{selection.condition} AND {_OLD_ENOUGH}", values):
-        total += await _apply(db, action, _PURGE, values | {"batch": batch})
+        async with turn(db):
+            purged = (await db.execute(_PURGE, values | {"batch": batch}, prepare=False)).rowcount
+            await action.record(db, purged)
+        total += purged
         if progress:
             progress(total)
     return total
+
+
+async def pinned_for_purge(db: Connection, selection: Selection) -> Selection:
+    """`pinned`, after closing the letters whose events are done, so that those count."""
+    if not selection.as_of:
+        await mark_all_done(db)
+    return await pinned(db, selection)
 
 
 async def expire(db: Connection, resolved_before: datetime, *, limit: int = 5000) -> int:
@@ -119,10 +147,3 @@ async def _batches(
             return
         yield ids
         after = ids[-1]
-
-
-async def _apply(db: Connection, action: Action, change: str, values: dict[str, object]) -> int:
-    async with turn(db):
-        changed = (await db.execute(change, values, prepare=False)).rowcount
-        await action.record(db, changed)
-    return changed

@@ -1,6 +1,6 @@
 """Which letters a call is about."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
@@ -15,7 +15,18 @@ State = Literal["open", "replayed", "discarded", "done", "resolved", "any"]
 _MAX_NAMED = 100_000
 _MAX_FILTER_BYTES = 2000
 
-INBOX_ROW = "fanline.inbox WHERE consumer = letter.consumer AND event_id = letter.event_id"
+_INBOX_ID = "fanline.inbox WHERE consumer = letter.consumer AND event_id = letter.event_id"
+# The row of the letter's own event. Another type under the same id is another event.
+INBOX_ROW = f"""{_INBOX_ID}
+    AND coalesce(inbox.event_type = letter.event_type, letter.reason <> 'id_reused')"""
+# Its id is another event's, so a worker would refuse it.
+NEEDS_NEW_ID = f"""(letter.reason = 'id_reused' AND letter.former_event_id IS NULL OR EXISTS (
+    SELECT FROM {_INBOX_ID}
+    AND inbox.event_type <> letter.event_type AND NOT discarded OFFSET 0))"""
+GIVE_NEW_ID = (
+    "An event of another type has its event_id. Give it a new one with `fanline dlq edit`."
+)
+WAS_COUNTED = "(letter.changed_at IS NULL OR letter.changed_at <= %(as_of)s)"
 # Done outranks dead, and a late copy can succeed at any time, so every query asks the inbox.
 # OFFSET 0 makes it ask row by row. The planner expects a join to leave no letter, and would join
 # both tables whole for every page.
@@ -68,6 +79,8 @@ class Selection:
     since: datetime | None = None
     until: datetime | None = None
     state: State = "open"
+    as_of: datetime | None = None
+    """Leaves out the letters that came, reopened or were resolved later. See `pinned`."""
 
     def __post_init__(self) -> None:
         if self.state not in _STATES:
@@ -95,6 +108,8 @@ class Selection:
     def condition(self) -> str:
         """SQL on `fanline.dead_letters letter`, whose values are in `parameters`."""
         parts = [_STATES[self.state], *(_FILTERS[name] for name in self._filters)]
+        if self.as_of:
+            parts.append(WAS_COUNTED)
         return " AND ".join([*parts, _NAMED] if self.is_named else parts)
 
     @property
@@ -104,7 +119,8 @@ class Selection:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return {**self._filters, "ids": list(self.ids), "event_ids": list(self.event_ids)}
+        named = {"ids": list(self.ids), "event_ids": list(self.event_ids)}
+        return {**self._filters, **named, "as_of": self.as_of}
 
     @property
     def _filters(self) -> dict[str, Any]:
@@ -113,6 +129,17 @@ class Selection:
     def __str__(self) -> str:
         filters = [f"{name}={value}" for name, value in self._filters.items()]
         return one_line(" ".join([*filters, *map(str, self.ids), *self.event_ids]) or "all", 500)
+
+
+async def settled_at(db: Connection) -> datetime:
+    """The present, as an `as_of`. Call it outside a transaction."""
+    ((now,),) = await (await db.execute("SELECT fanline.letters_settled_at()")).fetchall()
+    return now.astimezone(UTC)  # type: ignore[no-any-return]
+
+
+async def pinned(db: Connection, selection: Selection) -> Selection:
+    """A selection that no letter can join any more. Pin it, count it, ask, and then change it."""
+    return selection if selection.as_of else replace(selection, as_of=await settled_at(db))
 
 
 async def require_known(db: Connection, selection: Selection) -> None:
@@ -126,10 +153,10 @@ async def require_known(db: Connection, selection: Selection) -> None:
             )
 
 
-def moment(text: str) -> datetime:
+def moment(text: str, now: datetime | None = None) -> datetime:
     """From a time ago, such as `2h`, or an ISO 8601 time, which is UTC unless it has an offset."""
     try:
-        return datetime.now(UTC) - timedelta(milliseconds=to_milliseconds(text))
+        return (now or datetime.now(UTC)) - timedelta(milliseconds=to_milliseconds(text))
     except ValueError:
         pass
     try:

@@ -1,4 +1,4 @@
-"""Writes what arrives into `dead_letters`: one row for each consumer and event."""
+"""Writes what arrives into `dead_letters`: one row for each consumer, event id and type."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from fanline.ids import MAX_ID
 from fanline.text import one_line
 from operations.dead_letters.actions import turn
 from operations.dead_letters.arrivals import Arrival
+from operations.dead_letters.selection import INBOX_ROW
 
 BAD_VALUE = (
     psycopg.DataError,
@@ -22,11 +23,11 @@ BAD_VALUE = (
 # Only a death that came after the replay reopens a letter: the replayed copy's own, known by its
 # header whatever the clocks say, or a later one of any copy, since a worker may merge the two.
 # The row keeps its body, which may have been edited.
-_STORE = """
+_STORE = f"""
     WITH arrived AS MATERIALIZED (
-        SELECT given.*, coalesce(dead_at, now()) AS died_at, (
-            SELECT CASE WHEN discarded THEN 'discarded' ELSE 'done' END FROM fanline.inbox
-            WHERE consumer = given.consumer AND event_id = given.event_id) AS resolution
+        SELECT letter.*, coalesce(dead_at, now()) AS died_at, (
+            SELECT CASE WHEN discarded THEN 'discarded' ELSE 'done' END FROM {INBOX_ROW}
+        ) AS resolution
         FROM ROWS FROM (
             json_to_recordset(convert_from(%(rows)b, 'UTF8')::json) AS (
                 consumer text, event_id text, event_type text, vip boolean, reason text,
@@ -34,16 +35,20 @@ _STORE = """
                 history jsonb, dead_at timestamptz, replay_id bigint, headers jsonb,
                 properties jsonb, fingerprint text, occurred_at timestamptz, data_from integer,
                 data_bytes integer, flaw text, reference json, head text)
-        ) WITH ORDINALITY given
+        ) WITH ORDINALITY letter
+        WHERE NOT EXISTS (
+            SELECT FROM fanline.withdrawn WHERE consumer = letter.consumer
+               AND event_id = letter.event_id AND event_type = letter.event_type OFFSET 0)
     ), reopened AS (
         UPDATE fanline.dead_letters letter
         SET state = 'open', resolved_at = NULL, opened_at = clock_timestamp(), dead_at = died_at,
             reason = arrived.reason, error_type = arrived.error_type, error = arrived.error,
             place = arrived.place, traceback = arrived.traceback, attempts = arrived.attempts,
-            history = arrived.history, headers = arrived.headers
+            history = arrived.history, headers = arrived.headers, former_event_id = NULL
         FROM arrived, LATERAL (
             SELECT id FROM fanline.dead_letters
             WHERE event_id = arrived.event_id AND consumer IS NOT DISTINCT FROM arrived.consumer
+              AND event_type = arrived.event_type
             OFFSET 0) known
         WHERE letter.id = known.id AND letter.state <> 'open' AND resolution IS NULL
           AND (arrived.replay_id = letter.replay_id
@@ -56,7 +61,7 @@ _STORE = """
     SELECT consumer, event_id, event_type, vip, reason, error_type, error, place, traceback,
            attempts, history, replay_id, headers, properties, fingerprint, occurred_at, died_at,
            died_at, coalesce(resolution, 'open'), CASE WHEN resolution IS NOT NULL THEN now() END,
-           coalesce(opening || payload || '}'::bytea,
+           coalesce(opening || payload || '}}'::bytea,
                     substring(%(bodies)b FROM (%(starts)b::integer[])[ordinality]
                               FOR (%(sizes)b::integer[])[ordinality])),
            CASE WHEN payload IS NULL THEN data_from ELSE length(opening) + 1 END,
@@ -67,23 +72,20 @@ _STORE = """
         ) END AS payload OFFSET 0) referenced
     ON CONFLICT DO NOTHING
 """
-_FIND_DONE = """
-    SELECT count(*), min(id), array_agg(id) FILTER (WHERE (
-        SELECT true FROM fanline.inbox
-        WHERE consumer = letter.consumer AND event_id = letter.event_id))
-    FROM (SELECT id, consumer, event_id FROM fanline.dead_letters
+_FIND_DONE = f"""
+    SELECT count(*), min(id), array_agg(id) FILTER (WHERE (SELECT true FROM {INBOX_ROW}))
+    FROM (SELECT id, consumer, event_id, event_type, reason FROM fanline.dead_letters
           WHERE state = 'open' AND id < %s ORDER BY id DESC LIMIT %s) letter
 """
-_FIND_ALL_DONE = """
-    SELECT id FROM fanline.dead_letters JOIN fanline.inbox USING (consumer, event_id)
-    WHERE state = 'open' LIMIT %s
+_FIND_ALL_DONE = f"""
+    SELECT id FROM fanline.dead_letters letter
+    WHERE state = 'open' AND EXISTS (SELECT FROM {INBOX_ROW}) LIMIT %s
 """
-_MARK_DONE = """
+_MARK_DONE = f"""
     UPDATE fanline.dead_letters letter
-    SET state = CASE WHEN discarded THEN 'discarded' ELSE 'done' END, resolved_at = done_at
-    FROM fanline.inbox
-    WHERE id = ANY(%s::bigint[]) AND state = 'open'
-      AND (inbox.consumer, inbox.event_id) = (letter.consumer, letter.event_id)
+    SET (state, resolved_at) = (
+        SELECT CASE WHEN discarded THEN 'discarded' ELSE 'done' END, done_at FROM {INBOX_ROW})
+    WHERE id = ANY(%s::bigint[]) AND state = 'open' AND EXISTS (SELECT FROM {INBOX_ROW})
 """
 
 

@@ -89,6 +89,13 @@ _LETTER_ACTIONS = """
           AND id NOT IN (SELECT DISTINCT unnest(action_ids) FROM fanline.dead_letters)
         LIMIT %(rows)s))
 """
+_WITHDRAWN = """
+    DELETE FROM fanline.withdrawn WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM fanline.withdrawn WHERE withdrawn_at < %(cutoff)s AND NOT EXISTS (
+            SELECT FROM fanline.event_log WHERE event_id = withdrawn.event_id
+            UNION ALL SELECT FROM fanline.dead_letters WHERE event_id = withdrawn.event_id OFFSET 0)
+        LIMIT %(rows)s))
+"""
 _REWINDS = """
     DELETE FROM fanline.rewinds WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM fanline.rewinds WHERE started_at < %(cutoff)s
@@ -167,6 +174,7 @@ def _until_none_left(removed: int) -> Step:
 
 
 letter_actions = deleting(_LETTER_ACTIONS)
+withdrawn = deleting(_WITHDRAWN)
 # However short the retention: these may belong to work that is still going on.
 crash_marks = deleting(_CRASH_MARKS, keep_at_least=timedelta(days=1))
 rewinds = deleting(_REWINDS, keep_at_least=timedelta(days=14))

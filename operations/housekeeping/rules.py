@@ -36,6 +36,7 @@ def expiries(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Expir
         "event_log": expiry.event_log,
         "dead_letters": partial(expiry.resolved_letters, settings),
         "dead_letter_actions": expiry.letter_actions,
+        "withdrawn": expiry.withdrawn,
         "inbox": expiry.inbox,
         "jobs": expiry.deleting(history.EXPIRE_JOBS),
         "job_runs": expiry.deleting(history.EXPIRE_RUNS),

@@ -58,12 +58,16 @@ _WANTED = """
         AND (discarded OR NOT %(reprocess)s OR done_at >= %(started_at)s))
     AND NOT EXISTS (
         SELECT FROM fanline.dead_letters
-        WHERE consumer = %(name)s AND event_id = log.event_id AND state = 'open')
+        WHERE consumer = %(name)s AND event_id = log.event_id AND state = 'open'
+          AND coalesce(event_type = log.event_type, true))
+    AND NOT EXISTS (
+        SELECT FROM fanline.withdrawn
+        WHERE consumer = %(name)s AND event_id = log.event_id AND event_type = log.event_type)
     AND NOT EXISTS (
         SELECT FROM fanline.event_log later
         WHERE later.event_id = log.event_id AND coalesce(later.target, %(name)s) = %(name)s
           AND (later.published_at, later.id) > (log.published_at, log.id)
-          AND later.published_at <= %(until)s)
+          AND later.published_at <= %(until)s AND later.event_type = log.event_type)
 """
 _COUNT = f"SELECT count(*) FROM fanline.event_log log WHERE {_AHEAD} AND {_WANTED}"
 # Index probes for the few rows of a step, whatever the statistics say.

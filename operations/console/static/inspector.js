@@ -38,7 +38,7 @@ export function inspect(id) {
   }
 
   function sections(letter) {
-    const one = { id: letter.id };
+    const one = { id: letter.id, as_of: letter.at };
     return [
       letter.state === "open" &&
         h(

@@ -29,11 +29,11 @@ export function lettersPage(root, { query, signal, status }) {
   // An answer keeps its filters, so that a button acts on exactly what is shown beside it.
   const load = async (until) => {
     const shown = { ...filters };
-    const [page, { groups }] = await Promise.all([
+    const [page, causes] = await Promise.all([
       get("dead-letters", { ...shown, limit: PAGE, before: cursors.at(-1) }, until),
       get("dead-letters/groups", { ...shown, limit: CAUSES }, until),
     ]);
-    return { ...page, groups, shown };
+    return { ...page, causes, shown };
   };
   const refresh = poll(load, 4, signal, (result) => {
     latest = result;
@@ -65,21 +65,38 @@ export function lettersPage(root, { query, signal, status }) {
     render(
       content,
       polled(latest, (data) =>
-        data.total ? [causes(data), letters(data)] : nothing(data.shown, narrow),
+        data.total ? [causes(data.causes, data.shown), letters(data)] : nothing(data.shown, narrow),
       ),
     );
   }
 
-  /** `until` leaves out what has died since the reader was shown the count. */
+  /** The selection's `as_of` leaves out what has come since its `total` was counted. */
   function verbs(selection, total, which, size) {
-    const chosen = { ...selection, state: null, until: latest.data.at };
-    return [
-      button(`Replay${which}`, () => after(replay(chosen, total)), { class: size }),
-      button(`Discard${which}`, () => after(discard(chosen, total)), { class: size }),
-    ];
+    return Object.entries({ Replay: replay, Discard: discard }).map(([name, verb]) =>
+      button(`${name}${which}`, () => act(verb, { ...selection, state: null }, total), {
+        class: size,
+      }),
+    );
   }
 
-  function causes({ groups, shown }) {
+  /**
+   * A click applies a filter that was only typed, so the button may be older than the form.
+   * Then the page is drawn for the new filters first, and the question is about what it shows.
+   */
+  async function act(verb, selection, total) {
+    if (!isCurrent()) {
+      await refresh();
+      const { shown, at, total: matching } = latest.data;
+      if (!selection.all || !isCurrent() || shown.state !== "open" || !matching) return;
+      [selection, total] = [{ ...shown, state: null, all: true, as_of: at }, matching];
+    }
+    if (!document.querySelector("dialog")) await after(verb(selection, total));
+  }
+
+  const isCurrent = () =>
+    Object.entries(filters).every(([name, value]) => (value || "") === (latest.data.shown[name] || ""));
+
+  function causes({ groups, at }, shown) {
     const title =
       groups.length === CAUSES ? `The ${CAUSES} largest causes` : counted(groups.length, "cause");
     return h(
@@ -115,14 +132,14 @@ export function lettersPage(root, { query, signal, status }) {
               cause.place && h("p.note.mono", cause.place),
             ),
             shown.state === "open" &&
-              h(".actions", verbs({ ...shown, group: cause.group }, cause.count, "", "small")),
+              h(".actions", verbs({ ...shown, group: cause.group, as_of: at }, cause.count, "", "small")),
           ),
         ),
       ),
     );
   }
 
-  function letters({ dead_letters: page, total, next_before, shown }) {
+  function letters({ dead_letters: page, total, next_before, shown, at }) {
     const tick = (label, ids) =>
       h("input", {
         type: "checkbox",
@@ -161,7 +178,7 @@ export function lettersPage(root, { query, signal, status }) {
     const first = cursors.length * PAGE + 1;
     const exported = (format) => () =>
       report(
-        save("dead-letters/export", { ...shown, format }, `dead-letters.${format}`),
+        save("dead-letters/export", { ...filters, format }, `dead-letters.${format}`),
         "The export is ready.",
       );
     return h(
@@ -173,8 +190,8 @@ export function lettersPage(root, { query, signal, status }) {
         h(
           ".actions",
           picked.size
-            ? verbs({ id: [...picked] }, picked.size, ` ${picked.size} selected`)
-            : shown.state === "open" && verbs({ ...shown, all: true }, total, " all"),
+            ? verbs({ id: [...picked], as_of: at }, picked.size, ` ${picked.size} selected`)
+            : shown.state === "open" && verbs({ ...shown, all: true, as_of: at }, total, " all"),
         ),
       ),
       table(
@@ -226,7 +243,9 @@ function filterForm(filters, narrow, status, signal) {
   const apply = (event) => {
     event.preventDefault();
     const typed = Object.fromEntries(new FormData(form));
-    narrow({ ...typed, group: null });
+    // Leaving the field after Enter reports a change too, which must not drop the chosen cause.
+    if (Object.entries(typed).some(([name, value]) => value !== (filters[name] ?? "")))
+      narrow({ ...typed, group: null });
   };
   const form = h(
     "form.filters",

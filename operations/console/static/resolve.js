@@ -35,13 +35,24 @@ const ENDINGS = {
   ],
 };
 
+/** Says in words which letters a selection holds. */
+function scope({ id, consumer, error, group }) {
+  if (id) return `Only ${[id].flat().map((each) => `#${each}`).join(", ")}.`;
+  const filters = [
+    consumer && `of the consumer ${consumer}`,
+    error && `whose error contains “${error}”`,
+    group && `with the cause ${group}`,
+  ].filter(Boolean);
+  return filters.length ? `Open letters ${filters.join(", ")}.` : "All open letters, with no filter.";
+}
+
 /** Each resolves, once its dialog is closed, to whether it was begun. */
 export async function replay(selection, total) {
   const consequence = "A few go first, and the rest follow only as fast as they succeed.";
   const options =
-    total === 1
+    total === 1 && !selection.all
       ? {}
-      : await ask(`Replay ${counted(total, "letter")}?`, consequence, {
+      : await ask(`Replay ${counted(total, "letter")}?`, `${scope(selection)} ${consequence}`, {
           verb: "Replay",
           fields: REPLAY_FIELDS,
         });
@@ -77,7 +88,7 @@ export async function replay(selection, total) {
 export async function discard(selection, total) {
   const consequence =
     "The consumer will never handle these events, even if they come again. This cannot be undone.";
-  const options = await ask(`Discard ${counted(total, "letter")}?`, consequence, {
+  const options = await ask(`Discard ${counted(total, "letter")}?`, `${scope(selection)} ${consequence}`, {
     verb: "Discard",
     tone: "danger",
     fields: { note: NOTE },

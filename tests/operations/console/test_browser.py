@@ -1,12 +1,15 @@
 """The console in a real browser, on real processes."""
 
+import asyncio
 import json
 import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from playwright.async_api import expect
 
 from tests.operations.admin.billing import OPEN
+from tests.operations.dead_letters.morgue import Morgue, death
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.browser
@@ -167,3 +170,51 @@ async def test_the_pipeline_is_live_and_steered_from_the_keyboard(billing, page)
     await billing.server.terminate()
     await expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
     await expect(page.get_by_text("Offline")).to_be_visible()
+
+
+async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, db):
+    morgue, old = Morgue(db), datetime.now(UTC) - timedelta(hours=1)
+    await morgue.arrive(*(f"price{n}" for n in range(30)))
+    await morgue.arrive("t1", "t2", headers=death(error="Timeout"))
+    await page.goto(f"{await billing.serve()}/console#/dead-letters")
+    await expect(page.get_by_role("heading", name="32 letters")).to_be_visible()
+
+    # The answer for the typed filter comes only after the click.
+    clicked = asyncio.Event()
+
+    async def after_the_click(route):
+        await clicked.wait()
+        await route.continue_()
+
+    await page.route(re.compile("error=timeout"), after_the_click)
+    await page.get_by_label("Error contains").press_sequentially("timeout")
+    await button(page, "Discard all").click()
+    clicked.set()
+    question = dialog(page, "Discard 2 letters?")
+    await expect(question).to_contain_text("whose error contains “timeout”")
+    await morgue.arrive("t3", headers=death(error="Timeout", at=old))
+    await button(question, "Discard").click()
+    await expect(dialog(page, "Discard")).to_contain_text("2 of 2 letters")
+    await button(dialog(page, "Discard"), "Close").click()
+    states = await morgue.states()
+    assert {event_id for event_id in states if states[event_id] != "open"} == {"t1", "t2"}
+
+    await page.get_by_label("Error contains").fill("")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("heading", name="31 letters")).to_be_visible()
+    await button(page, "Replay all").click()
+    await expect(dialog(page, "Replay 31 letters?")).to_contain_text("with no filter")
+
+
+async def test_a_reused_id_is_replaced_in_the_inspector(billing, page, db):
+    await Morgue(db).arrive("taken", headers=death("billing", reason="id_reused"))
+    await page.goto(f"{await billing.serve()}/console#/dead-letters?letter=1")
+    letter = dialog(page, "Letter 1")
+    await expect(letter).to_contain_text("Give it a new one")
+    await expect(button(letter, "Replay")).to_be_disabled()
+    await button(letter, "Edit").click()
+    text = await letter.get_by_role("textbox").input_value()
+    await letter.get_by_role("textbox").fill(text.replace("taken", "fresh"))
+    await button(letter, "Save").click()
+    await expect(letter.get_by_role("link", name="fresh")).to_be_visible()
+    await expect(button(letter, "Replay")).to_be_enabled()

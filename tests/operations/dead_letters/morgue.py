@@ -18,9 +18,16 @@ def envelope(event_id, data=None, event_type="order.paid"):
     return json.dumps({"event_id": event_id, "event_type": event_type, "data": data}).encode()
 
 
-def death(consumer="shop", error_type="KeyError", error="price", place="app.py:7 in pay", at=None):
+def death(
+    consumer="shop",
+    error_type="KeyError",
+    error="price",
+    place="app.py:7 in pay",
+    at=None,
+    reason="exhausted",
+):
     at = at or datetime.now(UTC)
-    died = Death(consumer, "exhausted", error_type, error, place, "the frames", at)
+    died = Death(consumer, reason, error_type, error, place, "the frames", at)
     return {DEATH_HEADER: as_header(died), JOURNEY_HEADER: as_header(Journey(attempt=7))}
 
 

@@ -160,10 +160,12 @@ async def purge_letters(
 ) -> None:
     """Delete resolved letters. Open ones are never deleted."""
     from operations.dead_letters import count, current_user, moment, purge
+    from operations.dead_letters.resolving import pinned_for_purge
 
     before = None if older_than is None else moment(older_than)
     actor = current_user()
     async with picks.chosen(state or "any", required=not (before or state)) as (_, db, selection):
+        selection = await pinned_for_purge(db, replace(selection, as_of=None))
         total = await purge(db, selection, actor=actor, resolved_before=before, dry_run=True)
         if total and not dry_run:
             confirm(f"Delete {letters(total)}, with bodies and errors?", yes)

@@ -60,8 +60,11 @@ class Picks:
     async def chosen(
         self, state: "State | None" = None, *, required: bool = False
     ) -> AsyncIterator[Chosen]:
-        """Without a state: open letters, or in any state those that are named by id."""
-        from operations.dead_letters import Selection, moment, require_known
+        """Without a state: open letters, or in any state those that are named by id.
+
+        `required` is for a change. Its selection is pinned, so it touches only what it counts.
+        """
+        from operations.dead_letters import Selection, moment, pinned, require_known
 
         names = self.ids or []
         numbers = {name for name in names if name.isascii() and name.isdigit() and len(name) < 19}
@@ -83,6 +86,8 @@ class Picks:
             raise UsageError("Say which letters: give ids, a filter such as --consumer, or --all.")
         async with caught_up() as (settings, db):
             await require_known(db, selection)
+            if required:
+                selection = await pinned(db, selection)
             yield Chosen(settings, db, selection)
 
 
