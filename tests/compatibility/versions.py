@@ -36,6 +36,7 @@ CORE = [
     "tests/operations/housekeeping/test_housekeeping.py",
     "tests/operations/scheduling/test_runs.py",
     "tests/topology/test_declare.py",
+    "tests/topology/test_identity.py",
     "tests/topology/test_management.py",
 ]
 TEST_TOOLS = ["aio-pika", "hypercorn", "hypothesis", "pytest-asyncio", "pytest-timeout", "trustme"]

@@ -14,6 +14,7 @@ from fanline import database
 from fanline.errors import FanlineError
 from operations.dead_letters import catch_up
 from operations.doctor import examine
+from operations.embedded.ports import free_ports
 from operations.embedded.postgres import Postgres
 from operations.steering import take_over as steps
 from operations.steering.retirement import retire
@@ -264,6 +265,33 @@ async def test_a_database_that_went_back_in_time_is_refused_unless_it_is_only_a_
         await take_over(rig, moved=True)
     await take_over(rig, moved=False)
     await rig.watch_once()
+
+
+@pytest.mark.slow
+async def test_a_promoted_standby_is_the_owner_and_the_claim_outlasts_a_restart(
+    rig, beside, faults, tmp_path
+):
+    pipeline = rig.pipeline
+    await pipeline.declare()
+    primary = urlsplit(pipeline.settings.database_url)
+    standby = Postgres(tmp_path / "standby", free_ports(1)[0], primary.password)
+    backup = f'pg_basebackup -R --no-sync -c fast -d "$FANLINE_DATABASE_URL" -D {standby.data_dir}'
+    await shell(pipeline, backup)
+    await asyncio.to_thread(faults.kill, "rabbitmq")
+    await asyncio.to_thread(faults.start)
+    with pytest.raises(NotTheOwner, match=ANOTHER):
+        await beside().pipeline.declare()
+
+    try:
+        await asyncio.to_thread(standby.start)
+        address = primary.netloc.replace(f":{primary.port}", f":{standby.port}")
+        pipeline.configure(database_url=primary._replace(netloc=address).geturl())
+        assert await pipeline.value("SELECT pg_promote()")
+        await pipeline.declare()
+        await pipeline.emit("post.created", {})
+        await pipeline.relay_once()
+    finally:
+        await asyncio.to_thread(standby.stop)
 
 
 async def test_a_role_and_a_user_with_few_rights_can_claim(rig, servers):
