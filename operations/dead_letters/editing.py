@@ -77,7 +77,9 @@ _SAVE = f"""
                     %(event_type)b::text[], %(occurred_at)b::timestamptz[],
                     %(data_from)b::integer[], %(data_bytes)b::integer[], %(flaw)b::text[])
              AS new ({", ".join(_COLUMNS)})
-        JOIN fanline.dead_letters was USING (id)
+        CROSS JOIN LATERAL (
+            SELECT event_id, event_type, former_event_id FROM fanline.dead_letters
+            WHERE id = new.id OFFSET 0) was
         WHERE letter.id = new.id AND {IS_OPEN} AND sha256(letter.body) = new.digest
           AND (%(as_of)s::timestamptz IS NULL OR {WAS_COUNTED})
         RETURNING letter.id, letter.consumer, letter.event_id, letter.event_type,
