@@ -88,15 +88,22 @@ async def connection(settings: Settings) -> AsyncIterator[Connection]:
 
 
 @asynccontextmanager
-async def pool(settings: Settings, *, size: int) -> AsyncIterator[Pool]:
-    """Opens at once, also while the server is away; it grows to `size` on demand."""
+async def pool(
+    settings: Settings, *, size: int, writable: bool = False, seldom: bool = False
+) -> AsyncIterator[Pool]:
+    """Opens at once, also while the server is away; it grows to `size` on demand.
+
+    writable: refuse a session that begins read-only, since it would stay so for ever.
+    seldom: keep no connection that is not in use.
+    """
     # The pool would log every failed attempt. Its users report an outage once.
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
     opened: Pool = AsyncConnectionPool(
         connection_class=PoolConnection,
-        kwargs=_options(settings),
+        kwargs=({"target_session_attrs": "read-write"} if writable else {}) | _options(settings),
         configure=_suit_pooler,
-        min_size=1,
+        min_size=0 if seldom else 1,
+        max_idle=2 if seldom else 600,
         max_size=size,
         timeout=5,
         reconnect_timeout=2,  # Its backoff has no cap, so begin anew often.

@@ -5,10 +5,7 @@ from contextlib import contextmanager
 
 import psycopg
 
-from fanline import database
 from fanline.drivers import class_names, library_of
-from fanline.errors import Permanent, RetryAfter, Unavailable
-from fanline.outcome import causes
 
 _NO_CONNECTION = {"psycopg2.OperationalError", "psycopg2.InterfaceError"}
 
@@ -16,7 +13,7 @@ _NO_CONNECTION = {"psycopg2.OperationalError", "psycopg2.InterfaceError"}
 def as_psycopg(error: BaseException | None) -> psycopg.Error | None:
     """None if it is no database error."""
     disconnected = False
-    while error and library_of(error) in ("sqlalchemy", "django"):
+    while error is not None and library_of(error) in ("sqlalchemy", "django"):
         disconnected = disconnected or getattr(error, "connection_invalidated", False)
         error = error.__cause__
     if error is None or isinstance(error, psycopg.Error):
@@ -43,17 +40,3 @@ def raised_as_psycopg() -> Iterator[None]:
         if translated := as_psycopg(error):
             raise translated from None
         raise
-
-
-def as_outage(error: BaseException) -> BaseException:
-    """libpq reports a refused connection as text, so `fanline.outcome` cannot see it."""
-    for cause in causes(error):
-        if isinstance(cause, Permanent | RetryAfter | Unavailable):
-            return error  # The handler has said what it means.
-        if database.is_away(as_psycopg(cause) or cause):
-            break
-    else:
-        return error
-    outage = Unavailable(error).with_traceback(error.__traceback__)
-    outage.__cause__ = error
-    return outage

@@ -8,7 +8,7 @@ class Permanent(Exception):
 
 
 class RetryAfter(Exception):
-    """Try again no sooner than this. It spends an attempt, like any other failure."""
+    """Try again no sooner than this. It spends no attempt, and waits for 24 hours at most."""
 
     milliseconds = 0  # For a subclass that has an __init__ of its own.
 
@@ -21,7 +21,7 @@ class RetryAfter(Exception):
 class Unavailable(Exception):
     """Something that the handler needs is down. The event waits and spends no attempt.
 
-    Without `destination` the whole consumer is taken to be affected, which feeds its breaker.
+    Without `destination` all of its events may be affected, which feeds the handler's breaker.
     With it, only this event waits: one customer's webhook must not stop everybody's.
     """
 
@@ -43,6 +43,18 @@ class Unavailable(Exception):
 
 class TimeLimitExceeded(TimeoutError):
     """A handler ran past its `timeout`."""
+
+
+class NotNow(Exception):
+    """The worker cannot run the event yet, through no fault of the event or its handler."""
+
+
+class Crashed(Exception):
+    """The event has killed several processes."""
+
+
+class IdReused(Exception):
+    """The consumer has handled an event of another type under this id."""
 
 
 class FanlineError(Exception):

@@ -32,10 +32,13 @@ class Event(msgspec.Struct, Generic[Data], frozen=True):
     attempt: int = 1
     vip: bool = False
     """Whether it came by the vip lane. Pass it on to what you emit in consequence."""
+    id_scope: str = ""
+    """Keeps the follow-up ids of one consumer apart from another's."""
 
     def follow_up_id(self, step: object) -> str:
         """An id for an event that this one causes: the same however often the handler runs."""
-        digest = hashlib.blake2b(f"{self.event_id}\0{step}".encode(), digest_size=12).hexdigest()
+        named = f"{self.event_id}\0{step}".encode()
+        digest = hashlib.blake2b(named, digest_size=12, key=self.id_scope.encode()).hexdigest()
         # The parent's first characters keep time-ordered ids close together in an index.
         return f"{self.event_id[:18]}+{digest}"
 

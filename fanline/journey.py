@@ -3,6 +3,7 @@
 Both travel as JSON in a header, and both have a bounded size, whatever the error said.
 """
 
+import re
 import sysconfig
 import traceback
 from collections.abc import Mapping
@@ -21,6 +22,8 @@ _LIBRARY_PATHS = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Attempt = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
+_Moment = Annotated[float, msgspec.Meta(ge=0, le=10**11)]
+"""Seconds since the epoch, on PostgreSQL's clock."""
 Reason = Literal[
     "exhausted", "permanent", "malformed", "invalid_data", "unavailable", "crash", "unsendable",
     "id_reused",
@@ -40,9 +43,22 @@ class Journey(msgspec.Struct, frozen=True, omit_defaults=True):
     unavailable_ms: _Count = 0
     """How long it has waited for a dependency while the breaker was closed."""
     timed_out: bool = False
+    """It or its batch took long to fail, so it runs in a call of its own."""
+    blocked: bool = False
+    """That call met a lock, so it runs with no other call of its handler beside it."""
+    batch_began: _Moment | None = None
+    """For one that was taken out of a failed batch. Any success since then speaks for it."""
+    failed_at: _Moment | None = None
+    """When its handler last failed on it."""
+    due: _Moment | None = None
+    """The earliest that it can be back in its lane."""
     suspect: bool = False
     """It was redelivered and then parked, so it may still be what killed a process."""
     history: Annotated[tuple[Failure, ...], msgspec.Meta(max_length=_HISTORY_LENGTH)] = ()
+
+    @property
+    def is_untried(self) -> bool:
+        return self.failed_at is None and self.attempt == 1
 
     def history_with(self, error: BaseException) -> tuple[Failure, ...]:
         """The first failure and the latest ones."""
@@ -63,21 +79,18 @@ class Death(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, consumer: str, reason: Reason, error: BaseException) -> "Death":
-        frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        own = [frame for frame in frames if not frame[0].co_filename.startswith(_LIBRARY_PATHS)]
-        place = ""
-        if frames:
-            code, line = (own or frames)[-1]
-            place = f"{code.co_filename}:{line} in {code.co_name}"
-        # Each part is cut alone, or a huge message would push the frames out.
-        trace = "".join(clip(part, 500) for part in traceback.format_exception(error))
+        error = _unwrapped(error)
+        try:
+            place, trace = _whereabouts(error)
+        except BaseException:  # Formatting runs the error's own code.
+            place, trace = "", ""
         return cls(
             consumer=consumer,
             reason=reason,
             error_type=_fit(type(error).__name__, 100),
             error=_fit(_message(error), 1000),
             place=_fit(place, 200, keep_end=True),
-            traceback=_fit(trace, 3000, keep_end=True) if frames else "",
+            traceback=_fit(trace, 3000, keep_end=True),
             at=datetime.now(UTC),
         )
 
@@ -108,14 +121,40 @@ def _read(headers: Mapping[Any, Any] | None, name: str, kind: type[_Carried]) ->
         return None  # Any publisher can set any header.
 
 
+def replay_of(headers: Mapping[Any, Any] | None) -> int:
+    """The replay that sent the message, or 0."""
+    named = (headers or {}).get(REPLAY_HEADER)
+    return int(named) if isinstance(named, str) and re.fullmatch("[0-9]{1,18}", named) else 0
+
+
 def summary(error: BaseException) -> str:
+    error = _unwrapped(error)
     return one_line(f"{type(error).__name__}: {_message(error)[:1000]}")
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """A TaskGroup's only error says more than the group."""
+    while type(error) is ExceptionGroup and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def _whereabouts(error: BaseException) -> tuple[str, str]:
+    """The nearest place in the user's code, and the traceback."""
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    if not frames:
+        return "", ""
+    own = [frame for frame in frames if not frame[0].co_filename.startswith(_LIBRARY_PATHS)]
+    code, line = (own or frames)[-1]
+    # Each part is cut alone, or a huge message would push the frames out.
+    trace = "".join(clip(part, 500) for part in traceback.format_exception(error))
+    return f"{code.co_filename}:{line} in {code.co_name}", trace
 
 
 def _message(error: BaseException) -> str:
     try:
-        return str(error)
-    except Exception:
+        return str.__str__(str(error))
+    except BaseException:
         return "(its __str__ failed)"
 
 

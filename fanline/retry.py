@@ -88,11 +88,6 @@ def rules_from(option: RetryOption) -> RetryRules:
     return {kind: _as_rule(rule) for kind, rule in option.items()}
 
 
-def rule_for(error: BaseException, rules: RetryRules, default: Retry) -> Retry:
-    """The rule of the error's nearest class."""
-    return next((rules[kind] for kind in type(error).__mro__ if kind in rules), default)
-
-
 def _as_rule(rule: _OneRule) -> Retry:
     if isinstance(rule, Retry):
         return rule

@@ -15,7 +15,9 @@ def suspect_among(events: Sequence[Event], error: BaseException) -> int | None:
     It is only a guess, which saves transactions. An event is blamed only when it fails alone.
     """
     positions = {id(event): position for position, event in enumerate(events)}
-    for frame, _ in reversed(list(walk_tb(error.__traceback__))):
+    # Past any attribute hook of the error's class.
+    frames = walk_tb(BaseException.__getattribute__(error, "__traceback__"))
+    for frame, _ in reversed(list(frames)):
         held = positions.keys() & map(id, frame.f_locals.values())
         if len(held) == 1:
             return positions[held.pop()]

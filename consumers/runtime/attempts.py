@@ -6,10 +6,13 @@ from typing import Any
 
 from structlog.contextvars import bind_contextvars, reset_contextvars
 
+from consumers.runtime.breaker import Breaker
 from consumers.runtime.context import Context
-from consumers.runtime.delivery import Delivery
+from consumers.runtime.delivery import Delivery, Failed
 from fanline import tracing
+from fanline.diagnosis import Diagnosis
 from fanline.handler import Handler
+from fanline.journey import summary
 
 
 async def attempt(
@@ -32,3 +35,17 @@ async def attempt(
     finally:
         reset_contextvars(**bound)
         context.meters.handler_seconds[handler].observe(time.perf_counter() - began)
+
+
+def blame(
+    breaker: Breaker, delivery: Delivery, error: BaseException, diagnosis: Diagnosis, began: float
+) -> Failed:
+    """Tells the breaker of an event that failed in a call of its own."""
+    journey = delivery.journey
+    if diagnosis.suggests_outage:
+        # Only a first failure is evidence, or a few bad events could keep the breaker open.
+        first = {delivery.event_id: journey.batch_began or began} if journey.is_untried else {}
+        breaker.met_outage(summary(error), first)
+    else:
+        breaker.met_fault()
+    return Failed(delivery, error, diagnosis, began)

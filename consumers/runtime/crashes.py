@@ -1,90 +1,96 @@
 """Finds the event that kills its process.
 
-A redelivered event is marked with the process while it runs. One that arrives with a dead
-process's mark runs with nothing else in flight, and the third mark makes it a dead letter.
-Redeliveries without a mark stay in batches, since most only sat in a prefetch buffer.
+A redelivered event is marked with the process until it is settled. Events that arrive with a dead
+process's mark run with nothing else in flight, in groups that shrink with each mark. One that has
+three marks, two of them from running alone, is a dead letter. Redeliveries without a mark stay in
+batches, since most only sat in a prefetch buffer.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from consumers.runtime.delivery import Delivery, Results
 from fanline.database import Connection
-from fanline.errors import ServerAway
-from fanline.outcome import NotNow
+from fanline.diagnosis import Kind
 
 FATAL_MARKS = 3
+_FATAL_ALONE = 2
+_SHRINKAGE = 8
+SILENT_SECONDS = 5
+"""By then a living worker has reported, and cleared the marks that an outage made it leave."""
 
-_COUNT = """
-    SELECT event_id, count(*) FROM fanline.crash_marks
-    WHERE consumer = %s AND event_id = ANY(%s) AND worker <> %s GROUP BY event_id
+_COUNT = f"""
+    SELECT event_id, count(*), count(*) FILTER (WHERE alone),
+           bool_or(seen_at > now() - interval '{SILENT_SECONDS} seconds') IS TRUE
+    FROM fanline.crash_marks mark LEFT JOIN fanline.workers ON workers.id = worker
+    WHERE mark.consumer = %s AND event_id = ANY(%s) AND worker <> %s AND NOT EXISTS (
+        SELECT FROM fanline.inbox
+        WHERE consumer = mark.consumer AND event_id = mark.event_id OFFSET 0)
+    GROUP BY event_id
 """
 _MARK = """
-    INSERT INTO fanline.crash_marks (consumer, event_id, worker)
-    SELECT %s, unnest(%s::text[]), %s ON CONFLICT DO NOTHING
+    INSERT INTO fanline.crash_marks (consumer, event_id, worker, alone)
+    SELECT %s, unnest(%s::text[]), %s, %s ON CONFLICT DO NOTHING
 """
 _CLEAR = """
     DELETE FROM fanline.crash_marks WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM fanline.crash_marks
         WHERE consumer = %(consumer)s AND event_id = ANY(%(ids)s)
-          AND (worker = %(worker)s OR event_id = ANY(%(cleared)s))
+          AND (worker = %(worker)s OR event_id = ANY(%(ended)s))
         FOR UPDATE SKIP LOCKED
     ))
 """
+
+
+class Suspicion(NamedTuple):
+    marks: int
+    alone: int
+    maybe_alive: bool
+    """One of the marks is of a worker that has reported lately."""
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.marks >= FATAL_MARKS and self.alone >= _FATAL_ALONE
+
+    def group_size(self, capacity: int) -> int:
+        return 1 if self.marks >= FATAL_MARKS else max(capacity // int(_SHRINKAGE**self.marks), 1)
 
 
 class Marks:
     def __init__(self, consumer: str, worker: str) -> None:
         self._consumer = consumer
         self._worker = worker
+        self._settled: set[str] = set()
+        """Their marks of this process are to go."""
+        self._ended: set[str] = set()
+        """They ran without killing it, so all their marks are to go."""
 
-    async def count(self, db: Connection, suspects: Sequence[Delivery]) -> dict[str, int]:
+    @property
+    def has_stale(self) -> bool:
+        return bool(self._settled)
+
+    async def count(self, db: Connection, suspects: Sequence[Delivery]) -> dict[str, Suspicion]:
         cursor = await db.execute(_COUNT, [self._consumer, _ids(suspects), self._worker])
-        return dict(await cursor.fetchall())
+        return {event_id: Suspicion(*counts) for event_id, *counts in await cursor.fetchall()}
 
-    async def set(self, db: Connection, suspects: Sequence[Delivery]) -> None:
-        await db.execute(_MARK, [self._consumer, _ids(suspects), self._worker])
+    async def set(self, db: Connection, suspects: Sequence[Delivery], *, alone: bool) -> None:
+        await db.execute(_MARK, [self._consumer, _ids(suspects), self._worker, alone])
 
-    async def clear(self, db: Connection, suspects: Sequence[Delivery], results: Results) -> None:
-        """Removes this process's marks, and all marks of an event that has come to an end."""
-        failed = [d for d, error in results.failed if not isinstance(error, NotNow | ServerAway)]
-        await db.execute(
-            _CLEAR,
-            {
-                "consumer": self._consumer,
-                "worker": self._worker,
-                "ids": _ids(suspects),
-                "cleared": _ids([*results.done, *results.duplicate, *failed]),
-            },
-        )
+    def settled(self, deliveries: Iterable[Delivery], results: Results | None = None) -> None:
+        """Notes what `clear` is to remove."""
+        self._settled.update(_ids(deliveries))
+        if results:
+            ran = [f.delivery for f in results.failed if f.diagnosis.kind is not Kind.NOT_NOW]
+            self._ended.update(_ids([*results.done, *results.duplicate, *ran]))
+            self._settled |= self._ended
 
-
-class Floor:
-    """Any number of batches share it, until a suspect needs it alone."""
-
-    def __init__(self) -> None:
-        self._sharing = 0
-        self._empty = asyncio.Event()
-        self._empty.set()
-        self._door = asyncio.Lock()
-
-    async def enter(self) -> None:
-        async with self._door:
-            self._sharing += 1
-            self._empty.clear()
-
-    def leave(self) -> None:
-        self._sharing -= 1
-        if not self._sharing:
-            self._empty.set()
-
-    @asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
-        async with self._door:
-            await self._empty.wait()
-            yield
+    async def clear(self, db: Connection) -> None:
+        settled, ended = set(self._settled), set(self._ended)
+        where = {"consumer": self._consumer, "worker": self._worker}
+        await db.execute(_CLEAR, where | {"ids": list(settled), "ended": list(ended)})
+        self._settled -= settled
+        self._ended -= ended
 
 
 def _ids(deliveries: Iterable[Delivery]) -> list[str]:
-    return [delivery.event_id for delivery in deliveries]
+    return [delivery.event_id for delivery in deliveries if delivery.suspect]

@@ -5,12 +5,13 @@ from datetime import UTC, datetime
 import msgspec
 
 from consumers.runtime.context import Context
-from consumers.runtime.delivery import Delivery, Results
+from consumers.runtime.delivery import Delivery, Results, ids_by_type
 from fanline import Event
-from fanline.errors import ServerAway
+from fanline.errors import NotNow, ServerAway
 from fanline.event import InvalidData, Malformed
 from fanline.handler import Handler
 
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _REFERENCED = "SELECT convert_to(fanline.referenced_payload(%s, %s)::text, 'UTF8')"
 
 
@@ -24,9 +25,15 @@ class Processed:
     async def leave_out(self, batch: list[Delivery], results: Results) -> list[Delivery]:
         if not self._expects_duplicates and not any(delivery.suspect for delivery in batch):
             return batch
-        known = await self._keys.positions([delivery.event_id for delivery in batch])
-        results.duplicate += [batch[position] for position in known]
-        return [delivery for position, delivery in enumerate(batch) if position not in known]
+        known = {
+            event_type: await self._keys.known(event_type, ids)
+            for event_type, ids in ids_by_type(batch).items()
+        }
+        fresh: list[Delivery] = []
+        for delivery in batch:
+            is_known = delivery.event_id in known[delivery.envelope.event_type]
+            (results.duplicate if is_known else fresh).append(delivery)
+        return fresh
 
     def learn_from(self, results: Results) -> None:
         self._expects_duplicates = bool(results.duplicate)
@@ -35,9 +42,13 @@ class Processed:
 def without_repeats(batch: list[Delivery], results: Results) -> list[Delivery]:
     distinct: dict[str, Delivery] = {}
     for delivery in batch:
-        # A repeat is safe to acknowledge: its first copy is handled, passed on or given back.
-        if distinct.setdefault(delivery.event_id, delivery) is not delivery:
+        if (first := distinct.setdefault(delivery.event_id, delivery)) is delivery:
+            continue
+        if first.envelope.event_type == delivery.envelope.event_type:
+            # A repeat is safe to acknowledge: its first copy is handled, passed on or given back.
             results.duplicate.append(delivery)
+        else:
+            results.fail([delivery], NotNow("An event of another type runs under the same id."))
     return list(distinct.values())
 
 
@@ -64,10 +75,12 @@ async def with_payloads(
     return whole
 
 
-def decode(handler: Handler, batch: list[Delivery], results: Results) -> dict[Delivery, Event]:
+def decode(
+    context: Context, handler: Handler, batch: list[Delivery], results: Results
+) -> dict[Delivery, Event]:
     """New objects on each call, since a handler that failed may have changed the last ones."""
     events = {}
-    now = datetime.now(UTC)
+    now, name, since = datetime.now(UTC), context.consumer.name, context.heartbeat.scoped_ids_since
     for delivery in batch:
         envelope = delivery.envelope
         try:
@@ -82,5 +95,7 @@ def decode(handler: Handler, batch: list[Delivery], results: Results) -> dict[De
                 data,
                 delivery.journey.attempt,
                 delivery.lane.vip,
+                # An event from before the upgrade keeps the follow-up ids that it may have used.
+                name if since is None or since <= (envelope.occurred_at or _LONG_AGO) else "",
             )
     return events

@@ -1,12 +1,14 @@
 """One queue's channel, and its acknowledgements."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterable
 from itertools import takewhile
 
 from topology.broker import Channel
 
 _HOLD_SECONDS = 0.25
+_ARRIVALS_KEPT = 50
 
 
 class Lane:
@@ -21,16 +23,26 @@ class Lane:
         self.queue = queue
         self.vip = vip
         self.prefetch = prefetch
-        self.unacked: dict[int, None] = {}
-        """An ordered set of tags."""
+        self.unacked: dict[int, str] = {}
+        """The events' ids by their tags, in order."""
+        self.received = 0
+        """First deliveries so far."""
+        self.arrivals: deque[tuple[str, float, float | None]] = deque(maxlen=_ARRIVALS_KEPT)
+        """The latest of them: the event, the monotonic time, and when it was due."""
+        self.cancelled = False
         self._held: set[int] = set()
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Otherwise the broker has taken back all that it delivered."""
+        return bool(self.channel.raw.is_open) and not self.cancelled
 
     def ack(self, tags: Iterable[int]) -> None:
         self._held.update(tags)
         if run := list(takewhile(self._held.__contains__, self.unacked)):
             self._forget(run)
-            if self.channel.raw.is_open:
+            if self.is_open:
                 self.channel.raw.basic_ack(run[-1], multiple=True)
         if len(self._held) > self.prefetch // 2:
             self.flush()
@@ -40,9 +52,15 @@ class Lane:
     def flush(self) -> None:
         """Acknowledges the held tags one by one."""
         self._forget(tags := sorted(self._held))
-        if self.channel.raw.is_open:
+        if self.is_open:
             for tag in tags:
                 self.channel.raw.basic_ack(tag)
+
+    def give_back(self, tag: int) -> None:
+        """To the head of the queue, from where it comes again with a new consumer timeout."""
+        del self.unacked[tag]
+        if self.is_open:
+            self.channel.raw.basic_nack(tag, requeue=True)
 
     def _forget(self, tags: list[int]) -> None:
         self._held.difference_update(tags)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ import redis
 import redis.asyncio
 import structlog
 
-from fanline.outcome import NotNow
+from fanline.errors import NotNow
 from fanline.settings import Settings
 from fanline.text import one_line
 
@@ -86,18 +86,19 @@ class ProcessedKeys:
         self._stamp = stamp
         self._resting_until = 0.0
         self._unwritten: dict[str, list[str]] = {}
-        """By the stamp that the inbox had when they were added to it."""
+        """By their value: the stamp that the inbox had when they were added, and their type."""
         self._wanted = asyncio.Event()
 
-    async def positions(self, ids: Sequence[str]) -> set[int]:
+    async def known(self, event_type: str, ids: Sequence[str]) -> set[str]:
         """Which of the events are known to be done, by a key that names today's inbox."""
-        return {n - 1 for n in await self._try(_MATCHING, ids, self._stamp()) or ()}
+        return {ids[n - 1] for n in await self._try(_MATCHING, ids, self._value(event_type)) or ()}
 
-    def remember(self, ids: Sequence[str]) -> None:
+    def remember(self, ids_by_type: Mapping[str, Sequence[str]]) -> None:
         """The keys are only a shortcut: no batch waits for them, and a slow Redis misses some."""
-        if ids and sum(map(len, self._unwritten.values())) < _MOST_UNWRITTEN:
-            self._unwritten.setdefault(self._stamp(), []).extend(ids)
-            self._wanted.set()
+        if sum(map(len, self._unwritten.values())) < _MOST_UNWRITTEN:
+            for event_type, ids in ids_by_type.items():
+                self._unwritten.setdefault(self._value(event_type), []).extend(ids)
+                self._wanted.set()
 
     async def keep_written(self) -> None:
         while True:
@@ -108,15 +109,19 @@ class ProcessedKeys:
     async def write(self) -> None:
         self._wanted.clear()
         unwritten, self._unwritten = self._unwritten, {}
-        for stamp, ids in unwritten.items():
+        for value, ids in unwritten.items():
             for start in range(0, len(ids), _KEYS_AT_ONCE):
-                await self._try(_SET, ids[start : start + _KEYS_AT_ONCE], stamp)
+                await self._try(_SET, ids[start : start + _KEYS_AT_ONCE], value)
 
-    async def _try(self, script: str, ids: Sequence[str], stamp: str) -> Any:
-        if not (self._client and ids and stamp) or time.monotonic() < self._resting_until:
+    def _value(self, event_type: str) -> str:
+        """Empty while the database is away."""
+        return (stamp := self._stamp()) and f"{stamp}:{event_type}"
+
+    async def _try(self, script: str, ids: Sequence[str], value: str) -> Any:
+        if not (self._client and ids and value) or time.monotonic() < self._resting_until:
             return None
         try:
-            return await _run(self._client, script, self._prefix, ids, stamp)
+            return await _run(self._client, script, self._prefix, ids, value)
         except redis.RedisError as error:
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_SECONDS
             log.warning("Going on without Redis", error=one_line(error))

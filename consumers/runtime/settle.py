@@ -1,35 +1,46 @@
-"""Carries out each outcome, always in this order: publish, confirm, acknowledge.
+"""Carries out each outcome, always in this order: record, publish, confirm, acknowledge.
 
 A crash anywhere in here causes a duplicate, never a loss.
 """
 
 import random
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, assert_never
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, assert_never
 
 import psycopg
 import structlog
 from msgspec.structs import replace
 from psycopg.types.json import Jsonb
 
+from consumers.runtime.attempt_log import Attempt
 from consumers.runtime.context import Context
-from consumers.runtime.delivery import Delivery, Results
+from consumers.runtime.delivery import Delivery, Failed, Results
 from consumers.runtime.lane import Lane
+from fanline.diagnosis import Kind
 from fanline.durations import spell
 from fanline.errors import FanlineError, ServerAway, TimeLimitExceeded
 from fanline.handler import Handler
-from fanline.journey import DEATH_HEADER, JOURNEY_HEADER, Death, Journey, as_header, summary
+from fanline.journey import (
+    DEATH_HEADER,
+    JOURNEY_HEADER,
+    Death,
+    Journey,
+    as_header,
+    replay_of,
+    summary,
+)
 from fanline.lifecycle import wait_any
-from fanline.outcome import Again, Dead, Outcome, Park, Policy, decide
+from fanline.outcome import Again, Dead, Others, Outcome, Park, Policy, decide
 from topology.layout import TIER_HEADER
 from topology.publisher import Blocked, Message
 
 log = structlog.get_logger()
 
-_FOREIGN_HEADER_BYTES = 1200
-# RabbitMQ acts on CC, BCC and its own x- headers. The others are written anew.
-_NOT_CARRIED = ("CC", "BCC", TIER_HEADER, JOURNEY_HEADER, DEATH_HEADER)
-_BROKER_PREFIXES = ("x-death", "x-first-death", "x-last-death", "x-delivery", "x-acquired")
+_REPORTS: dict[type[Outcome], tuple[Literal["retried", "parked", "dead"], str, str]] = {
+    Again: ("retried", "warning", "An event failed and will be retried"),
+    Park: ("parked", "warning", "An event is parked"),
+    Dead: ("dead", "error", "An event is dead"),
+}
 _DEFER = """
     INSERT INTO fanline.outbox
         (event_id, event_type, payload, occurred_at, target, vip, headers, available_at)
@@ -39,48 +50,43 @@ _DEFER = """
 
 
 class Settler:
-    def __init__(
-        self, context: Context, *, probing: bool, give_up: Callable[[FanlineError], None]
-    ) -> None:
+    def __init__(self, context: Context, give_up: Callable[[FanlineError], None]) -> None:
         """`give_up` ends the session, which returns all that is unacknowledged to its queue."""
         self._context = context
-        self._probing = probing
         self._give_up = give_up
 
     async def settle(self, results: Results, handler: Handler | None = None) -> None:
+        context = self._context
         settled = [*results.done, *results.duplicate, *results.ignored]
         self._count("done", len(results.done))
         self._count("duplicate", len(results.duplicate))
         self._count("ignored", len(results.ignored))
-        self._context.meters.time_done(results.done)
-        # The broker has given back whatever came by a channel that has closed since.
-        if failed := [failure for failure in results.failed if failure[0].lane.channel.raw.is_open]:
+        context.meters.time_done(results.done)
+        # The broker has taken back whatever came by a lane that has closed since.
+        if failed := [each for each in results.failed if each.delivery.lane.is_open]:
             settled += await self._pass_on(failed, handler)
         # All at once, since an unbroken run of tags takes one frame.
-        self._ack(settled, at_once=bool(failed))
+        acknowledge(settled, at_once=bool(failed))
+        # Only now, so that a crash in the lines above counts like any other.
+        context.marks.settled((each.delivery for each in results.failed), results)
+        await context.catch_up()
 
-    async def _pass_on(
-        self, failed: list[tuple[Delivery, BaseException]], handler: Handler | None
-    ) -> list[Delivery]:
+    async def _pass_on(self, failed: list[Failed], handler: Handler | None) -> list[Delivery]:
         """Returns those that are safe elsewhere."""
-        context = self._context
+        context, now = self._context, self._context.heartbeat.clock()
         rules = handler.retry if handler else {}
         policy = Policy(rules, context.settings.default_retry, context.tiers_ms)
-        # While fanline's own database is away, the breaker cannot be known to be closed.
-        heartbeat = context.heartbeat
-        closed = not self._probing and heartbeat.breaker.state == "closed" and heartbeat.connected
         longest_ms = context.tiers_ms[-1]
         outgoing: dict[Delivery, Message] = {}
         deferred: dict[Delivery, list[object]] = {}
-        for delivery, error in failed:
-            outcome = decide(
-                error, delivery.journey, policy, breaker_closed=closed, chance=random.random()
-            )
-            journey = _after(delivery, error, outcome)
-            headers = _carried(delivery.headers) | {JOURNEY_HEADER: as_header(journey)}
+        for failure in failed:
+            delivery, others = failure.delivery, self._others(failure, handler)
+            outcome = decide(failure.diagnosis, delivery.journey, policy, others, random.random())
+            journey = _after(failure, outcome, now)
+            headers = delivery.headers_with(journey)
             match outcome:
                 case Dead(reason):
-                    death = Death.of(context.consumer.name, reason, error)
+                    death = Death.of(context.consumer.name, reason, failure.error)
                     headers[DEATH_HEADER] = as_header(death)
                     exchange = context.layout.dead
                 case Again(delay_ms) | Park(delay_ms):
@@ -90,13 +96,23 @@ class Settler:
                     exchange = context.layout.retry(context.consumer.name)
                 case _:
                     assert_never(outcome)
-            self._report(delivery, error, outcome)
+            self._report(failure, outcome, now, journey.due, headers[JOURNEY_HEADER])
             outgoing[delivery] = Message(exchange, delivery.lane.queue, delivery.body, headers)
+        await context.catch_up()
         # If the outbox cannot take them, the longest queue has to do.
         if deferred and await self._defer(deferred.values()):
-            self._ack(list(deferred), at_once=True)  # An alarm may hold the others up.
+            acknowledge(list(deferred), at_once=True)  # An alarm may hold the others up.
             outgoing = {each: message for each, message in outgoing.items() if each not in deferred}
         return await self._confirmed(outgoing)
+
+    def _others(self, failure: Failed, handler: Handler | None) -> Others:
+        heartbeat, delivery = self._context.heartbeat, failure.delivery
+        if not heartbeat.connected:  # Then nothing is known of the other workers' events.
+            return "outage"
+        if handler is None:
+            return "fine"
+        breaker = heartbeat.breakers[handler]
+        return breaker.others(delivery.event_id, delivery.journey, failure.began)
 
     async def _confirmed(self, outgoing: dict[Delivery, Message]) -> list[Delivery]:
         while True:
@@ -114,7 +130,7 @@ class Settler:
                 self._give_up(ServerAway("A retry or dead-letter queue is missing or full."))
             return [delivery for delivery, safe in zip(outgoing, taken, strict=True) if safe]
 
-    def _outbox_row(self, delivery: Delivery, headers: dict[Any, Any], ms: int) -> list[object]:
+    def _outbox_row(self, delivery: Delivery, headers: dict[str, Any], ms: int) -> list[object]:
         envelope = delivery.envelope
         return [
             envelope.event_id,
@@ -136,64 +152,64 @@ class Settler:
             return False
         return True
 
-    def _ack(self, deliveries: list[Delivery], *, at_once: bool = False) -> None:
-        """`at_once` is for failed events, whose second copy no inbox row would stop."""
-        tags: dict[Lane, list[int]] = {}
-        for delivery in deliveries:
-            tags.setdefault(delivery.lane, []).append(delivery.tag)
-        for lane, own in tags.items():
-            lane.ack(own)
-            if at_once:
-                lane.flush()
-
     def _count(self, outcome: str, deliveries: int) -> None:
         if deliveries:
             self._context.heartbeat.counts[outcome] += deliveries
             self._context.meters.deliveries[outcome].inc(deliveries)
 
-    def _report(self, delivery: Delivery, error: BaseException, outcome: Outcome) -> None:
-        label, write, message = {
-            Again: ("retried", log.warning, "An event failed and will be retried"),
-            Park: ("parked", log.warning, "An event is parked"),
-            Dead: ("dead", log.error, "An event is dead"),
-        }[type(outcome)]
+    def _report(
+        self, failure: Failed, outcome: Outcome, now: float, due: float | None, journey: str
+    ) -> None:
+        context, delivery, error = self._context, failure.delivery, summary(failure.error)
+        event_id, attempt = delivery.event_id, delivery.journey.attempt
+        label, level, message = _REPORTS[type(outcome)]
         self._count(label, 1)
-        write(
-            message,
-            consumer=self._context.consumer.name,
-            event_id=delivery.event_id,
-            attempt=delivery.journey.attempt,
-            error=summary(error),
+        getattr(log, level)(
+            message, consumer=context.consumer.name, event_id=event_id, attempt=attempt, error=error
         )
+        if event_id:
+            vip, replay = delivery.lane.vip, replay_of(delivery.headers)
+            row = Attempt(event_id, vip, replay, attempt, label, error, now, due, journey)
+            context.attempts.add(row)
 
 
-def _after(delivery: Delivery, error: BaseException, outcome: Outcome) -> Journey:
-    journey = delivery.journey
+def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
+    """`at_once` is for events that are not done, whose second copy no inbox row would stop."""
+    tags: dict[Lane, list[int]] = {}
+    for delivery in deliveries:
+        tags.setdefault(delivery.lane, []).append(delivery.tag)
+    for lane, own in tags.items():
+        lane.ack(own)
+        if at_once:
+            lane.flush()
+
+
+def _after(failure: Failed, outcome: Outcome, now: float) -> Journey:
+    journey, diagnosis = failure.delivery.journey, failure.diagnosis
+    if diagnosis.kind is not Kind.NOT_NOW:
+        still_slow = journey.timed_out and diagnosis.kind is Kind.UNCLEAR
+        slow = still_slow or TimeLimitExceeded in diagnosis.classes
+        journey = replace(
+            journey,
+            timed_out=slow,
+            blocked=slow and journey.blocked,
+            batch_began=None,
+            failed_at=now,
+        )
     if isinstance(outcome, Park):
         waited_ms = outcome.delay_ms if outcome.counts_as_unavailable else 0
         return replace(
             journey,
             parks=journey.parks + 1,
             unavailable_ms=journey.unavailable_ms + waited_ms,
-            suspect=delivery.suspect,
+            suspect=failure.delivery.suspect and diagnosis.kind is Kind.NOT_NOW,
+            due=now + outcome.delay_ms / 1000,
         )
-    return Journey(
+    return replace(
+        journey,
         attempt=journey.attempt + isinstance(outcome, Again),
-        unavailable_ms=journey.unavailable_ms,
-        timed_out=isinstance(error, TimeLimitExceeded),
-        history=journey.history_with(error),
+        parks=0,
+        suspect=False,
+        due=now + outcome.delay_ms / 1000 if isinstance(outcome, Again) else None,
+        history=journey.history_with(failure.error),
     )
-
-
-def _carried(headers: Mapping[Any, Any] | None) -> dict[Any, Any]:
-    """The publisher's own simple headers, as far as they fit; its trace context first."""
-    carried: dict[Any, Any] = {}
-    room = _FOREIGN_HEADER_BYTES
-    for name, value in sorted((headers or {}).items(), key=lambda item: item[0] != "traceparent"):
-        if not isinstance(name, str) or name in _NOT_CARRIED or name.startswith(_BROKER_PREFIXES):
-            continue
-        if isinstance(value, str | bytes) or (isinstance(value, int) and abs(value) < 2**63):
-            size = len(name.encode()) + len(str(value).encode()) + 14
-            if size <= room:
-                carried[name], room = value, room - size
-    return carried

@@ -156,7 +156,7 @@ class TimeLimit:
                 task.add_done_callback(self._abandoned.discard)
                 return Abandoned(_EXCEEDED.format(timeout))
         error = asyncio.CancelledError() if task.cancelled() else task.result()
-        if overdue or isinstance(error, _Interrupted):
+        if overdue or type(error) is _Interrupted:
             # The traceback shows where the handler was stuck.
             frames = None if error is None else _handlers_frames(error)
             return TimeLimitExceeded(_EXCEEDED.format(timeout)).with_traceback(frames)

@@ -1,187 +1,150 @@
-"""Runs a transactional handler: the inbox rows and its effect commit together or not at all."""
+"""Runs a transactional handler's batch, and takes one that fails apart. Each part is settled as it
+ends, and only the failure of an event that ran alone counts.
+"""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from dataclasses import dataclass
 
-import psycopg
-import structlog
+from msgspec.structs import replace
 
 from consumers.runtime import events, inbox
-from consumers.runtime.attempts import attempt
+from consumers.runtime.attempts import blame
 from consumers.runtime.context import Context
-from consumers.runtime.crashes import Floor
-from consumers.runtime.delivery import Delivery, Results
+from consumers.runtime.delivery import Delivery, Results, ids_by_type
+from consumers.runtime.line import Places
 from consumers.runtime.settle import Settler
-from consumers.runtime.time_limit import Abandoned
-from consumers.runtime.waiting import Waiting, gathering_seconds
-from fanline import Event, database
-from fanline.driver_errors import as_outage, as_psycopg
-from fanline.errors import FanlineError, ServerAway
+from consumers.runtime.transaction import Tried, transact
+from fanline.diagnosis import Diagnosis
+from fanline.errors import NotNow, ServerAway, TimeLimitExceeded
 from fanline.handler import Handler
 from fanline.journey import summary
+from fanline.lifecycle import task_group
 from fanline.splitting import split, suspect_among
-from fanline.transactions.base import BrokenTransaction, Hook, Transaction
 
-log = structlog.get_logger()
-
-_CONFLICTS = (psycopg.errors.DeadlockDetected, psycopg.errors.SerializationFailure)
+_CONFLICTS = ("40P01", "40001")
 _CONFLICT_TRIES = 3
-# On top of the handler's limit, for waiting on another worker that has a copy of an event.
-_OWN_SECONDS = 30
-# They are cut off from the database, so they cost only memory.
-_MAX_STUCK_THREADS = 32
-_CLOSE_BATCH = "SELECT fanline.close_batch()"
+_LOCK_TIMEOUT = "55P03"
+# Splitting goes on for this long, or for the shorter time while every part fails as in an outage.
+_SPLITTING_SECONDS = 30
+_SPLITTING_IN_VAIN_SECONDS = 1
+
+
+@dataclass
+class _Splitting:
+    began: float
+    """On the breaker's clock."""
+    until: float
+    in_vain_at: float
 
 
 class Transactional:
-    def __init__(self, context: Context, handler: Handler, settler: Settler) -> None:
+    def __init__(
+        self, context: Context, handler: Handler, settler: Settler, places: Places
+    ) -> None:
         self._context = context
         self._handler = handler
         self._settler = settler
-        self._breaker = context.heartbeat.breaker
+        self._places = places
+        self._breaker = context.heartbeat.breakers[handler]
         self._processed = events.Processed(context)
+        self._side_by_side = places.way.separately
 
-    async def serve(self, waiting: Waiting, floor: Floor) -> None:
-        while await waiting.ready():
-            if threads := self._handler.threads:
-                await threads.until_fewer_stuck(_MAX_STUCK_THREADS, self._context.stop)
-            await floor.enter()
-            try:
-                await self.process(batch := waiting.take(self._handler.capacity))
-            finally:
-                floor.leave()
-            if seconds := gathering_seconds(self._context.consumer.importance, len(batch)):
-                await waiting.until_holding(self._handler.capacity, at_most=seconds)
-
-    async def process(self, batch: list[Delivery]) -> None:
-        context, results = self._context, Results()
-        context.meters.batch_size[self._handler].observe(len(batch))
-        suspects = [delivery for delivery in batch if delivery.suspect]
-        if suspects:
-            async with context.connection() as db:
-                await context.marks.set(db, suspects)
-        batch = await self._processed.leave_out(batch, results)
-        batch = events.without_repeats(batch, results)
-        batch = await events.with_payloads(context, batch, results)
-        await self._sift([d for d in batch if not d.journey.timed_out], results)
-        # In a batch, one that hangs again would cost the whole time limit at every split.
-        for delivery in batch:
-            if delivery.journey.timed_out and self._may_go_on():
-                await self._sift([delivery], results)
-        if suspects:
-            with suppress(ServerAway):
-                async with context.connection() as db:
-                    await context.marks.clear(db, suspects, results)
-        self._processed.learn_from(results)
-        context.processed.remember([delivery.event_id for delivery in results.done])
-        await self._settler.settle(results, self._handler)
-
-    async def _sift(self, batch: list[Delivery], results: Results, *, guess: bool = True) -> None:
-        """Splits a failed batch until the bad event stands alone. Only that failure counts."""
-        if not batch:
-            return
-        for _ in range(_CONFLICT_TRIES):
-            tried = Results()
-            decoded = events.decode(self._handler, batch, tried)
-            try:
-                error = await self._transact(decoded, tried) if decoded else None
-            except ServerAway as away:
-                error = away.__cause__
-                if not isinstance(error, _CONFLICTS):
-                    results.fail(batch, away)
-                    self._breaker.failed(batch[0].event_id, away)
-                    return
-            if not isinstance(as_psycopg(error), _CONFLICTS):
-                break
-        if error is None:
-            results.done += tried.done
-            results.duplicate += tried.duplicate
-            results.failed += tried.failed
-            if tried.done:
-                self._breaker.succeeded(len(tried.done))
-        elif len(batch) == 1:
-            results.fail(batch, error)
-            self._breaker.failed(batch[0].event_id, error)
+    async def run(self, batch: list[Delivery]) -> None:
+        if self._side_by_side:
+            async with task_group() as running:
+                for delivery in batch:
+                    running.create_task(self._run([delivery]))
         else:
-            held = suspect_among(list(decoded.values()), error) if guess else None
-            suspect = None if held is None else batch.index(list(decoded)[held])
-            for part, worth_a_guess in split(batch, suspect):
-                if self._may_go_on():
-                    await self._sift(part, results, guess=worth_a_guess)
+            await self._run(batch)
 
-    def _may_go_on(self) -> bool:
-        return not self._context.stop.is_set() and self._context.heartbeat.mode != "hold"
-
-    async def _transact(
-        self, decoded: dict[Delivery, Event], results: Results
-    ) -> BaseException | None:
-        """Returns the batch's failure. `results` holds only if there is none."""
-        context, handler = self._context, self._handler
-        assert handler.new_transaction is not None
-        transaction, error, committed = handler.new_transaction(context.pool), None, False
+    async def _run(self, batch: list[Delivery]) -> None:
+        context, skipped = self._context, Results()
+        suspects = [delivery for delivery in batch if delivery.suspect]
         try:
-            ids, seconds = [each.event_id for each in decoded], handler.timeout + _OWN_SECONDS
-            async with database.deadline(context.settings, seconds):
-                known = await inbox.begin_with(transaction, context.consumer.name, ids, seconds)
-            for delivery in decoded:
-                (results.duplicate if delivery.event_id in known else results.done).append(delivery)
-            if fresh := [decoded[delivery] for delivery in results.done]:
-                error = await attempt(context, handler, results.done, fresh, transaction)
-            if error is not None:
-                return as_outage(error)
-            error = await self._commit(transaction)
-            committed = error is None
-            return error
-        finally:
-            if committed:
-                await transaction.close()
+            if suspects:
+                async with context.connection() as db:
+                    await context.marks.set(db, suspects, alone=self._places.is_alone)
+        except ServerAway as away:
+            skipped.fail(batch, away)
+            fresh = []
+        else:
+            fresh = await self._processed.leave_out(batch, skipped)
+            fresh = events.without_repeats(fresh, skipped)
+            fresh = await events.with_payloads(context, fresh, skipped)
+        self._processed.learn_from(skipped)
+        if len(fresh) < len(batch):
+            await self._settle(skipped)
+        if fresh:
+            with self._breaker.batch() as began:
+                now = time.monotonic()
+                limits = now + _SPLITTING_SECONDS, now + _SPLITTING_IN_VAIN_SECONDS
+                await self._sift(fresh, _Splitting(began, *limits))
+        self._places.free(batch)
+
+    async def _sift(self, part: list[Delivery], splitting: _Splitting, guess: bool = True) -> None:
+        for _ in range(_CONFLICT_TRIES):
+            tried = await transact(self._context, self._handler, part, self._side_by_side)
+            if tried.failure is None or tried.failure[1].sqlstate not in _CONFLICTS:
+                break
+        if tried.failure is None or not tried.failure[1].suggests_outage:
+            splitting.in_vain_at = time.monotonic() + _SPLITTING_IN_VAIN_SECONDS
+        if tried.failure is None:
+            return await self._finish(tried)
+        error, diagnosis = tried.failure
+        if self._side_by_side and diagnosis.sqlstate == _LOCK_TIMEOUT:
+            part[0].journey = replace(part[0].journey, blocked=True)
+            return await self._set_apart(part, splitting, error)
+        if len(part) == 1 or not tried.reached_handler:
+            results = Results(
+                failed=[blame(self._breaker, part[0], *tried.failure, splitting.began)]
+            )
+            results.fail(part[1:], error)
+            return await self._settle(results)
+        if diagnosis.suggests_outage:
+            self._breaker.met_outage(summary(error), {})
+        held = suspect_among(list(tried.events.values()), error) if guess else None
+        suspect = None if held is None else part.index(list(tried.events)[held])
+        for smaller, worth_a_guess in split(part, suspect):
+            if self._context.stop.is_set() or not self._context.heartbeat.may_consume:
+                self._context.marks.settled(smaller)  # They go back to their queue.
+            elif _is_too_slow(splitting, diagnosis):
+                await self._set_apart(smaller, splitting, error)
             else:
-                await self._undo(transaction, in_use=isinstance(error, Abandoned))
-
-    async def _undo(self, transaction: Transaction, *, in_use: bool) -> None:
-        with suppress(ServerAway, psycopg.Error):  # Then the server rolls back by itself.
-            async with database.deadline(self._context.settings, _OWN_SECONDS):
-                await transaction.close(in_use=in_use)
-
-    async def _commit(self, transaction: Transaction) -> BaseException | None:
-        if transaction.ended:
-            return self._left_broken()
-        try:
-            async with database.deadline(self._context.settings, _OWN_SECONDS):
-                emitted, hooks = await transaction.commit(_CLOSE_BATCH)
-        except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction):
-            return self._left_broken()
-        except FanlineError:
-            raise
-        except Exception as error:  # A deferred constraint, or an ORM's listener.
-            return error
-        if emitted:
-            self._context.relay_hint.nudge()
-        if hooks:
-            await self._follow_up(hooks)
+                await self._sift(smaller, splitting, worth_a_guess)
         return None
 
-    async def _follow_up(self, hooks: Sequence[Hook]) -> None:
-        """The events are done, so a hook's failure can only be logged."""
-        handler = self._handler
-        assert handler.threads is not None
+    async def _finish(self, tried: Tried) -> None:
+        context, results = self._context, tried.results
+        if results.done:
+            self._breaker.succeeded()
+            context.processed.remember(ids_by_type(results.done))
+        if tried.known:
+            try:
+                async with context.connection() as db:
+                    gone = await inbox.leave_out_known(
+                        db, context.consumer.name, tried.known, results
+                    )
+                results.fail(gone, NotNow("Its inbox row was removed meanwhile."))
+            except ServerAway as away:
+                results.fail(tried.known, away)
+            self._processed.learn_from(results)
+        await self._settle(results)
 
-        def report(error: BaseException) -> None:
-            log.error("An on_commit hook failed", handler=handler.name, error=summary(error))
+    async def _set_apart(
+        self, part: list[Delivery], splitting: _Splitting, error: BaseException
+    ) -> None:
+        """They come back through a retry queue, to run singly and side by side."""
+        for delivery in part:
+            began = delivery.journey.batch_began or splitting.began
+            delivery.journey = replace(delivery.journey, timed_out=True, batch_began=began)
+        results = Results()
+        results.fail(part, NotNow(f"It is to run alone, after {summary(error)}"))
+        await self._settle(results)
 
-        def run_all() -> None:
-            for hook in hooks:
-                try:
-                    hook()
-                except Exception as error:
-                    report(error)
+    async def _settle(self, results: Results) -> None:
+        await self._settler.settle(results, self._handler)
 
-        limit = self._context.time_limit
-        if overdue := await limit.call(handler.timeout, handler.threads.call, run_all):
-            report(overdue)
 
-    def _left_broken(self) -> BrokenTransaction:
-        return BrokenTransaction(
-            f"{self._handler.name} left its transaction aborted or ended. To roll back, raise an "
-            "error. To catch a database error, do so outside a nested transaction block."
-        )
+def _is_too_slow(splitting: _Splitting, diagnosis: Diagnosis) -> bool:
+    is_late = time.monotonic() > min(splitting.until, splitting.in_vain_at)
+    return is_late or TimeLimitExceeded in diagnosis.classes

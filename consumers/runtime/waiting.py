@@ -5,6 +5,7 @@ import os
 import tempfile
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -96,7 +97,12 @@ class Waiting:
         self._wanted = 1
         self._hurried = False
         self._changed = asyncio.Event()
-        self._closed = False
+        self.closed = asyncio.Event()
+        self.taken = 0
+        """By the handler, so far."""
+
+    def __len__(self) -> int:
+        return len(self._vip) + len(self._normal)
 
     def put(self, delivery: Delivery) -> None:
         (self._vip if delivery.lane.vip else self._normal).append(self._spill.store(delivery))
@@ -111,13 +117,13 @@ class Waiting:
         self._changed.set()
 
     def close(self) -> None:
-        self._closed = True
+        self.closed.set()
         self._changed.set()
 
     async def ready(self) -> bool:
         """Waits for a delivery. False once closed: what is left goes back to the broker."""
         await self._until(1)
-        return not self._closed
+        return not self.closed.is_set()
 
     async def until_holding(self, deliveries: int, *, at_most: float) -> None:
         """Waits for that many, but no longer than `at_most` seconds."""
@@ -127,8 +133,8 @@ class Waiting:
 
     async def _until(self, deliveries: int) -> None:
         self._wanted = deliveries
-        while not self._closed:
-            if len(self._vip) + len(self._normal) >= (1 if self._hurried else deliveries):
+        while not self.closed.is_set():
+            if len(self) >= (1 if self._hurried else deliveries):
                 return
             self._changed.clear()
             await self._changed.wait()
@@ -144,4 +150,29 @@ class Waiting:
             batch.append(delivery)
             size += delivery.size
         self._hurried = bool(self._vip or self._normal)  # It is behind already.
-        return [] if self._closed else batch
+        self.taken += len(batch)
+        return [] if self.closed.is_set() else batch
+
+    def put_untried_first(self) -> None:
+        for lane in (self._vip, self._normal):
+            ordered = sorted(lane, key=lambda stored: not _peek(stored).journey.is_untried)
+            lane.clear()
+            lane.extend(ordered)
+
+    def remove(self, is_wanted: Callable[[Delivery], bool]) -> list[Delivery]:
+        """Up to about `BATCH_BYTES` of them, in order. The test sees no body."""
+        removed: list[Delivery] = []
+        size = 0
+        for lane in (self._vip, self._normal):
+            for _ in range(len(lane)):
+                stored = lane.popleft()
+                if size < BATCH_BYTES and is_wanted(_peek(stored)):
+                    removed.append(self._spill.fetch(stored))
+                    size += len(removed[-1].body)
+                else:
+                    lane.append(stored)
+        return removed
+
+
+def _peek(stored: Delivery | _Spilled) -> Delivery:
+    return stored.without_body if isinstance(stored, _Spilled) else stored

@@ -4,16 +4,20 @@ import asyncio
 import math
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 
 import redis
 import redis.asyncio
 import structlog
 
+from consumers.runtime.attempt_log import AttemptLog
 from consumers.runtime.context import Context
 from consumers.runtime.crashes import Marks
 from consumers.runtime.heartbeat import Heartbeat
+from consumers.runtime.lines import SIDE_BY_SIDE
 from consumers.runtime.meters import Meters
 from consumers.runtime.redis_keys import Leases, ProcessedKeys, redis_client
+from consumers.runtime.roll_call import RollCall
 from consumers.runtime.session import Session
 from consumers.runtime.time_limit import LONGEST_BLOCK_SECONDS, TimeLimit
 from fanline import Consumer, database, tls
@@ -59,12 +63,15 @@ async def run_worker(
             context.time_limit.watch(),
             context.processed.keep_written(),
             identity.watch(settings, lambda: not context.heartbeat.connected),
+            RollCall(context).keep_answering(),
+            _keep_catching_up(context),
         ]
         if context.leases:
             chores.append(context.leases.keep_renewed())
         async with in_background(*chores):
             await keep_running(lambda: _consume(context), stop)
         await context.processed.write()
+        await context.catch_up()
         await context.heartbeat.leave()
 
 
@@ -76,9 +83,11 @@ async def _open(
     stop: asyncio.Event,
 ) -> Context:
     handlers = set(consumer.handlers.values())
-    pool = await stack.enter_async_context(database.pool(settings, size=pool_size(consumer)))
+    new_pool = partial(database.pool, settings, writable=True)
+    pool = await stack.enter_async_context(new_pool(size=pool_size(consumer)))
+    side_pool = new_pool(size=SIDE_BY_SIDE * len(handlers), seldom=True)
     publisher = Publisher(settings, heartbeat=_heartbeat_seconds(consumer))
-    heartbeat = Heartbeat(settings, consumer.name, pool)
+    heartbeat = Heartbeat(settings, consumer, pool)
     meters, leases = Meters(consumer), None
     if client and not all(handler.transactional for handler in handlers):
         prefix = f"{settings.prefix}lease:{consumer.name}:"
@@ -97,11 +106,13 @@ async def _open(
         tiers_ms=sorted(consumer.retry_tiers_ms(settings.default_retry)),
         stop=stop,
         pool=pool,
+        side_pool=await stack.enter_async_context(side_pool),
         publisher=await stack.enter_async_context(publisher),
         relay_hint=database.RelayHint(pool),
         heartbeat=heartbeat,
         time_limit=TimeLimit(max(handler.timeout for handler in handlers)),
         marks=Marks(consumer.name, heartbeat.worker_id),
+        attempts=AttemptLog(consumer.name),
         processed=ProcessedKeys(client, processed, lambda: heartbeat.inbox_stamp),
         leases=leases,
         meters=meters,
@@ -115,18 +126,24 @@ async def _consume(context: Context) -> None:
             raise FanlineError(
                 f"The consumer {name} is retired. `fanline topology declare` brings it back."
             )
-        if (mode := heartbeat.mode) == "hold":
+        if (rest := heartbeat.breakers.seconds_of_rest) or not heartbeat.may_consume:
             heartbeat.changed.clear()
-            await wait_any(heartbeat.changed, context.stop)
+            await wait_any(heartbeat.changed, context.stop, timeout=rest or None)
             continue
         seconds = _heartbeat_seconds(context.consumer)
         async with connected(context.settings, heartbeat=seconds) as broker:
             async with context.connection() as db:
                 tiers, api = {name: set(context.tiers_ms)}, Management(context.settings)
                 await declare(db, broker, context.layout, tiers, only=name, api=api)
-            if mode == "consume":
+            if not heartbeat.breakers.is_any_open:
                 log.info("Consuming", consumer=name)
-            await Session(context, broker, mode).run()
+            await Session(context, broker).run()
+
+
+async def _keep_catching_up(context: Context) -> None:
+    while True:
+        await asyncio.sleep(1)
+        await context.catch_up()
 
 
 def _heartbeat_seconds(consumer: Consumer) -> int:

@@ -13,12 +13,11 @@ from typing import Any
 import psycopg
 
 from fanline.database import Pool, hint_relay
-from fanline.errors import Permanent
+from fanline.errors import NotNow, Permanent
 from fanline.event import Event
 from fanline.handler import Handler, is_async, name_of, runner
 from fanline.jobs import Job, JobRun, Store, checkpoint_json
 from fanline.journey import summary
-from fanline.outcome import NotNow
 from fanline.payload import payload_decoder
 from fanline.retry import RetryRules
 from fanline.threads import Threads

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fanline import drivers
 from fanline.consumer import Consumer
-from fanline.driver_errors import as_outage
+from fanline.diagnosis import diagnose
 from fanline.errors import UsageError
 from fanline.event import Event, InvalidData
 from fanline.handler import Handler
@@ -124,7 +124,7 @@ class _Plan:
         default = Settings.model_construct().default_retry
         policy = Policy(handler.retry, default, sorted(self._consumer.retry_tiers_ms(default)))
         journey = Journey(attempt=self._events[position].attempt)
-        match outcome := decide(as_outage(error), journey, policy):
+        match outcome := decide(diagnose(error), journey, policy):
             case Again(delay_ms):
                 self.results[position] = Result("retried", error, delay_ms / 1000)
             case Park(delay_ms):

@@ -35,8 +35,12 @@ class Transaction(Protocol):
     async def commit(self, question: str) -> tuple[bool, Sequence[Hook]]:
         """Asks first. Returns the answer, and what is to follow the commit."""
 
-    async def close(self, *, in_use: bool = False) -> None:
-        """Undoes what is not committed. `in_use`: the handler still runs, so cut it off."""
+    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
+        """Undoes what is not committed.
+
+        in_use: the handler still runs, so cut it off.
+        spoiled: it met an outage, which may outlast itself in this connection. Open another.
+        """
 
 
 class Unit(Protocol):
@@ -54,7 +58,7 @@ class Unit(Protocol):
 
     def commit(self) -> Sequence[Hook]: ...
 
-    def close(self) -> None:
+    def close(self, spoiled: bool = False) -> None:
         """Works in any state, and raises nothing."""
 
 

@@ -31,10 +31,10 @@ class InThread(OnUnit):
 
         await self._run(handle)
 
-    async def close(self, *, in_use: bool = False) -> None:
+    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
         try:
             if not self._thread.spoiled:
-                await self._run(self._unit.close)
+                await self._run(self._unit.close, spoiled)
         finally:
             if self._socket:
                 self._socket.close()

@@ -49,11 +49,13 @@ class DjangoUnit:
         atomic.__exit__(None, None, None)
         return [hook for _savepoints, hook, _robust in hooks]
 
-    def close(self) -> None:
+    def close(self, spoiled: bool = False) -> None:
         atomic, self._atomic = self._atomic, None
         if atomic:
             self.db.needs_rollback = True
             with suppress(Error):  # A lost connection, which is closed below.
                 atomic.__exit__(None, None, None)
         with suppress(Error):
+            if spoiled and self.db:
+                self.db.close()
             django_support.close_stale_connections()

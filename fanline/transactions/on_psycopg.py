@@ -51,11 +51,11 @@ class Pooled:
         answer, _ = await run_script(self._db, f"{question}; COMMIT", {})
         return answer == [b"t"], ()
 
-    async def close(self, *, in_use: bool = False) -> None:
+    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
         if (db := self._taken) is None:
             return
         try:
-            if in_use:
+            if in_use or spoiled:
                 await db.close()
             db.lent = False
             if db.pgconn.transaction_status in _OPEN:
@@ -96,7 +96,7 @@ class PsycopgUnit:
         self._block.close()
         return ()
 
-    def close(self) -> None:
+    def close(self, spoiled: bool = False) -> None:
         db, self.db = self.db, None
         if db is None:
             return
@@ -104,6 +104,8 @@ class PsycopgUnit:
             self._block.close()
             db.rollback()  # Raises if the connection is lost.
         except psycopg.Error:
+            spoiled = True
+        if spoiled or self._idle:
             db.close()
         else:
             db.row_factory = tuple_row

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event
@@ -61,9 +62,12 @@ class SessionUnit:
         self.db.commit()
         return ()
 
-    def close(self) -> None:
+    def close(self, spoiled: bool = False) -> None:
         if self._root is None:
             return
+        if spoiled:
+            with suppress(SQLAlchemyError):
+                self.db.invalidate()
         with suppress(SQLAlchemyError):  # The pool drops a connection that cannot roll back.
             self.db.close()
         with suppress(SQLAlchemyError):
@@ -88,8 +92,8 @@ class InGreenlet(OnUnit):
         await function(first, self._unit.session)
         await self._run(self._unit.flush)
 
-    async def close(self, *, in_use: bool = False) -> None:
-        await self._run(self._cut_off if in_use else self._unit.close)
+    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
+        await self._run(self._cut_off if in_use else partial(self._unit.close, spoiled))
 
     async def _run(self, function: Callable[..., Any], *arguments: object) -> Any:
         return await greenlet_spawn(function, *arguments)

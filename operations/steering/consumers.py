@@ -27,7 +27,8 @@ _RESUME = """
 """
 _CLOSE_BREAKER = """
     UPDATE fanline.consumers
-    SET breaker_open_until = NULL, breaker_opened_at = NULL, breaker_probes = 0
+    SET breaker_open_until = NULL, breaker_opened_at = NULL, breaker_probes = 0,
+        breaker_reset_at = now()
     WHERE name = %s AND breaker_open_until IS NOT NULL
 """
 
@@ -48,7 +49,7 @@ async def resume(db: Connection, name: str) -> bool:
 
 
 async def reset_breaker(db: Connection, name: str) -> bool:
-    """Closes the breaker, and tells whether it was open. An outage that lasts opens it again."""
+    """Closes its breakers, and tells whether one was open. A lasting outage opens it again."""
     await find_consumer(db, name)
     return bool((await db.execute(_CLOSE_BREAKER, [name])).rowcount)
 

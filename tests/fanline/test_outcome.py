@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fanline import Permanent, Retry, RetryAfter, Unavailable
-from fanline.driver_errors import as_outage
-from fanline.errors import ServerAway, TimeLimitExceeded
+from fanline.diagnosis import diagnose
+from fanline.errors import Crashed, IdReused, NotNow, ServerAway, TimeLimitExceeded
 from fanline.event import InvalidData, Malformed
-from fanline.journey import Death, Journey, as_header
-from fanline.outcome import UNAVAILABLE_LIMIT_MS, Again, Crashed, Dead, NotNow, Park, Policy, decide
+from fanline.journey import Death, Journey, as_header, summary
+from fanline.outcome import UNAVAILABLE_LIMIT_MS, Again, Dead, Park, Policy, decide
 from fanline.retry import rules_from
 
 DEFAULT = Retry.exponential()
@@ -28,8 +28,11 @@ def caused(error, cause):
 
 
 REFUSED = caused(OSError("all failed"), ExceptionGroup("", [ConnectionRefusedError()]))
-OUTAGES = [Unavailable(), Unavailable(destination="a"), ServerAway(), REFUSED]
-ORDINARY = [ValueError(), TimeLimitExceeded(), SystemExit(), RetryAfter(3), RetryAfter("2h")]
+OUTAGES = [Unavailable(), Unavailable(destination="a"), ServerAway(), REFUSED, RetryAfter(3)]
+UNCLEAR = [TimeLimitExceeded(), ConnectionResetError(), psycopg.errors.LockNotAvailable()]
+ORDINARY = [ValueError(), SystemExit(), psycopg.errors.UniqueViolation()]
+LAST = Journey(attempt=7)
+A_DAY_ON = Journey(attempt=7, unavailable_ms=UNAVAILABLE_LIMIT_MS)
 journeys = st.builds(
     Journey, st.integers(1, 12), st.integers(0, 10**6), st.integers(0, 2 * UNAVAILABLE_LIMIT_MS)
 )
@@ -41,61 +44,98 @@ def policy_with(rule):
     return Policy(rules_from(rule), DEFAULT, sorted(DEFAULT.tiers_ms | rule.tiers_ms))
 
 
+def group(*errors):
+    return ExceptionGroup("", errors)
+
+
 @pytest.mark.parametrize(
-    ("error", "journey", "outcome"),
+    ("error", "journey", "others", "outcome"),
     [
-        (Permanent(), Journey(), Dead("permanent")),
-        (caused(Permanent(), ConnectionRefusedError()), Journey(), Dead("permanent")),
-        (Malformed(), Journey(), Dead("malformed")),
-        (InvalidData(), Journey(), Dead("invalid_data")),
-        (Crashed(), Journey(), Dead("crash")),
-        (ValueError(), Journey(), Again(1000)),
-        (TimeLimitExceeded(), Journey(attempt=6), Again(32_000)),
-        (ValueError(), Journey(attempt=7), Dead("exhausted")),
-        (RetryAfter(2.5), Journey(), Again(4000)),
-        (RetryAfter(33), Journey(), Again(33_000)),
-        (RetryAfter(1), Journey(attempt=7), Dead("exhausted")),
-        (REFUSED, Journey(attempt=7), Park(1000, True)),
-        (Unavailable(), Journey(parks=99), Park(32_000, True)),
-        (Unavailable(destination="a", retry_after=60), Journey(), Park(60_000, True)),
-        (Unavailable(), Journey(unavailable_ms=UNAVAILABLE_LIMIT_MS), Dead("unavailable")),
-        (ExceptionGroup("", [Unavailable(destination="a")]), Journey(), Park(1000, True)),
-        (as_outage(caused(KeyError(), psycopg.OperationalError())), Journey(), Park(1000, True)),
-        (as_outage(caused(Permanent(), psycopg.OperationalError())), Journey(), Dead("permanent")),
-        (Down("mail"), Journey(), Park(1000, True)),
-        (NotNow(), Journey(attempt=7, parks=7), Park(1000)),
+        (Permanent(), Journey(), "outage", Dead("permanent")),
+        (caused(Permanent(), ConnectionRefusedError()), Journey(), "fine", Dead("permanent")),
+        (caused(Permanent(), psycopg.OperationalError()), Journey(), "fine", Dead("permanent")),
+        (group(group(Permanent()), REFUSED, KeyError()), Journey(), "fine", Dead("permanent")),
+        (Malformed(), Journey(), "fine", Dead("malformed")),
+        (InvalidData(), Journey(), "fine", Dead("invalid_data")),
+        (Crashed(), Journey(), "fine", Dead("crash")),
+        (IdReused(), Journey(), "fine", Dead("id_reused")),
+        # An error that says nothing of the other side spends attempts, whatever the others do.
+        (KeyError(), Journey(), "fine", Again(1000)),
+        (KeyError(), Journey(), "outage", Again(1000)),
+        (KeyError(), LAST, "failing", Dead("exhausted")),
+        # One that could be either is judged by the others.
+        (TimeoutError(), Journey(attempt=6), "fine", Again(32_000)),
+        (TimeoutError(), Journey(attempt=6), "failing", Again(32_000)),
+        (TimeoutError(), Journey(attempt=6), "outage", Park(1000)),
+        (TimeoutError(), LAST, "fine", Dead("exhausted")),
+        (TimeoutError(), LAST, "failing", Park(1000, True)),
+        (TimeoutError(), A_DAY_ON, "failing", Dead("unavailable")),
+        (TimeoutError(), A_DAY_ON, "outage", Park(1000)),
+        # One that says that the other side is away spends none.
+        (REFUSED, LAST, "fine", Park(1000, True)),
+        (caused(KeyError(), psycopg.OperationalError()), LAST, "fine", Park(1000, True)),
+        (Unavailable(), Journey(parks=99), "fine", Park(16_000, True)),
+        (Unavailable(destination="a", retry_after=60), Journey(), "fine", Park(60_000, True)),
+        (Unavailable(), A_DAY_ON, "fine", Dead("unavailable")),
+        (group(Unavailable(destination="a"), KeyError()), Journey(), "fine", Park(1000, True)),
+        (Down("mail"), Journey(), "fine", Park(1000, True)),
+        (RetryAfter(2.5), LAST, "fine", Park(4000, True)),
+        (RetryAfter(33), Journey(), "fine", Park(33_000, True)),
+        (RetryAfter(1), Journey(parks=7), "fine", Park(1000, True)),
+        (group(RetryAfter(1), RetryAfter(8)), Journey(), "fine", Park(8000, True)),
+        (RetryAfter(1), A_DAY_ON, "fine", Dead("unavailable")),
+        (NotNow(), Journey(attempt=7, parks=7), "fine", Park(1000)),
     ],
 )
-def test_the_outcome_table(error, journey, outcome):
-    assert decide(error, journey, POLICY) == outcome
+def test_the_outcome_table(error, journey, others, outcome):
+    assert decide(diagnose(error), journey, POLICY, others) == outcome
 
 
-@given(st.sampled_from([*OUTAGES, *ORDINARY, NotNow()]), journeys, rules, chances)
-def test_nothing_is_spent_unless_the_breaker_is_closed(error, journey, rule, chance):
-    outcome = decide(error, journey, policy_with(rule), breaker_closed=False, chance=chance)
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (KeyError(), Dead("exhausted")),
+        (group(group(KeyError())), Dead("exhausted")),
+        (group(ValueError()), Again(1000)),
+        (TimeoutError(), Dead("exhausted")),
+        (ConnectionRefusedError(), Park(1000, True)),
+    ],
+)
+def test_a_handlers_rules_see_into_groups_and_come_after_an_outage(error, outcome):
+    policy = policy_with(DEFAULT)
+    policy.rules.update(rules_from({LookupError: Retry.never(), OSError: Retry.never()}))
+    assert decide(diagnose(error), Journey(), policy) == outcome
+
+
+@given(st.sampled_from([*OUTAGES, *UNCLEAR, NotNow()]), journeys, rules, chances)
+def test_an_outage_of_the_handler_spends_nothing(error, journey, rule, chance):
+    outcome = decide(diagnose(error), journey, policy_with(rule), "outage", chance)
     assert isinstance(outcome, Park)
     assert not outcome.counts_as_unavailable
 
 
 @given(st.sampled_from(OUTAGES), journeys, rules)
-def test_an_outage_kills_only_after_a_day(error, journey, rule):
+def test_an_outage_of_one_destination_kills_only_after_a_day(error, journey, rule):
     expected = Dead if journey.unavailable_ms >= UNAVAILABLE_LIMIT_MS else Park
-    assert isinstance(decide(error, journey, policy_with(rule)), expected)
+    assert isinstance(decide(diagnose(error), journey, policy_with(rule)), expected)
 
 
-@given(st.sampled_from(ORDINARY), journeys, rules, chances)
+@given(st.sampled_from([*ORDINARY, *UNCLEAR]), journeys, rules, chances)
 def test_an_error_gets_exactly_the_rules_retries(error, journey, rule, chance):
     policy = policy_with(rule)
-    outcome = decide(error, journey, policy, chance=chance)
+    outcome = decide(diagnose(error), journey, policy, chance=chance)
     if journey.attempt > len(rule.delays_ms):
         assert outcome == Dead("exhausted")
-    elif isinstance(error, RetryAfter):
-        assert outcome.delay_ms >= error.milliseconds
     else:
         delay = rule.delays_ms[journey.attempt - 1]
         assert abs(outcome.delay_ms - delay) <= delay / 4 * rule.jitter + 0.5
-    if isinstance(outcome, Again):  # Either a queue has that delay, or the outbox takes it.
-        assert outcome.delay_ms in policy.tiers_ms or outcome.delay_ms > policy.tiers_ms[-1]
+        assert outcome.delay_ms in policy.tiers_ms
+
+
+def test_events_that_are_parked_together_come_back_apart():
+    away, journey = diagnose(REFUSED), Journey(parks=99)
+    delays = [decide(away, journey, POLICY, chance=c).delay_ms for c in (0, 0.5, 0.99)]
+    assert delays == [8000, 16_000, 32_000]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +155,8 @@ def test_rules_give_their_delays(rule, seconds):
 
 def test_jitter_spreads_over_three_queues():
     policy = policy_with(Retry.fixed("4s", jitter=True))
-    delays = [decide(ValueError(), Journey(), policy, chance=c).delay_ms for c in (0, 0.5, 0.99)]
+    failure = diagnose(ValueError())
+    delays = [decide(failure, Journey(), policy, chance=c).delay_ms for c in (0, 0.5, 0.99)]
     assert delays == [3000, 4000, 5000]
 
 
@@ -137,3 +178,44 @@ def test_a_password_in_an_error_stays_out_of_the_headers():
     carried = as_header(Death.of("c", "exhausted", error)) + str(Journey().history_with(error))
     assert "s3cret" not in carried
     assert "app:***@broker" in carried
+
+
+class Evasive(Exception):
+    def __getattribute__(self, name):
+        raise SystemExit(name)
+
+
+class Wordless(Exception):
+    def __str__(self):
+        raise KeyboardInterrupt
+
+    def __bool__(self):
+        raise ValueError
+
+
+class Confused(RetryAfter):
+    def __init__(self):
+        self.milliseconds = "soon"
+        self.__notes__ = 7
+
+
+def circular():
+    error = ValueError()
+    return caused(error, caused(KeyError(), error))
+
+
+def deep():
+    error = ValueError()
+    for _ in range(5000):
+        error = group(caused(KeyError(), error))
+    return error
+
+
+@pytest.mark.parametrize("make", [Evasive, Wordless, Confused, circular, deep])
+def test_any_error_can_be_judged_and_reported(make):
+    try:
+        raise make()
+    except BaseException as error:
+        assert decide(diagnose(error), Journey(), POLICY) == Again(1000)
+        death = Death.of("c", "exhausted", error)
+        assert summary(error).startswith(death.error_type)

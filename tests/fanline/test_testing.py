@@ -59,7 +59,7 @@ def orders(event_type):
     [
         ("fine", 1, ("done", None, None)),
         ("permanent", 1, ("dead", None, "permanent")),
-        ("later", 1, ("retried", 4, None)),
+        ("later", 1, ("parked", 4, None)),
         ("bug", 2, ("retried", 2, None)),
         ("bug", 7, ("dead", None, "exhausted")),
         ("own rule", 1, ("retried", 300, None)),

@@ -11,7 +11,7 @@ from consumers.push.destinations import CONCURRENCY, PER_DESTINATION
 from consumers.push.ledger import Ledger, Settled
 from consumers.push.sender import PushFailed
 from fanline import Permanent, RetryAfter, Unavailable
-from fanline.outcome import is_outage
+from fanline.diagnosis import diagnose
 from tests.support.push import Answer, receiving
 from tests.support.waiting import eventually
 
@@ -29,7 +29,7 @@ async def failure(sender, delivery, kind):
     with pytest.raises(kind) as caught:
         await sender.send(*delivery)
     assert "s3cret" not in "".join(traceback.format_exception(caught.value))
-    assert not is_outage(caught.value)
+    assert not diagnose(caught.value).suggests_outage
     return caught.value
 
 

@@ -1,6 +1,7 @@
 """A consumer whose events say how they are to be handled, for either kind of handler."""
 
 import json
+import re
 from collections import namedtuple
 
 from tests.support.waiting import eventually
@@ -16,6 +17,10 @@ shop = Consumer("shop")
 async def obey(event, db=None):
     if event.data.get("down_while") and Path(event.data["down_while"]).exists():
         raise Unavailable("down", destination=event.data.get("destination"))
+    if event.data.get("once"):
+        if Path(event.event_id).exists():
+            return
+        Path(event.event_id).touch()
     if event.attempt <= event.data.get("times", 1000):
         code = "async def act():\\n " + event.data.get("do", "pass")
         exec(code, scope := dict(globals(), event=event, db=db))
@@ -60,8 +65,11 @@ class Shop:
     def __init__(self, pipeline):
         self.pipeline = pipeline
 
-    async def declare(self, options=""):
-        self.pipeline.write_app(_SOURCE.replace("OPTIONS", options))
+    async def declare(self, options="", only=None):
+        source = _SOURCE.replace("OPTIONS", options)
+        for unwanted in set(BOTH_KINDS) - {only} if only else ():
+            source = re.sub(f'@shop.*"{unwanted}".*', "", source)
+        self.pipeline.write_app(source)
         await self.pipeline.rows("CREATE TABLE IF NOT EXISTS effects (event_id text)")
         await self.pipeline.declare()
 

@@ -172,14 +172,14 @@ async def test_retry_after_waits_in_a_queue_or_else_in_the_outbox(shop, pipeline
     await shop.open()
     ids = await pipeline.emit(
         "order.shipped",
-        {"do": "raise RetryAfter(0.15)", "times": 1},
-        {"do": "raise RetryAfter(1.5)", "times": 1},
+        {"do": "raise RetryAfter(0.15)", "once": True},
+        {"do": "raise RetryAfter(1.5)", "once": True},
         vip=True,
     )
     await shop.has_effects(ids)
     for event_id, seconds in zip(ids, (0.15, 1.5), strict=True):
         first, second = shop.calls(event_id)
-        assert (second.attempt, second.vip) == (2, True)
+        assert (second.attempt, second.vip) == (1, True)
         assert second.at - first.at >= seconds
     deferred = await pipeline.rows("SELECT event_id FROM fanline.event_log WHERE target = 'shop'")
     assert deferred == [(ids[1],)]
