@@ -104,3 +104,36 @@ async def test_no_writer_can_close_a_letter_by_another_types_inbox_row(morgue):
     ):
         with pytest.raises(psycopg.errors.RaiseException, match="older than the database"):
             await morgue.rows(statement)
+
+
+APP = """
+    from fanline import Consumer
+    users = Consumer("users")
+
+    @users.transactional("user.created", "user.deleted")
+    async def record(events, db):
+        for event in events:
+            await db.execute("INSERT INTO seen (type) VALUES (%s)", [event.event_type])
+"""
+
+
+async def test_a_deletion_with_its_creations_id_is_applied_once_under_a_new_one(pipeline):
+    seen = "SELECT array_agg(type ORDER BY type) FROM seen"
+    pipeline.write_app(APP)
+    await pipeline.rows("CREATE TABLE seen (type text)")
+    await pipeline.run("users")
+    pipeline.start("dlq", "archive")
+    await pipeline.emit("user.created", {}, event_ids=["user-7"])
+    await pipeline.until(seen, ["user.created"])
+    await pipeline.emit("user.deleted", {}, event_ids=["user-7"])
+    await pipeline.until(
+        "SELECT reason FROM fanline.dead_letters WHERE state = 'open'", "id_reused"
+    )
+
+    assert "Give it a new one" in (await pipeline.cli("dlq", "replay", "user-7", code=1)).err
+    await pipeline.cli("dlq", "edit", "user-7", VISUAL="sed -i s/user-7/user-7-deleted/")
+    assert (await pipeline.cli("dlq", "replay", "--all", "--json")).json["done"] == 1
+
+    assert await pipeline.value(seen) == ["user.created", "user.deleted"]
+    assert await pipeline.rows("SELECT FROM fanline.outstanding('users')") == []
+    await pipeline.cli("audit")
