@@ -15,7 +15,6 @@ CREATE OR REPLACE FUNCTION fanline.move_to_log(places tid[]) RETURNS void LANGUA
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     unwanted text[];
-    counts bigint[];
 BEGIN
     WITH sent AS (DELETE FROM fanline.outbox WHERE ctid = ANY (places) RETURNING *),
     logged AS (
@@ -23,19 +22,27 @@ BEGIN
             (id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers)
         SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers FROM sent
     )
-    SELECT array_agg(event_type), array_agg(events) INTO unwanted, counts FROM (
-        SELECT event_type, count(*) AS events FROM sent
-        WHERE target IS NULL
-          AND event_type NOT IN (SELECT event_type FROM fanline.subscriptions WHERE since <= now())
-        GROUP BY event_type
-    ) by_type;
-    IF unwanted IS NOT NULL THEN
+    SELECT ARRAY(
+        SELECT event_type FROM sent
+        WHERE target IS NULL AND event_type <> ALL (ARRAY(
+            SELECT event_type FROM fanline.subscriptions WHERE since <= now()))
+    ) INTO unwanted;
+    IF unwanted <> '{}' THEN
         INSERT INTO fanline.unsubscribed AS known
-        SELECT *, now(), now() FROM unnest(unwanted, counts) ORDER BY 1
+        SELECT type, count(*), now(), now() FROM unnest(unwanted) type GROUP BY 1 ORDER BY 1
         ON CONFLICT (event_type) DO UPDATE
         SET events = known.events + excluded.events,
             first_at = least(known.first_at, now()), last_at = greatest(known.last_at, now());
     END IF;
+END
+$$;
+
+-- A function of its own, so that a claim which meets no target does not pay to set up the join.
+CREATE FUNCTION fanline.active_subscriptions() RETURNS TABLE (of_consumer text, of_type text)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT name, event_type FROM fanline.subscriptions
+    JOIN fanline.consumers ON name = consumer AND retired_at IS NULL;
 END
 $$;
 
@@ -62,9 +69,7 @@ BEGIN
         CASE WHEN headers IS NOT NULL THEN (
             SELECT json_object_agg(key, value) FROM jsonb_each(headers)
             WHERE jsonb_typeof(value) = 'string') END,
-        target IS NULL OR (target, event_type) IN (
-            SELECT name, wanted.event_type FROM fanline.subscriptions wanted
-            JOIN fanline.consumers ON name = consumer AND retired_at IS NULL)
+        target IS NULL OR (target, event_type) IN (SELECT * FROM fanline.active_subscriptions())
     )), '[]')
     FROM (VALUES (true, vip_mark, vip_skipped), (false, normal_mark, normal_skipped))
         AS lane (is_vip, mark, skipped),
