@@ -10,6 +10,7 @@ from fanline import database
 from fanline.errors import ServerAway
 from fanline.lifecycle import in_background, keep_running, wait_any
 from fanline.settings import Settings
+from outbox_relay.accounting.check import Check
 from outbox_relay.batch import (
     LANE_ROWS,
     Marks,
@@ -64,6 +65,7 @@ class Relay:
                 self._report_full_queues(),
                 keep_running(self._listen, self._stop),
                 keep_running(self._watch_topology, self._stop),
+                keep_running(Check(self._settings).run, self._stop),
             ):
                 await keep_running(self._publish, self._stop)
 

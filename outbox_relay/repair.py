@@ -26,14 +26,15 @@ _RESEND = """
     INSERT INTO fanline.outbox (event_id, event_type, payload, occurred_at, vip, headers, target)
     SELECT DISTINCT ON (event_id)
            event_id, event_type, payload, occurred_at, vip, headers, %(consumer)s
-    FROM fanline.outstanding(%(consumer)s)
-    WHERE published_at <= %(until)s
+    FROM fanline.outstanding(%(consumer)s) log
+    WHERE published_at <= %(until)s AND NOT EXISTS (
+        SELECT FROM fanline.held WHERE consumer = %(consumer)s AND event_id = log.event_id)
     ORDER BY event_id, published_at DESC
 """
 
 
 async def resend_outstanding(db: Connection, consumer: str, until: datetime) -> int:
-    """Puts back into the outbox what is outstanding and was published up to that time.
+    """Puts back into the outbox what is outstanding, is not held, and was published by then.
 
     Call it inside a transaction.
     """

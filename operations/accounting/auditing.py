@@ -1,8 +1,9 @@
 """Accounts for every event in every consumer, and resends what has gone missing."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import heapq
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 import structlog
@@ -12,16 +13,18 @@ from fanline.errors import UsageError
 from fanline.lifecycle import task_group
 from fanline.settings import Settings
 from operations.accounting.outstanding import linear_snapshot
-from operations.accounting.search import Search
 from operations.dead_letters import catch_up
 from operations.dead_letters.selection import IS_OPEN
 from operations.monitoring.consumers import ConsumerState, find_consumer, list_consumers
-from outbox_relay.repair import resend_outstanding
-from topology.broker import connected
-from topology.layout import Layout
+from outbox_relay.accounting.ledger import Ledger
+from outbox_relay.accounting.looking import look_twice
+from outbox_relay.accounting.resending import resend
+from outbox_relay.accounting.search import lost_from_expected, lost_from_lane
+from outbox_relay.accounting.verdict import Candidate, Position
 
 log = structlog.get_logger()
 
+NAMED_IDS = 100
 _CONSUMERS_AT_ONCE = 4
 _LONG_AGO = datetime(1, 1, 2, tzinfo=UTC)
 _FAR_AHEAD = datetime(9999, 12, 30, tzinfo=UTC)
@@ -49,7 +52,7 @@ _IN_OUTBOX = f"""
           WHERE consumer = %(name)s AND event_id = outbox.event_id AND state = 'open')
 """
 _OUTSTANDING = """
-    SELECT count(DISTINCT event_id), min(published_at), max(published_at)
+    SELECT count(DISTINCT event_id), min(published_at)
     FROM fanline.outstanding(%(name)s) WHERE published_at BETWEEN %(since)s AND %(until)s
 """
 
@@ -62,12 +65,13 @@ class Account:
     dead: int
     discarded: int
     unaccounted: int
+    unaccounted_ids: list[str] = field(default_factory=list, kw_only=True)
+    """The first `NAMED_IDS` of them."""
 
 
 @dataclass(frozen=True)
 class RepairedAccount(Account):
     resent: int
-    """All that was outstanding: nothing tells the lost events from those that wait beside them."""
 
 
 async def audit(
@@ -85,15 +89,16 @@ async def audit(
     async with database.connection(settings) as db:
         chosen = [await find_consumer(db, name) for name in dict.fromkeys(consumers)]
         chosen = chosen or await list_consumers(db)
-        # All consumers share the broker's dead-letter queue, so its depth could hide any loss.
+        # No death can be called lost while the dead-letter queue holds any message.
         await catch_up(settings, db)
     accounts: dict[str, Account] = {}
     turns = asyncio.Semaphore(_CONSUMERS_AT_ONCE)
 
     async def account_for(consumer: ConsumerState) -> None:
-        async with turns:
+        async with turns, database.connection(settings) as db:
+            ledger = Ledger(db, consumer.name)
             accounts[consumer.name] = await _account(
-                settings, consumer, since or _LONG_AGO, until or _FAR_AHEAD, repair=repair
+                settings, ledger, since or _LONG_AGO, until or _FAR_AHEAD, repair=repair
             )
         report(len(accounts), len(chosen))
 
@@ -106,37 +111,46 @@ async def audit(
 async def audit_and_repair(
     settings: Settings, window: timedelta = timedelta(days=1)
 ) -> list[Account]:
-    """For a periodic job: mends the recent past, and logs what it found."""
-    accounts = await audit(settings, since=datetime.now(UTC) - window, repair=True)
-    for account in accounts:
-        if account.unaccounted:
-            log.warning("Resent events that had gone missing", **vars(account))
-    return accounts
+    """Mends the recent past at once, and logs what it resent."""
+    return await audit(settings, since=datetime.now(UTC) - window, repair=True)
 
 
 async def _account(
-    settings: Settings, consumer: ConsumerState, since: datetime, until: datetime, *, repair: bool
+    settings: Settings, ledger: Ledger, since: datetime, until: datetime, *, repair: bool
 ) -> Account:
-    where = {"name": consumer.name, "since": since, "until": until}
-    async with database.connection(settings) as db:
-        async with linear_snapshot(db):  # An event that moves on meanwhile is counted once.
-            [(done, discarded)], [(dead,)], [(in_outbox,)], [(outstanding, oldest, newest)] = [
-                await (await db.execute(query, where)).fetchall()
-                for query in (_FINISHED, _DEAD, _IN_OUTBOX, _OUTSTANDING)
-            ]
-        lost = 0
-        if outstanding:
-            async with connected(settings) as broker:
-                search = Search(db, broker, Layout(settings.prefix), consumer)
-                lost = min(await search.count_lost(outstanding, oldest, until), outstanding)
-        account = Account(
-            consumer.name, done, in_outbox + outstanding - lost, dead, discarded, lost
+    db, where = ledger.db, {"name": ledger.consumer, "since": since, "until": until}
+    async with linear_snapshot(db):  # An event that moves on meanwhile is counted once.
+        [(done, discarded)], [(dead,)], [(in_outbox,)], [(outstanding, oldest)] = [
+            await (await db.execute(query, where)).fetchall()
+            for query in (_FINISHED, _DEAD, _IN_OUTBOX, _OUTSTANDING)
+        ]
+    lost, resent, first = 0, 0, list[Candidate]()
+    if outstanding:
+        async for found in _search(settings, ledger, Position(oldest, 0)):
+            chosen = [each for each in found if since <= each.published_at <= until]
+            lost += len(chosen)
+            first = heapq.nsmallest(NAMED_IDS, first + chosen, key=lambda each: each.position)
+            if repair:
+                resent += await resend(ledger, chosen)
+    waiting, ids = in_outbox + max(outstanding - lost, 0), [each.event_id for each in first]
+    account = Account(ledger.consumer, done, waiting, dead, discarded, lost, unaccounted_ids=ids)
+    return RepairedAccount(**vars(account), resent=resent) if repair else account
+
+
+async def _search(
+    settings: Settings, ledger: Ledger, after: Position
+) -> AsyncIterator[list[Candidate]]:
+    """It trusts no watermark, so it is also a check on the running check."""
+    looks = await look_twice(settings, ledger.db, [ledger.consumer])
+    if not (pair := looks.get(ledger.consumer)):
+        log.warning(
+            "Cannot tell whether the waiting events are all there: a worker does not answer, or a "
+            "queue is being replaced. Audit again when that has ended.",
+            consumer=ledger.consumer,
         )
-        if not repair:
-            return account
-        resent = 0
-        if lost:
-            async with linear_snapshot(db):
-                resent = await resend_outstanding(db, consumer.name, newest)
-            await database.hint_relay(db)
-        return RepairedAccount(**vars(account), resent=resent)
+        return
+    async for lost in lost_from_expected(ledger, pair):
+        yield lost
+    for vip in (True, False):
+        async for lost in lost_from_lane(ledger, vip, pair, after):
+            yield lost

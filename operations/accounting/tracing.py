@@ -1,7 +1,7 @@
 """One event's story, from the outbox to each consumer."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -13,7 +13,7 @@ from operations.dead_letters import Details, Selection, details, snapshot
 from operations.monitoring.consumers import ConsumerState, list_consumers
 
 MAX_ROWS = 200
-"""The most rows that are shown of the outbox, and of the log: the first and the latest."""
+"""The most rows that are shown of the outbox, of the log and of the failures."""
 
 _OUTBOX = f"""
     SELECT available_at, occurred_at, event_type, target, vip, available_at > now()
@@ -30,6 +30,16 @@ _INBOX = """
     SELECT consumer, done_at, discarded FROM fanline.inbox
     WHERE consumer = ANY(%s) AND event_id = %s
 """
+_ATTEMPTS = f"""
+    SELECT consumer, attempt, outcome, times, first_at, last_at, next_try_at, error
+    FROM fanline.attempts WHERE consumer = ANY(%s) AND event_id = %s
+    ORDER BY last_at DESC LIMIT {MAX_ROWS}
+"""
+_HELD = "SELECT consumer, held_at FROM fanline.held WHERE consumer = ANY(%s) AND event_id = %s"
+_RETRYING = """
+    SELECT consumer, due_at FROM fanline.expected
+    WHERE consumer = ANY(%s) AND event_id = %s AND due_at > now()
+"""
 _SUBSCRIPTIONS = "SELECT consumer, event_type, since FROM fanline.subscriptions"
 
 State = Literal["waiting", "done", "dead", "discarded"]
@@ -45,7 +55,8 @@ class Step:
     consumer: str | None
     """None for what concerns every subscriber."""
     what: str
-    """emitted, in outbox, deferred, published, failed, dead, done, or a person's action."""
+    """emitted, in outbox, deferred, published, failed, parked, lost, held, dead, done, or a
+    person's action."""
     detail: str = ""
 
 
@@ -84,6 +95,32 @@ class _Copy:
         return since is not None and (self.target == consumer if self.target else self.at >= since)
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    """A row of `attempts`."""
+
+    consumer: str
+    attempt: int
+    outcome: str
+    times: int
+    first_at: datetime
+    last_at: datetime
+    next_try_at: datetime | None
+    error: str
+
+    def as_step(self) -> Step:
+        notes = [f"{self.times} times, last at {_clock(self.last_at)}"] * (self.times > 1)
+        notes += [f"next try at {_clock(self.next_try_at)}"] if self.next_try_at else []
+        detail = f"attempt {self.attempt}: {one_line(self.error)}"
+        what = "failed" if self.outcome in ("retried", "dead") else self.outcome
+        return Step(
+            self.first_at,
+            self.consumer,
+            what,
+            f"{detail} ({'; '.join(notes)})" if notes else detail,
+        )
+
+
 class _Failure(msgspec.Struct):
     attempt: int
     at: datetime
@@ -106,11 +143,15 @@ async def trace(db: Connection, event_id: str) -> Trace:
         known = await list_consumers(db, retired=True)
         queued = [_Copy(*row) async for row in await db.execute(_OUTBOX, [event_id])]
         sent = [_Copy(*row) async for row in await db.execute(_PUBLISHES, [event_id])]
-        cursor = await db.execute(_INBOX, [[consumer.name for consumer in known], event_id])
+        key = [[consumer.name for consumer in known], event_id]
+        attempts = [_Attempt(*row) async for row in await db.execute(_ATTEMPTS, key)]
+        held = dict(await (await db.execute(_HELD, key)).fetchall())
+        retrying = dict(await (await db.execute(_RETRYING, key)).fetchall())
+        cursor = await db.execute(_INBOX, key)
         inbox = {name: (at, discarded) async for name, at, discarded in cursor}
         subscribed = {row[:2]: row[2] async for row in await db.execute(_SUBSCRIPTIONS)}
         letters = [letter async for letter in details(db, letters_of_event)]
-    if not (queued or sent or inbox or letters):
+    if not (queued or sent or inbox or letters or attempts or held):
         raise UnknownEvent(
             f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
             "has expired from the event log, or the id is mistyped."
@@ -120,7 +161,9 @@ async def trace(db: Connection, event_id: str) -> Trace:
     steps = [Step(first.occurred_at, first.target, "emitted") for first in copies[:1]]
     steps += [copy.as_step("published") for copy in sent]
     steps += [copy.as_step("deferred" if copy.deferred else "in outbox") for copy in queued]
-    steps += [step for letter in letters for step in _steps_of(letter)]
+    steps += [attempt.as_step() for attempt in reversed(attempts)]
+    steps += [Step(at, name, "held") for name, at in held.items()]
+    steps += [step for letter in letters for step in _steps_of(letter, attempts)]
     steps += [Step(at, name, "done") for name, (at, discarded) in inbox.items() if not discarded]
 
     standings: dict[str | None, Standing] = {}
@@ -128,7 +171,13 @@ async def trace(db: Connection, event_id: str) -> Trace:
         name = consumer.name
         if any(copy.is_for(name, subscribed) or _will_reach(copy, consumer) for copy in queued):
             standings[name] = Standing(name, "waiting", "in the outbox")
-        elif any(copy.is_for(name, subscribed) for copy in sent):
+        elif name in held:
+            standings[name] = Standing(name, "waiting", "held until a worker has room for it")
+        elif name in retrying:
+            standings[name] = Standing(name, "waiting", f"next try at {_clock(retrying[name])}")
+        elif any(copy.is_for(name, subscribed) for copy in sent) or any(
+            attempt.consumer == name for attempt in attempts
+        ):
             standings[name] = Standing(name, "waiting", _why_waiting(consumer))
     for letter in letters:
         if letter.state in ("open", "discarded"):
@@ -155,12 +204,19 @@ def _why_waiting(consumer: ConsumerState) -> str:
         return f"the consumer is {consumer.state}"
     if consumer.breaker != "closed":
         return f"the breaker is {consumer.breaker}"
-    return "queued, running or due for a retry" if consumer.workers else "no worker runs"
+    return "queued or running" if consumer.workers else "no worker runs"
 
 
-def _steps_of(letter: Details) -> list[Step]:
+def _clock(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def _steps_of(letter: Details, attempts: list[_Attempt]) -> list[Step]:
+    """Its history adds the failures that have no row, as when PostgreSQL was away."""
     name = letter.consumer
-    failures = msgspec.json.decode(letter.history, type=list[_Failure])
+    recorded = {row.attempt for row in attempts if row.consumer == name and row.outcome != "lost"}
+    history = msgspec.json.decode(letter.history, type=list[_Failure])
+    failures = [failure for failure in history if failure.attempt not in recorded]
     actions = msgspec.json.decode(letter.actions, type=list[_Action])
     death = f"letter {letter.id}, {letter.reason}: {one_line(letter.error)}"
     return [

@@ -11,6 +11,7 @@ from fanline.text import one_line
 from operations.cli.output import cell, table
 from operations.monitoring import shedding
 from operations.monitoring.depths import Outbox, QueueDepth
+from operations.monitoring.retention import HoldingBack
 from operations.monitoring.status import ConsumerStatus, Status
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -82,6 +83,7 @@ class Picture:
                 if status.unsubscribed
                 else []
             ),
+            *(Text.assemble(("retention  ", "bold"), _kept(each)) for each in status.holding_back),
         )
 
     def _consumer(self, consumer: ConsumerStatus) -> RenderableType:
@@ -129,7 +131,14 @@ def _totals(status: Status) -> Table:
     grid.add_row("shedding", _shedding(status))
     if status.unsubscribed:
         grid.add_row("no subscriber", _unsubscribed(status))
+    for each in status.holding_back:
+        grid.add_row("retention", _kept(each))
     return grid
+
+
+def _kept(holder: HoldingBack) -> Text:
+    line = f"{holder.consumer} holds back rows from {cell(holder.since)} on: {holder.why}"
+    return Text(line, "yellow")
 
 
 def _unsubscribed(status: Status) -> Text:

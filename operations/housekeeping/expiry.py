@@ -12,6 +12,7 @@ from fanline import database
 from fanline.database import Connection
 from fanline.settings import Settings
 from operations import dead_letters
+from operations.housekeeping.lanes import note_how_far_lanes_are
 
 STEP_ROWS = 10_000
 STEP_PAGES = 10_000
@@ -28,10 +29,12 @@ Expiry = Callable[[Connection, datetime, Any], Awaitable[Step]]
 """Called with the cutoff, and with where the last step ended or None."""
 
 # Stricter than `fanline.outstanding`: a row also stays while its event is dead or back in the
-# outbox, since a message in a queue may still refer to this row for its payload.
+# outbox, since a message in a queue may still refer to this row for its payload. A done
+# event's row stays until the lane has passed it, since its message may be a copy.
 _EVENT_LOG = """
     WITH met AS MATERIALIZED (
-        SELECT ctid AS place, published_at, id, event_id, event_type, target FROM fanline.event_log
+        SELECT ctid AS place, published_at, id, event_id, event_type, target, vip
+        FROM fanline.event_log
         WHERE (published_at, id) > (%(at)s::timestamptz, %(id)s) AND published_at < %(cutoff)s
         ORDER BY published_at, id LIMIT %(rows)s
     ), removed AS (
@@ -42,8 +45,9 @@ _EVENT_LOG = """
                 WHERE wanted.event_type = met.event_type
                   AND coalesce(met.target = wanted.consumer, met.published_at >= wanted.since)
                   AND NOT EXISTS (
-                      SELECT FROM fanline.inbox
-                      WHERE consumer = wanted.consumer AND event_id = met.event_id OFFSET 0)
+                      SELECT FROM fanline.watermarks JOIN fanline.inbox USING (consumer)
+                      WHERE consumer = wanted.consumer AND event_id = met.event_id
+                        AND vip = met.vip AND passed_at > met.published_at OFFSET 0)
                 OFFSET 0)))
         RETURNING 1
     )
@@ -53,18 +57,31 @@ _EVENT_LOG = """
 """
 
 # The inbox has no index on its age, so this reads its pages in order. A row guards against a
-# second effect for as long as anything could send the event again; a paused consumer's queue
-# may hold a copy. EXCEPT reads the outbox once, whatever the planner believes its size to be.
+# second effect for as long as anything could send the event again, or a copy may be on its way.
+# Another publisher's copy is in no table, so the retention counts from where the lanes have got to.
+# EXCEPT reads the outbox once, whatever the planner believes its size to be.
 _INBOX = """
     WITH met AS MATERIALIZED (
-        SELECT ctid AS place, consumer, event_id FROM fanline.inbox
+        SELECT ctid AS place, consumer, event_id, done_at FROM fanline.inbox
         WHERE ctid > %(after)s::tid AND ctid < %(before)s::tid AND done_at < %(cutoff)s
         LIMIT %(rows)s
+    ), reached AS MATERIALIZED (
+        SELECT name AS consumer,
+               min(coalesce(passed_at, 'epoch')) - (now() - %(cutoff)s) AS cutoff
+        FROM fanline.consumers LEFT JOIN fanline.watermarks ON consumer = name
+        WHERE retired_at IS NULL GROUP BY name
     ), forgotten AS MATERIALIZED (
-        SELECT place, event_id FROM met
-        WHERE consumer NOT IN (
-                SELECT name FROM fanline.consumers
-                WHERE paused_at IS NOT NULL AND retired_at IS NULL)
+        SELECT place, event_id FROM met LEFT JOIN reached USING (consumer)
+        WHERE (done_at >= cutoff) IS NOT TRUE
+          AND (consumer, event_id) NOT IN (
+              SELECT consumer, json_array_elements_text(report -> 'held') COLLATE "C"
+              FROM fanline.workers, json_array_elements(answer) report)
+          AND NOT EXISTS (
+              SELECT FROM fanline.expected
+              WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)
+          AND NOT EXISTS (
+              SELECT FROM fanline.held
+              WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)
           AND NOT EXISTS (SELECT FROM fanline.event_log WHERE event_id = met.event_id OFFSET 0)
           AND NOT EXISTS (SELECT FROM fanline.dead_letters WHERE event_id = met.event_id OFFSET 0)
     ), unsent AS MATERIALIZED (
@@ -78,6 +95,29 @@ _INBOX = """
     SELECT (SELECT count(*) FROM removed), count(*), max(place)::text,
            pg_relation_size('fanline.inbox') / current_setting('block_size')::integer
     FROM met
+"""
+
+_ATTEMPTS = """
+    WITH met AS MATERIALIZED (
+        SELECT ctid AS place, consumer, event_id, last_at FROM fanline.attempts
+        WHERE (consumer, event_id) > (%(consumer)s, %(event_id)s)
+        ORDER BY consumer, event_id FETCH FIRST %(rows)s ROWS WITH TIES
+    ), removed AS (
+        DELETE FROM fanline.attempts WHERE ctid = ANY(ARRAY(
+            SELECT place FROM met WHERE last_at < %(cutoff)s AND NOT EXISTS (
+                SELECT FROM fanline.event_log WHERE event_id = met.event_id
+                UNION ALL SELECT FROM fanline.dead_letters WHERE event_id = met.event_id
+                UNION ALL SELECT FROM fanline.inbox
+                WHERE consumer = met.consumer AND event_id = met.event_id
+                UNION ALL SELECT FROM fanline.expected
+                WHERE consumer = met.consumer AND event_id = met.event_id
+                UNION ALL SELECT FROM fanline.held
+                WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)))
+        RETURNING 1
+    )
+    SELECT (SELECT count(*) FROM removed), (
+        SELECT json_build_array(consumer, event_id) FROM met
+        ORDER BY consumer, event_id OFFSET %(rows)s - 1 LIMIT 1)
 """
 
 _IDEMPOTENCY_KEYS = "SELECT fanline.expire_idempotency_keys(now() - %(cutoff)s, %(rows)s)"
@@ -117,7 +157,9 @@ _WORKERS = """
 """
 
 
-async def event_log(db: Connection, cutoff: datetime, after: Any) -> Step:
+async def event_log(settings: Settings, db: Connection, cutoff: datetime, after: Any) -> Step:
+    if after is None:  # The first step of a run. The inbox's rule reads the result too.
+        await note_how_far_lanes_are(settings)
     at, row_id = after or ("-infinity", 0)
     where = {"at": at, "id": row_id, "cutoff": cutoff, "rows": STEP_ROWS}
     [(removed, last)] = await (await db.execute(_EVENT_LOG, where, prepare=False)).fetchall()
@@ -136,6 +178,13 @@ async def inbox(db: Connection, cutoff: datetime, after: Any) -> Step:
     if met == STEP_ROWS:
         return Step(removed, last)
     return Step(removed, where["before"] if end_page < pages else None)
+
+
+async def attempts(db: Connection, cutoff: datetime, after: Any) -> Step:
+    consumer, event_id = after or ("", "")
+    where = {"consumer": consumer, "event_id": event_id, "cutoff": cutoff, "rows": STEP_ROWS}
+    [(removed, last)] = await (await db.execute(_ATTEMPTS, where, prepare=False)).fetchall()
+    return Step(removed, last)
 
 
 async def resolved_letters(

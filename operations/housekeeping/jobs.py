@@ -8,7 +8,6 @@ from fanline import Consumer, JobRun
 from fanline.database import Connection
 from fanline.errors import UsageError
 from fanline.settings import Settings
-from operations.accounting import audit_and_repair
 from operations.housekeeping import built_in
 from operations.housekeeping.expiry import Expiry
 from operations.housekeeping.rules import expiries
@@ -16,9 +15,6 @@ from operations.housekeeping.settings import HousekeepingSettings
 
 HOUSEKEEPING = "housekeeping"
 _STEP_LIMIT = "10m"
-_SINCE_LAST_SUCCESS = """
-    SELECT now() - max(started_at) FROM fanline.job_runs WHERE job = %s AND status = 'succeeded'
-"""
 
 
 def with_housekeeping(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Consumer]:
@@ -31,18 +27,9 @@ def with_housekeeping(settings: Settings, app: Mapping[str, Consumer]) -> dict[s
     # Each run reads the whole inbox, which a long retention makes large.
     often = "17 * * * *" if retention < timedelta(days=7) else "17 */6 * * *"
     cron(often, name="housekeeping.expire")(partial(expire, expiries(settings, app), retention))
-    cron("8-59/15 * * * *", name="housekeeping.audit")(partial(audit, settings, retention))
     if built_in.has(app, "timeline"):
         cron("43 3 * * *", name="housekeeping.trim")(built_in.trim_timelines)
     return {**app, HOUSEKEEPING: housekeeping}
-
-
-async def audit(settings: Settings, retention: timedelta, run: JobRun, db: Connection) -> None:
-    """Reaches back a day before the last audit, so that a spell without one hides no loss."""
-    [(since_last,)] = await (await db.execute(_SINCE_LAST_SUCCESS, [run.job])).fetchall()
-    window = retention if since_last is None else since_last
-    accounts = await audit_and_repair(settings, window + timedelta(days=1))
-    run.checkpoint = {"unaccounted": sum(account.unaccounted for account in accounts)}
 
 
 async def expire(

@@ -18,8 +18,11 @@ BOUNDED_OTHERWISE = {
     "samples": "The monitor keeps the last hour.",
     "alerts": "A row lasts until the webhook has been told that its alert is over.",
     "replacements": "A row lasts until its queue or exchange has been replaced.",
+    "expected": "The relay's accounting removes a row once its event has arrived.",
+    "held": "A row lasts until a worker has room for its event.",
     **dict.fromkeys(
-        ["consumers", "subscriptions", "outcome_counts"], "A few rows for each consumer."
+        ["consumers", "subscriptions", "outcome_counts", "watermarks", "breakers"],
+        "A few rows for each consumer.",
     ),
     **dict.fromkeys(["feed_settings", "installation", "shedding"], "One row."),
     "migrations": "One row for each migration.",
@@ -33,11 +36,12 @@ BOUNDED_OTHERWISE = {
 def expiries(settings: Settings, app: Mapping[str, Consumer]) -> dict[str, Expiry]:
     """By table. An inbox row outlasts its log rows and letters, and a run its inbox rows."""
     tables: dict[str, Expiry] = {
-        "event_log": expiry.event_log,
+        "event_log": partial(expiry.event_log, settings),
         "dead_letters": partial(expiry.resolved_letters, settings),
         "dead_letter_actions": expiry.letter_actions,
         "withdrawn": expiry.withdrawn,
         "inbox": expiry.inbox,
+        "attempts": expiry.attempts,
         "jobs": expiry.deleting(history.EXPIRE_JOBS),
         "job_runs": expiry.deleting(history.EXPIRE_RUNS),
         "idempotency_keys": expiry.idempotency_keys,

@@ -25,6 +25,7 @@ from operations.monitoring.depths import (
     read_queues,
 )
 from operations.monitoring.held import count_held, oldest_held
+from operations.monitoring.retention import HoldingBack, holding_back
 from operations.monitoring.samples import Figures, Rates, Sample, rates_between
 from topology.broker import connected
 from topology.layout import Layout
@@ -97,6 +98,8 @@ class Status:
     broker_error: str | None
     unsubscribed: list[Unsubscribed]
     """Types that were published while nobody subscribed to them, the latest first."""
+    holding_back: list[HoldingBack]
+    """The consumers for whose sake rows are kept past the retention."""
 
     def as_sample(self) -> Sample:
         figures = {c.name: Figures.of(c, c.queues, c.held) for c in self.consumers if c.queues}
@@ -146,8 +149,8 @@ async def read_status(settings: Settings, db: Connection, earlier: Sample | None
         )
     every_queue = [queue for queues in owned.values() for queue in queues.all] + shared
     dead = sum(letters.values())
-    unwanted = await list_unsubscribed(db)
-    return Status(now, outbox, every_queue, consumers, dead, level, bool(recent), error, unwanted)
+    notices = await list_unsubscribed(db), await holding_back(db)
+    return Status(now, outbox, every_queue, consumers, dead, level, bool(recent), error, *notices)
 
 
 async def watch_status(settings: Settings) -> AsyncIterator[Status | ServerAway]:

@@ -26,6 +26,11 @@ _DONE = """
         SELECT FROM fanline.inbox WHERE consumer = %s AND event_id = id LIMIT 1
     ) found
 """
+_HELD = """
+    SELECT count(*) FROM unnest(%s::text[]) AS sent, LATERAL (
+        SELECT FROM fanline.held WHERE consumer = %s AND event_id = sent LIMIT 1
+    ) found
+"""
 _NOT_RELAYED = f"""
     SELECT count(*) FILTER (WHERE target = %s), count(*) = {2 * _MOST_AHEAD} FROM (
         SELECT target FROM fanline.outbox WHERE NOT vip AND available_at <= now()
@@ -75,7 +80,9 @@ class Pacer:
         cursor = await db.execute(_NOT_RELAYED, [name], prepare=False)
         [(not_relayed, relay_is_behind)] = await cursor.fetchall()
         queues = await read_queues(self._broker, self._layout, name)
-        queued = not_relayed + queues.backlog
+        cursor = await db.execute(_HELD, [list(self._unfinished), name], prepare=False)
+        [(set_aside,)] = await cursor.fetchall()
+        queued = not_relayed + queues.backlog + set_aside
 
         # What is neither done, queued nor in a worker's hands has failed, and delays nobody.
         held = queued + (await find_consumer(db, name)).in_flight

@@ -22,6 +22,8 @@ _UNHANDLED = """
         SELECT event_id, event_type FROM fanline.outstanding(%(name)s)
         UNION ALL
         SELECT event_id, event_type FROM fanline.outbox WHERE target = %(name)s
+        UNION ALL
+        SELECT event_id, event_type FROM fanline.held WHERE consumer = %(name)s
     ) waiting
     WHERE event_type = coalesce(%(type)s, event_type)
 """
@@ -33,7 +35,17 @@ _RETIRE = """
         breaker_open_until = NULL, breaker_opened_at = NULL
     WHERE name = %(name)s
 """
-_UNSUBSCRIBE = "DELETE FROM fanline.subscriptions WHERE consumer = %s AND event_type = %s"
+_UNSUBSCRIBE = """
+    WITH dropped AS (DELETE FROM fanline.held WHERE consumer = %(name)s AND event_type = %(type)s)
+    DELETE FROM fanline.subscriptions WHERE consumer = %(name)s AND event_type = %(type)s
+"""
+_HELD = "SELECT count(*) FROM fanline.held WHERE consumer = %s"
+_FORGET = """
+    WITH held AS (DELETE FROM fanline.held WHERE consumer = %(name)s),
+         expected AS (DELETE FROM fanline.expected WHERE consumer = %(name)s),
+         breakers AS (DELETE FROM fanline.breakers WHERE consumer = %(name)s)
+    DELETE FROM fanline.watermarks WHERE consumer = %(name)s
+"""
 
 
 class HasBacklog(FanlineError):
@@ -54,7 +66,8 @@ async def backlog_at_stake(
         return int(unhandled)
     async with connected(settings) as broker:  # Other publishers' events are not in the log.
         queues = await read_queues(broker, Layout(settings.prefix), name, consumer.retry_tiers_ms)
-    return max(int(unhandled), queues.backlog + queues.retrying)
+    [(held,)] = await (await db.execute(_HELD, [name])).fetchall()
+    return int(max(unhandled, queues.backlog + queues.retrying + held))
 
 
 async def retire(
@@ -73,13 +86,14 @@ async def retire(
             "that they are to be dropped."
         )
     if event_type is not None:
-        await db.execute(_UNSUBSCRIBE, [name, event_type])
+        await db.execute(_UNSUBSCRIBE, {"name": name, "type": event_type})
         return backlog
     async with connected(settings) as broker:
         await identity.check(db, broker, Layout(settings.prefix))
         await db.execute(_RETIRE, {"name": name})
         await workers_stopped(settings, db, name, STOP_SECONDS)
         await _remove_for_good(db, broker, Layout(settings.prefix), name)
+    await db.execute(_FORGET, {"name": name})  # Last, since a stopping worker may still add rows.
     return backlog
 
 

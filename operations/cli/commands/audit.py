@@ -3,7 +3,8 @@ from typing import Annotated
 import typer
 
 from fanline.errors import FanlineError
-from operations.cli.output import AsJson, print_json, print_table, progress
+from fanline.text import one_line
+from operations.cli.output import AsJson, print_json, print_table, progress, say
 
 app = typer.Typer()
 
@@ -45,5 +46,10 @@ def audit(
         columns = ["consumer", "done", "waiting", "dead", "discarded", "unaccounted"]
         columns += ["resent"] * repair
         print_table(columns, [[getattr(each, name) for name in columns] for each in accounts])
+        for each in accounts:
+            if ids := each.unaccounted_ids:
+                more = each.unaccounted - len(ids)
+                rest = f" and {more:,} more" if more else ""
+                say(f"{each.consumer} lost: {' '.join(map(one_line, ids))}{rest}")
     if not repair and (lost := sum(each.unaccounted for each in accounts)):
         raise FanlineError(f"Unaccounted events: {lost:,}. `fanline audit --repair` resends them.")

@@ -4,12 +4,10 @@ import signal
 from datetime import UTC, datetime, timedelta
 
 import aio_pika
-import pytest
 
 from fanline.lifecycle import in_background
 from operations.accounting import Account, audit, audit_and_repair
 from operations.accounting.outstanding import linear_snapshot
-from operations.accounting.search import Round, borne_out
 from tests.support.waiting import eventually
 from topology import replacements
 from topology.layout import Layout, Queue
@@ -40,12 +38,12 @@ async def test_purged_events_are_reported_and_repaired(shop, pipeline):
     waiting += await pipeline.emit("order.paid", {})
 
     found = await pipeline.cli("audit", "--json", code=1)
-    assert found.json == [
-        {"consumer": "shop", "done": 0, "waiting": 3, "dead": 0, "discarded": 0, "unaccounted": 5}
-    ]
+    counts = {"done": 0, "waiting": 3, "dead": 0, "discarded": 0, "unaccounted": 5}
+    assert found.json == [{"consumer": "shop", **counts, "unaccounted_ids": lost}]
     assert "audit --repair" in found.err
 
-    await pipeline.cli("audit", "--repair")
+    assert " ".join(lost) in (await pipeline.cli("audit", "--repair")).out
+    assert await pipeline.value("SELECT count(*) FROM fanline.outbox WHERE target = 'shop'") == 5
     await pipeline.relay_once()
     pipeline.start("consume", "shop")
     await shop.has_effects(lost + waiting)
@@ -107,7 +105,7 @@ async def test_a_loss_shows_while_the_queue_grows_behind_it(shop, pipeline):
     async with in_background(traffic(shop)):
         await eventually(lambda: pipeline.depth("shop.worker"))
         [repaired] = await audit_and_repair(pipeline.settings)
-    assert repaired.unaccounted == 2 < repaired.resent
+    assert repaired.unaccounted == repaired.resent == 2
 
 
 async def test_a_window_leaves_out_what_was_published_outside_it(shop, pipeline):
@@ -124,29 +122,3 @@ async def test_no_table_is_scanned_once_for_each_outstanding_event(db):
         plan = await db.execute("EXPLAIN SELECT count(*) FROM fanline.outstanding('shop')")
     steps = str(await plan.fetchall())
     assert "outbox" in steps and "Nested Loop" not in steps
-
-
-@pytest.mark.parametrize(
-    ("seen", "shortfall"),
-    [
-        (Round([5] * 8, 5, in_hand=0, most_in_hand=0, failures=0), 5),
-        (Round([5] * 8, 5, in_hand=5, most_in_hand=5, failures=0), 0),
-        # One reading caught messages between two queues.
-        (Round([0] * 7 + [9], 0, in_hand=0, most_in_hand=0, failures=0), 0),
-        # Half of the readings caught new events.
-        (Round([5, 3] * 4, 3, in_hand=0, most_in_hand=0, failures=0), 5),
-        # They were in hand, and had failed by the time of the report.
-        (Round([5] * 8, 0, in_hand=0, most_in_hand=0, failures=5), 0),
-        (Round([5] * 8, 5, in_hand=0, most_in_hand=0, failures=10), 5),
-        (Round([9000] * 8, 9000, in_hand=0, most_in_hand=0, failures=1000), 0),
-    ],
-)
-def test_a_rounds_shortfall(seen, shortfall):
-    assert seen.shortfall == shortfall
-
-
-@pytest.mark.parametrize(
-    ("shortfalls", "lost"), [([5], 0), ([5, 5], 5), ([900, 400, 0], 0), ([5, 0, 2, 5], 5)]
-)
-def test_a_loss_must_be_found_twice(shortfalls, lost):
-    assert borne_out(shortfalls) == lost

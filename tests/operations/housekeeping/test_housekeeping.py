@@ -7,19 +7,29 @@ import pytest
 from fanline import Consumer
 from fanline.errors import UsageError
 from fanline.settings import Settings
+from migrations.runner import shipped
 from operations.app import BUILT_IN, load_consumers
 from operations.housekeeping import HOUSEKEEPING, expiry, with_housekeeping
 from operations.housekeeping.rules import BOUNDED_OTHERWISE, expiries
+from operations.monitoring.retention import holding_back
 from operations.scheduling import history
+from operations.scheduling.graph import job_graph
 from operations.scheduling.manual import request_run
+from outbox_relay.accounting import looking
+from tests.consumers.runtime.apps import Shop
+from tests.support.waiting import eventually
+from topology.declare import declare_app
 from topology.registry import register
 
 OLD = "now() - interval '15 days'"
 
 
 @pytest.fixture
-def run_job(jobs, database_settings):
-    async def run(name, settings=database_settings):
+def run_job(jobs, pipeline, monkeypatch):
+    monkeypatch.setattr(looking, "_SECONDS_BETWEEN_LOOKS", 0)
+
+    async def run(name):
+        settings = pipeline.settings
         await jobs.load(with_housekeeping(settings, load_consumers(BUILT_IN))[HOUSEKEEPING])
         await request_run(settings, jobs.db, jobs.graph[name], None, actor="test")
         await jobs.work()
@@ -98,10 +108,16 @@ async def test_only_what_nobody_needs_expires(db, subscribed, run_job, monkeypat
     await log(db, "sent-again", done=both)
     await db.execute("INSERT INTO fanline.outbox (event_id, event_type) VALUES ('sent-again', 'x')")
     await mark_done(db, "done-lately", "mail", at="now()")
+    await db.execute(
+        "INSERT INTO fanline.attempts (consumer, event_id, attempt, outcome, last_at, error) "
+        f"SELECT 'mail', id, n, 'retried', {OLD}, '' "
+        "FROM unnest('{done, dead, outstanding}'::text[]) id, generate_series(1, 2) n"
+    )
 
     run = await run_job("housekeeping.expire")
 
-    assert run.checkpoint == {"removed": {"event_log": 7, "dead_letters": 1, "inbox": 5}}
+    removed = {"event_log": 7, "dead_letters": 1, "inbox": 5, "attempts": 2}
+    assert run.checkpoint == {"removed": removed}
     assert (run.step > 10) == (step_rows == 1)
     kept = ["dead", "outstanding", "recent"]
     assert await column(db, "SELECT event_id FROM fanline.event_log") == kept
@@ -111,11 +127,62 @@ async def test_only_what_nobody_needs_expires(db, subscribed, run_job, monkeypat
     assert await column(db, "SELECT DISTINCT event_id FROM fanline.inbox") == guarded
 
 
-async def test_a_retired_consumer_holds_nothing_and_a_paused_one_its_inbox(db, subscribed, run_job):
+async def test_a_retired_consumer_holds_nothing(db, subscribed, run_job):
     await log(db, "paid", done=["billing"])
     await db.execute("UPDATE fanline.consumers SET retired_at = now() WHERE name = 'mail'")
-    await db.execute("UPDATE fanline.consumers SET paused_at = now() WHERE name = 'billing'")
-    assert (await run_job("housekeeping.expire")).checkpoint == {"removed": {"event_log": 1}}
+    run = await run_job("housekeeping.expire")
+    assert run.checkpoint == {"removed": {"event_log": 1, "inbox": 1}}
+
+
+async def test_a_copy_outside_the_lanes_keeps_its_inbox_row(db, subscribed, run_job):
+    for event_id in ("retrying", "held", "in-hand", "gone"):
+        await mark_done(db, event_id, "mail")
+    await db.execute("""
+        INSERT INTO fanline.expected VALUES ('mail', 'retrying', false, now() + interval '1 day');
+        INSERT INTO fanline.held (vip, consumer, event_type, event_id, headers, body)
+        VALUES (false, 'mail', 'paid', 'held', '{}', '');
+        INSERT INTO fanline.workers
+            (id, consumer, host, pid, seen_at, in_flight, answer)
+        VALUES ('w', 'mail', '', 1, now() - interval '9 s', 1, '[{"held": ["in-hand"]}]')
+    """)
+    await run_job("housekeeping.expire")
+    assert await column(db, "SELECT event_id FROM fanline.inbox") == ["held", "in-hand", "retrying"]
+
+
+async def test_a_stopped_consumers_copies_have_no_second_effect(db, pipeline, run_job):
+    shop, foreign = Shop(pipeline), {"event_type": "order.paid", "data": {}}
+    foreign |= {"event_id": "foreign", "occurred_at": "2030-01-01T00:00:00Z"}
+    await shop.declare()
+    done = await shop.queue_up("order.paid", *[{}] * 10)
+    await pipeline.publish(foreign)
+    worker = pipeline.start("consume", "shop")
+    await shop.has_effects([*done, "foreign"])
+    await worker.terminate()
+    await db.execute(
+        "INSERT INTO fanline.outbox (event_id, event_type) SELECT unnest(%s::text[]), 'order.paid'",
+        [done],
+    )
+    await pipeline.relay_once()
+    await pipeline.publish(foreign)
+    assert await holding_back(db) == []
+    await db.execute("""
+        UPDATE fanline.event_log SET published_at = published_at - interval '15 days';
+        UPDATE fanline.subscriptions SET since = since - interval '15 days';
+        UPDATE fanline.inbox SET done_at = done_at - interval '15 days'
+    """)
+
+    assert (await run_job("housekeeping.expire")).checkpoint == {"removed": {}}
+    [holder] = await holding_back(db)
+    assert (holder.consumer, holder.why) == ("shop", "no worker runs")
+    assert "shop holds back rows" in (await pipeline.cli("status")).out
+
+    owed = await shop.queue_up("order.paid", *[{}] * 100)
+    pipeline.start("consume", "shop")
+    await pipeline.until("SELECT count(*) FROM fanline.inbox WHERE consumer = 'shop'", 111)
+    assert await shop.effects() == sorted([*done, "foreign", *owed])
+    run = await run_job("housekeeping.expire")
+    assert run.checkpoint == {"removed": {"event_log": 20, "inbox": 11}}
+    assert await holding_back(db) == []
 
 
 async def test_the_inbox_is_walked_to_its_last_page(db, run_job, monkeypatch):
@@ -137,7 +204,7 @@ async def test_each_other_table_loses_its_old_row_only(db, subscribed, run_job, 
         "push_deliveries": "(post_id, device_id, user_id, author_id, planned_at) "
         "SELECT n, n, n, n, at",
         "crash_marks": "SELECT 'mail', n, 'worker', at",
-        "workers": "SELECT n, 'mail', 'host', n, at, CASE n WHEN 1 THEN now() ELSE at END, 0, 0, 0",
+        "workers": "SELECT n, 'mail', 'host', n, at, CASE n WHEN 1 THEN now() ELSE at END, 0",
         "rewinds": "(consumer, request, started_at, until, after_at) SELECT 'mail', n, at, at, at",
         "dead_letter_actions": "SELECT n, 'edit', 'me', at, 1, '', ''",
         "jobs": "SELECT n, 'mail', '@daily', 'UTC', '{}', false, at, at",
@@ -206,32 +273,44 @@ async def test_timelines_are_trimmed_in_steps(db, run_job):
     assert left <= 30
 
 
-async def test_the_audit_resends_a_lost_event(db, pipeline, run_job):
-    pipeline.configure(app=("analytics",))
-    await pipeline.declare()
-    await db.execute("UPDATE fanline.subscriptions SET since = 'epoch'")
-    await log(db, "lost", event_type="post.created", at="now() - interval '3 days'")
-    run = await run_job("housekeeping.audit", pipeline.settings)
-    assert run.checkpoint == {"unaccounted": 1}
-    assert await column(db, "SELECT event_id FROM fanline.outbox") == ["lost"]
+async def test_a_queued_tick_of_release_1s_audit_does_no_harm(db, pipeline):
+    async def audit(run, db): ...
+
+    old = Consumer(HOUSEKEEPING)
+    old.cron("@hourly", name="housekeeping.audit")(audit)
+    [job] = job_graph([old]).values()
+    await declare_app(pipeline.settings, [old])
+    await request_run(pipeline.settings, db, job, None, actor="test")
+    await pipeline.relay_once()
+    await db.execute(
+        "INSERT INTO fanline.outbox (event_type, target, vip) "
+        "SELECT event_type, target, vip FROM fanline.event_log"
+    )
+    [upgrade] = [each.sql for each in shipped() if each.name == "0016_accounting"]
+    await db.execute(upgrade.partition("ALTER TABLE")[0])
+
+    pipeline.start("scheduler")
+    await eventually(lambda: pipeline.counts(HOUSEKEEPING), {"ignored": 1})
+    for table in ("outbox", "job_runs", "jobs"):
+        assert not await column(db, f"SELECT 1 FROM fanline.{table} t WHERE t::text ~ '[.]audit'")
 
 
-async def test_the_audits_own_lost_event_is_sent_again(db, jobs, database_settings):
+async def test_housekeepings_own_lost_event_is_sent_again(db, jobs, database_settings):
     await jobs.load(with_housekeeping(database_settings, {})[HOUSEKEEPING])
-    await jobs.plan("00:10")
+    await jobs.plan("00:20")
     lost = await jobs.take()
     await db.execute("SELECT fanline.mend_job_runs()")
     assert await jobs.take() is None
     await db.execute("UPDATE fanline.job_runs SET changed_at = now() - interval '2 hours'")
     await db.execute("SELECT fanline.mend_job_runs()")
-    assert await jobs.take() == lost == (ANY, "fanline.job.housekeeping.audit", HOUSEKEEPING)
+    assert await jobs.take() == lost == (ANY, "fanline.job.housekeeping.expire", HOUSEKEEPING)
 
 
 def test_an_app_gets_no_work_for_consumers_that_it_lacks(monkeypatch):
     monkeypatch.setenv("FANLINE_PUSH_MAX_AGE", "nonsense")
     settings, own = Settings.model_construct(), {name: Consumer(name) for name in BUILT_IN}
     housekeeping = with_housekeeping(settings, own)[HOUSEKEEPING]
-    assert sorted(housekeeping.jobs) == ["housekeeping.audit", "housekeeping.expire"]
+    assert sorted(housekeeping.jobs) == ["housekeeping.expire"]
     assert all(handler.transactional for handler in housekeeping.handlers.values())
     assert "push_deliveries" not in expiries(settings, own)
     with pytest.raises(UsageError, match="fanline's own"):

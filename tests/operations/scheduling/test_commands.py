@@ -68,7 +68,7 @@ async def test_jobs_run_on_schedule_and_by_hand(pipeline, db, request_run):
     await scheduler.logged("Scheduling")
     await set_clock(db, "01:00")
     done = "SELECT array_agg(job ORDER BY job) FROM fanline.job_runs WHERE status = 'succeeded'"
-    await pipeline.until(done, ["extract", "housekeeping.audit", "housekeeping.expire", "mail"])
+    await pipeline.until(done, ["extract", "housekeeping.expire", "mail"])
     assert await scheduler.terminate() == 0
     assert await pipeline.value("SELECT count(*) FROM extracted") == 1
     assert not await pipeline.value("SELECT bool_or(broadcast) FROM fanline.consumers")

@@ -1,0 +1,1 @@
+from tests.consumers.runtime.conftest import shop  # noqa: F401
