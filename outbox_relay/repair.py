@@ -24,12 +24,12 @@ _BY_HASHING = "SET LOCAL enable_nestloop = off; SET LOCAL jit = off; SET LOCAL w
 # An event's latest row, since a replay may have mended its payload.
 _RESEND = """
     INSERT INTO fanline.outbox (event_id, event_type, payload, occurred_at, vip, headers, target)
-    SELECT DISTINCT ON (event_id)
+    SELECT DISTINCT ON (event_id, event_type)
            event_id, event_type, payload, occurred_at, vip, headers, %(consumer)s
     FROM fanline.outstanding(%(consumer)s) log
     WHERE published_at <= %(until)s AND NOT EXISTS (
         SELECT FROM fanline.held WHERE consumer = %(consumer)s AND event_id = log.event_id)
-    ORDER BY event_id, published_at DESC
+    ORDER BY event_id, event_type, published_at DESC
 """
 
 

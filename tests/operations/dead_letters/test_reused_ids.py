@@ -1,6 +1,7 @@
 """One id under two types is two events."""
 
 import json
+from datetime import UTC, datetime
 
 import psycopg
 import pytest
@@ -9,6 +10,8 @@ from fanline.errors import FanlineError
 from operations import dead_letters as dlq
 from operations.dead_letters import ReplayOptions, Selection
 from operations.dead_letters.storing import mark_all_done, mark_done
+from operations.housekeeping import expiry
+from outbox_relay.repair import resend_outstanding
 from tests.operations.dead_letters.morgue import ANY, death, envelope
 
 PAID, PLACED = envelope("x"), envelope("x", event_type="order.placed")
@@ -66,6 +69,23 @@ async def test_discarding_a_reused_id_leaves_the_id_to_its_owner(morgue, db):
     assert await morgue.rows("SELECT FROM fanline.inbox") == []
     await dlq.purge(db, ANY, actor="ada")
     assert await morgue.rows(OUTSTANDING) == []
+
+
+async def test_a_withdrawn_event_is_forgotten_after_its_log_row(morgue, db):
+    await morgue.rows(LOG)
+    await morgue.rows("INSERT INTO fanline.withdrawn VALUES ('2001-01-01', 'shop', 'x', 'a')")
+    assert (await expiry.withdrawn(db, datetime.now(UTC), None)).removed == 0
+    await morgue.rows("DELETE FROM fanline.event_log")
+    assert (await expiry.withdrawn(db, datetime.now(UTC), None)).removed == 1
+
+
+async def test_a_repair_resends_both_types_of_one_id(morgue, db):
+    await morgue.subscribe()
+    await morgue.rows("INSERT INTO fanline.subscriptions VALUES ('shop', 'order.placed')")
+    await morgue.rows(LOG)
+    await morgue.rows(LOG.replace("(1,", "(2,").replace("paid", "placed"))
+    async with db.transaction():
+        assert await resend_outstanding(db, "shop", datetime.now(UTC)) == 2
 
 
 async def test_two_letters_of_one_id_have_fates_of_their_own(morgue, db, database_settings):
