@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 RIVALS := .venv/.rivals
 
-.PHONY: demo test test-containers test-browser test-compatibility test-slow test-versions lint chaos bench backlog constraints
+.PHONY: demo test test-containers test-browser test-compatibility test-slow test-soak test-versions lint chaos bench backlog constraints
 
 demo: $(INSTALLED)
 	$(BIN)/fanline demo $(ARGS)
@@ -24,6 +24,10 @@ test-compatibility: $(INSTALLED)
 # These mostly wait, so more run at once than there are cores. The upgrade needs git's history.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -n 4 --dist worksteal -m slow $(ARGS)
+
+# Outages of five minutes, at default settings. It takes about ten.
+test-soak: $(INSTALLED)
+	$(BIN)/pytest -q -n 3 -m soak -rP --show-capture=log $(ARGS)
 
 # The demo and the core tests on the oldest servers, for each Python in ARGS.
 test-versions: $(INSTALLED)

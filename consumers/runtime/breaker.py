@@ -6,7 +6,7 @@ their calls began. It does not age, so it is the same at any rate of traffic.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Literal
@@ -122,6 +122,12 @@ class Breaker:
         self._outage_met_at = self._clock()
         if run := {id_: at for id_, at in first_failures.items() if at > self.state.succeeded_at}:
             self._unconfirmed.append((self._outage_met_at, BreakerState(run=run, error=error)))
+
+    def withdraw(self, event_ids: Collection[str]) -> None:
+        """Their batch is not over: the rest of it will run later, and be the evidence."""
+        kept = [each for each in self._unconfirmed if each[1].run.keys().isdisjoint(event_ids)]
+        self._unconfirmed.clear()
+        self._unconfirmed.extend(kept)
 
     def met_fault(self) -> None:
         """A call failed in a way that is the event's own."""

@@ -2,8 +2,9 @@
 ends, and only the failure of an event that ran alone counts.
 """
 
+import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -35,6 +36,18 @@ class _Splitting:
     """On the breaker's clock."""
     until: float
     in_vain_at: float
+    set_apart: Results = field(default_factory=Results)
+
+    def is_too_slow(self, diagnosis: Diagnosis) -> bool:
+        is_late = time.monotonic() > min(self.until, self.in_vain_at)
+        return is_late or TimeLimitExceeded in diagnosis.classes
+
+    def put_aside(self, part: list[Delivery], error: BaseException) -> None:
+        """They come back through a retry queue, to run singly and side by side."""
+        for delivery in part:
+            began = delivery.journey.batch_began or self.began
+            delivery.journey = replace(delivery.journey, timed_out=True, batch_began=began)
+        self.set_apart.fail(part, NotNow(f"It is to run alone, after {summary(error)}"))
 
 
 class Transactional:
@@ -50,14 +63,15 @@ class Transactional:
         self._side_by_side = places.way.separately
 
     async def run(self, batch: list[Delivery]) -> None:
-        if self._side_by_side:
+        with self._breaker.batch() as began:
+            if not self._side_by_side:
+                return await self._run(batch, began)
             async with task_group() as running:
                 for delivery in batch:
-                    running.create_task(self._run([delivery]))
-        else:
-            await self._run(batch)
+                    running.create_task(self._run([delivery], began))
+        return None
 
-    async def _run(self, batch: list[Delivery]) -> None:
+    async def _run(self, batch: list[Delivery], began: float) -> None:
         context, skipped = self._context, Results()
         suspects = [delivery for delivery in batch if delivery.suspect]
         try:
@@ -75,10 +89,16 @@ class Transactional:
         if len(fresh) < len(batch):
             await self._settle(skipped)
         if fresh:
-            with self._breaker.batch() as began:
-                now = time.monotonic()
-                limits = now + _SPLITTING_SECONDS, now + _SPLITTING_IN_VAIN_SECONDS
-                await self._sift(fresh, _Splitting(began, *limits))
+            now = time.monotonic()
+            splitting = _Splitting(
+                began, now + _SPLITTING_SECONDS, now + _SPLITTING_IN_VAIN_SECONDS
+            )
+            await self._sift(fresh, splitting)
+            if splitting.set_apart.failed:
+                self._breaker.withdraw({delivery.event_id for delivery in fresh})
+                # Bad events often stand together, and the first few to run must not all be bad.
+                random.shuffle(splitting.set_apart.failed)
+                await self._settle(splitting.set_apart)
         self._places.free(batch)
 
     async def _sift(self, part: list[Delivery], splitting: _Splitting, guess: bool = True) -> None:
@@ -93,7 +113,7 @@ class Transactional:
         error, diagnosis = tried.failure
         if self._side_by_side and diagnosis.sqlstate == _LOCK_TIMEOUT:
             part[0].journey = replace(part[0].journey, blocked=True)
-            return await self._set_apart(part, splitting, error)
+            return splitting.put_aside(part, error)
         if len(part) == 1 or not tried.reached_handler:
             results = Results(
                 failed=[blame(self._breaker, part[0], *tried.failure, splitting.began)]
@@ -107,8 +127,8 @@ class Transactional:
         for smaller, worth_a_guess in split(part, suspect):
             if self._context.stop.is_set() or not self._context.heartbeat.may_consume:
                 self._context.marks.settled(smaller)  # They go back to their queue.
-            elif _is_too_slow(splitting, diagnosis):
-                await self._set_apart(smaller, splitting, error)
+            elif splitting.is_too_slow(diagnosis):
+                splitting.put_aside(smaller, error)
             else:
                 await self._sift(smaller, splitting, worth_a_guess)
         return None
@@ -130,21 +150,5 @@ class Transactional:
             self._processed.learn_from(results)
         await self._settle(results)
 
-    async def _set_apart(
-        self, part: list[Delivery], splitting: _Splitting, error: BaseException
-    ) -> None:
-        """They come back through a retry queue, to run singly and side by side."""
-        for delivery in part:
-            began = delivery.journey.batch_began or splitting.began
-            delivery.journey = replace(delivery.journey, timed_out=True, batch_began=began)
-        results = Results()
-        results.fail(part, NotNow(f"It is to run alone, after {summary(error)}"))
-        await self._settle(results)
-
     async def _settle(self, results: Results) -> None:
         await self._settler.settle(results, self._handler)
-
-
-def _is_too_slow(splitting: _Splitting, diagnosis: Diagnosis) -> bool:
-    is_late = time.monotonic() > min(splitting.until, splitting.in_vain_at)
-    return is_late or TimeLimitExceeded in diagnosis.classes
