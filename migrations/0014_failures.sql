@@ -63,5 +63,5 @@ ALTER TABLE fanline.workers
     ADD answered_call timestamptz,
     ADD answer json;
 
--- Null in rows that release 1 wrote, and for a discarded event.
+-- Null in rows that release 1 wrote.
 ALTER TABLE fanline.inbox ADD event_type text COLLATE "C";

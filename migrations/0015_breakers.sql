@@ -11,6 +11,8 @@ CREATE TABLE fanline.breakers (
 
 ALTER TABLE fanline.consumers
     ADD breaker_reset_at timestamptz,
+    -- Until then all its handlers rest, and its breaker shows as open.
+    ADD drill_until timestamptz,
     -- A follow-up's id names the consumer, unless its cause is older than this.
     ADD scoped_ids_since timestamptz DEFAULT now();
 ALTER TABLE fanline.consumers ALTER scoped_ids_since DROP DEFAULT;

@@ -5,7 +5,7 @@ from typing import Any
 
 from topology.layout import Exchange, Queue
 
-_STALLS = "so a backlog stops the relay or is dropped"
+_STALLS = "so a backlog waits in the outbox or is dropped"
 
 
 def harm(thing: Exchange | Queue, definition: Mapping[str, Any], version: str) -> dict[str, str]:

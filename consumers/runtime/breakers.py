@@ -24,6 +24,7 @@ _SUMMARISE = """
     SET breaker_opened_at = to_timestamp(%(since)s), breaker_open_until = to_timestamp(%(until)s),
         breaker_probes = coalesce(%(probes)s, 0), breaker_error = coalesce(%(error)s, breaker_error)
     WHERE name = %(name)s AND coalesce(breaker_reset_at < to_timestamp(%(since)s), true)
+      AND (drill_until > now()) IS NOT TRUE
 """
 _decode_stored = msgspec.json.Decoder(tuple[dict[str, BreakerState], float, float]).decode
 

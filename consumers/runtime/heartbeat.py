@@ -30,7 +30,8 @@ _BEAT = """
         SELECT %(name)s, * FROM unnest(%(outcomes)s::text[], %(counts)s::bigint[]) ORDER BY 2
         ON CONFLICT (consumer, outcome) DO UPDATE SET count = total.count + excluded.count
     )
-    SELECT retired_at IS NOT NULL, paused_at IS NOT NULL OR (shed_until > now()) IS TRUE,
+    SELECT retired_at IS NOT NULL,
+           paused_at IS NOT NULL OR (greatest(shed_until, drill_until) > now()) IS TRUE,
            -- Changes when the inbox may have lost rows: a restart, a restore, a TRUNCATE.
            concat_ws(':', current_database(), extract(epoch FROM pg_postmaster_start_time()),
                      (SELECT oid FROM pg_database WHERE datname = current_database()),

@@ -12,13 +12,14 @@ from fanline.settings import EnvironmentSettings
 from operations.monitoring import find_consumer
 
 DRILL = "A drill: nothing has failed, and it ends by itself."
-"""Stands in the place of the error. A probe that really fails overwrites it."""
+"""Stands in the place of the error."""
 _CHECK_SECONDS = 0.5
 
 _TRIP = """
     UPDATE fanline.consumers
-    SET breaker_open_until = now() + %s * interval '1 second', breaker_opened_at = now(),
+    SET drill_until = ends_at, breaker_open_until = ends_at, breaker_opened_at = now(),
         breaker_probes = 0, breaker_error = %s
+    FROM (SELECT now() + %s * interval '1 second' AS ends_at) drill
     WHERE name = %s AND breaker_open_until IS NULL
     RETURNING breaker_open_until
 """
@@ -35,14 +36,14 @@ class DrillSettings(EnvironmentSettings):
 async def begin(db: Connection, consumer: str, seconds: float) -> datetime:
     """Returns when it will end."""
     await find_consumer(db, consumer)
-    if row := await (await db.execute(_TRIP, [seconds, DRILL, consumer])).fetchone():
+    if row := await (await db.execute(_TRIP, [DRILL, seconds, consumer])).fetchone():
         ends_at: datetime = row[0]
         return ends_at
     raise FanlineError(f"The breaker of {consumer} is open already. Wait, or reset it.")
 
 
 async def end_when_due(pool: Pool) -> None:
-    """A worker closes a breaker only after a probe, and an idle consumer has no event for one."""
+    """A worker would end it too, but the consumer may have none."""
     while True:
         with suppress(psycopg.Error):  # The next round tries again.
             async with pool.connection() as db:

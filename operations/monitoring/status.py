@@ -27,6 +27,7 @@ from operations.monitoring.depths import (
 from operations.monitoring.held import count_held, oldest_held
 from operations.monitoring.retention import HoldingBack, holding_back
 from operations.monitoring.samples import Figures, Rates, Sample, rates_between
+from topology import identity
 from topology.broker import connected
 from topology.layout import Layout
 from topology.unsubscribed import Unsubscribed, list_unsubscribed
@@ -112,13 +113,14 @@ async def read_status(settings: Settings, db: Connection, earlier: Sample | None
     layout, error = Layout(settings.prefix), None
     try:
         async with connected(settings) as broker:
+            await identity.check(db, broker, layout)  # Or it would show another's queues.
             owned = {
                 c.name: await read_queues(broker, layout, c.name, c.retry_tiers_ms) for c in known
             }
             shared = [
                 await read_queue(broker, queue) for queue in (layout.dead, layout.undecodable)
             ]
-    except ServerAway as away:
+    except (ServerAway, identity.NotTheOwner) as away:
         owned, shared, error = {}, [], str(away)
     [(now,)] = await (await db.execute(_NOW)).fetchall()
     outbox, level = await read_outbox(db), await shedding.current_level(db)

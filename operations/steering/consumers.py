@@ -28,7 +28,7 @@ _RESUME = """
 _CLOSE_BREAKER = """
     UPDATE fanline.consumers
     SET breaker_open_until = NULL, breaker_opened_at = NULL, breaker_probes = 0,
-        breaker_reset_at = now()
+        breaker_reset_at = now(), drill_until = NULL
     WHERE name = %s AND breaker_open_until IS NOT NULL
 """
 

@@ -136,7 +136,7 @@ async def test_a_lock_timeout_in_its_own_statements_ends_no_process(shop, pipeli
         await db.execute("LOCK fanline.event_log, fanline.workers")
         ids = await pipeline.emit("order.paid", {})
         for process in pipeline.processes:
-            await process.logged("PostgreSQL gave up a statement")
+            await process.logged("due to lock timeout")
     await shop.has_effects(ids)
     assert all(process.running for process in pipeline.processes)
 

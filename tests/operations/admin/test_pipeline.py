@@ -83,7 +83,7 @@ async def test_a_drill_holds_a_worker_back_and_loses_nothing(billing, db, monkey
         await eventually(lane, (0, 20))
         [standing] = (await admin.get(f"/retry/trace?event_id={first}")).json()["consumers"]
         assert (standing["state"], standing["detail"]) == ("waiting", "the breaker is open")
-        await pipeline.rows("UPDATE fanline.consumers SET breaker_open_until = now()")
+        await pipeline.rows("UPDATE fanline.consumers SET drill_until = now()")
         await eventually(billing.ledger, list(range(20)))
         await eventually(lambda: breaker(admin), "closed")
 

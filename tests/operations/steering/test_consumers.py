@@ -30,13 +30,15 @@ async def test_a_paused_consumer_handles_nothing_until_it_is_resumed(shop, pipel
 
 async def test_a_reset_closes_the_breaker_and_the_worker_goes_on(shop, pipeline, db):
     await shop.declare()
-    await db.execute("UPDATE fanline.consumers SET breaker_open_until = 'infinity'")
-    ids = await shop.queue_up("order.paid", {})
-    pipeline.start("consume", "shop")
-    await pipeline.until("SELECT count(*) FROM fanline.workers", 1)
+    (outage := pipeline.directory / "outage").touch()
+    ids = await shop.queue_up("order.shipped", *[{"down_while": str(outage)}] * 5)
+    worker = pipeline.start("consume", "shop")
+    await eventually(shop.breaker, "open")
     assert await steering.reset_breaker(db, "shop")
-    await shop.has_effects(ids)
+    await worker.logged("The breaker is closed")
     assert (await find_consumer(db, "shop")).breaker == "closed"
+    outage.unlink()
+    await shop.has_effects(ids)
 
 
 async def test_a_backlog_is_dropped_only_once_that_is_confirmed(shop, pipeline, db):
