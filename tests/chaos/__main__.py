@@ -7,7 +7,7 @@ from tests.chaos.run import Plan, run
 
 # Each planted bug, the count that must show it, and the faults that bring it out.
 PLANTED = {
-    "ack-before-commit": ("lost", "kill -9 ledger"),
+    "write-after-commit": ("lost", "kill -9 ledger"),
     "no-dedupe": ("doubled", "kill -9 relay"),
     "no-retry": ("wrongly_dead", "flush redis"),
 }
@@ -19,14 +19,14 @@ def main():
     )
     parser.add_argument("--seed", type=int, nargs="+", default=[1], help="one run for each")
     parser.add_argument("--events", type=int, default=100_000)
-    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--faults", type=int, default=50, help="0 is each one once")
     parser.add_argument("--only", default="", help="only the faults whose name contains this")
     parser.add_argument("--cluster", action="store_true", help="three RabbitMQ nodes")
     parser.add_argument("--quick", action="store_true", help="20,000 events, each fault once")
     parser.add_argument("--plant", choices=PLANTED, nargs="+", help="pass only if these are caught")
     options = parser.parse_args()
     if options.quick:
-        options.events, options.faults = 20_000, 25
+        options.events, options.faults = 20_000, 0
 
     if options.plant:
         plans = [Plan(1, 8000, 4, bug=b, only=PLANTED[b][1], patience=15) for b in options.plant]
@@ -46,7 +46,7 @@ def as_expected(plan):
     for ending in gave_up:
         say(f"A process ended by itself. {ending}")
     say(
-        f"{f'Planted {plan.bug}' if plan.bug else f'Seed {plan.seed}'}, {plan.faults} faults: "
+        f"{f'Planted {plan.bug}' if plan.bug else f'Seed {plan.seed}'}: "
         f"{verdict.lost} lost, {verdict.doubled} doubled, {verdict.wrongly_dead} wrongly dead, "
         f"{verdict.uncommitted} uncommitted; {verdict.external_repeats} external effects repeated."
     )

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+from datetime import UTC, datetime, timedelta
 
-from consumers.runtime import inbox, redis_keys, settle, transactional
-from consumers.runtime.lane import Lane
+import psycopg
+
+from consumers.runtime import inbox, redis_keys, settle
 from fanline import Consumer, Permanent, RetryAfter, emit_async
 from fanline.outcome import Dead
 
@@ -20,19 +22,21 @@ def misbehave(event):
             raise Permanent("rightly dead")
         case "flaky" if event.attempt == 1:
             raise ValueError("fails once")
-        case "patient" if event.attempt == 1:
+        case "patient" if datetime.now(UTC) < event.occurred_at + timedelta(seconds=3):
             raise RetryAfter(3)  # Longer than any queue, so through the outbox.
         case "large" if len(event.data["blob"]) != BLOB_BYTES:
             raise Permanent("the payload was cut")
+
+
+async def write_effects(db, ids):
+    await db.execute("INSERT INTO effects SELECT unnest(%s::text[])", [ids])
 
 
 @ledger.transactional("order.paid", "order.shipped", "order.booked", batch_size=250)
 async def book(events, db):
     for event in events:
         misbehave(event)
-    await db.execute(
-        "INSERT INTO effects SELECT unnest(%s::text[])", [[event.event_id for event in events]]
-    )
+    await write_effects(db, [event.event_id for event in events])
     for event in events:
         if event.data["kind"] == "parent":
             child = f"{event.event_id}+"
@@ -48,23 +52,30 @@ async def mail(event):
         file.write(event.event_id + "\n")
 
 
-def ack_before_commit():
-    process = transactional.Transactional.process
+def write_after_commit():
+    """An early acknowledgement would lose nothing: the relay sends again what the inbox lacks."""
+    write, waiting = write_effects, []
 
-    async def hasty(self, batch):
-        self._settler._ack(batch)
-        await process(self, batch)
+    async def later(ids):
+        await asyncio.sleep(0.5)
+        async with await psycopg.AsyncConnection.connect(os.environ["FANLINE_DATABASE_URL"]) as db:
+            await write(db, ids)
 
-    ack = Lane.ack
-    Lane.ack = lambda lane, tags: ack(lane, [tag for tag in tags if tag in lane.unacked])
-    transactional.Transactional.process = hasty
+    async def put_off(db, ids):
+        waiting.append(asyncio.create_task(later(ids)))
+
+    globals()["write_effects"] = put_off
 
 
 def forget_what_is_done():
     begin_with = inbox.begin_with
-    inbox.begin_with = lambda work, consumer, ids, idle: begin_with(work, consumer, [], idle)
-    inbox.add = lambda db, consumer, ids: asyncio.sleep(0)
-    redis_keys.ProcessedKeys.positions = lambda self, ids: asyncio.sleep(0, set())
+
+    async def knowing_none(*arguments):
+        await begin_with(*arguments)
+        return set()
+
+    inbox.begin_with = knowing_none
+    redis_keys.ProcessedKeys.known = lambda *_: asyncio.sleep(0, set())
 
 
 def never_retry():
@@ -72,7 +83,7 @@ def never_retry():
 
 
 BUGS = {
-    "ack-before-commit": ack_before_commit,
+    "write-after-commit": write_after_commit,
     "no-dedupe": forget_what_is_done,
     "no-retry": never_retry,
 }

@@ -35,7 +35,9 @@ def compare(expected, poison, effects, dead):
     )
 
 
-async def check(pipeline, record):
+async def check(stage, record):
+    pipeline = stage.pipeline
+
     async def column(query, *parameters):
         return [row[0] for row in await pipeline.rows(query, parameters)]
 
@@ -54,16 +56,24 @@ async def check(pipeline, record):
     ledger = compare(record.kinds.keys() | children, poison, booked, await dead("ledger"))
     mailer = compare(record.shipped, poison, mailed, await dead("mailer"))
     timeline = compare(record.posts, set(), fanned_out, await dead("timeline"))
+    # Billing has no poison, so its dead letters are counted with the others'.
+    billing_dead = await dead("billing")
+    charged, receipted, reserved = [
+        compare(record.billed[each.event_type] - billing_dead, set(), await each.served(), set())
+        for each in (stage.payments, stage.mail, stage.stock)
+    ]
     counted = sum(await column(_POSTS_COUNTED, AUTHOR)) - len(record.posts)
     others_dead = await column(
         "SELECT id FROM fanline.dead_letters "
         "WHERE coalesce(consumer, '') NOT IN ('ledger', 'mailer', 'timeline')"
     )
-    lost, repeats, wrongly_dead, uncommitted = map(sum, zip(ledger, mailer, timeline, strict=True))
+    parts = (ledger, mailer, timeline, charged, receipted, reserved)
+    lost, repeats, wrongly_dead, uncommitted = map(sum, zip(*parts, strict=True))
+    external_repeats = mailer[1] + charged[1] + receipted[1]
     return Verdict(
         lost=lost + max(-counted, 0),
-        doubled=repeats - mailer[1] + max(counted, 0),
+        doubled=repeats - external_repeats + max(counted, 0),
         wrongly_dead=wrongly_dead + len(others_dead),
         uncommitted=uncommitted,
-        external_repeats=mailer[1],
+        external_repeats=external_repeats,
     )

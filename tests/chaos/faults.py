@@ -4,19 +4,28 @@ import asyncio
 import os
 import shutil
 import signal
+import time
 from asyncio import to_thread
 from contextlib import suppress
 from functools import partial
 
 import redis.asyncio
 
+from fanline.errors import FanlineError
+from tests.chaos.stage import RETRY_DELAYS
+from tests.support.waiting import eventually
 from topology.broker import connected
 
 QUEUES = ["ledger.worker", "ledger.vip", "mailer.worker", "ledger.retry.200ms", "posts.dlq"]
+CONSUMERS = ["ledger", "mailer", "billing", "timeline", "analytics"]
+_FAILED_SINCE = """
+    SELECT count(DISTINCT event_id) >= 3 FROM fanline.attempts
+    WHERE consumer = 'billing' AND starts_with(event_id, %s) AND last_at > %s
+"""
 
 
-async def kill_process(name, stage, random):
-    stage.kill(name)
+async def kill_process(names, stage, random):
+    stage.kill(random.choice(names))
 
 
 async def freeze_process(stage, random):
@@ -53,6 +62,56 @@ async def delete_queue(stage, random):
         await broker.call("queue_delete", random.choice(QUEUES))
 
 
+async def purge_lanes(stage, random):
+    # A purge spares what workers hold, and they hold all that is not a large backlog.
+    for name in stage.roles[random.choice(CONSUMERS[:3])]:
+        stage.kill(name)
+    return await _purge(stage, ["worker", "vip"])
+
+
+async def purge_retry_queues(stage, random):
+    return await _purge(stage, [f"retry.{delay}" for delay in RETRY_DELAYS])
+
+
+async def _purge(stage, suffixes):
+    """Again and again for a second, and until it has hit something."""
+    purged, until = 0, time.monotonic() + 1
+
+    async def enough():
+        nonlocal purged
+        with suppress(FanlineError):  # A queue may still be deleted, or have no leader.
+            async with connected(stage.pipeline.settings) as broker:
+                for queue in (f"{name}.{suffix}" for name in CONSUMERS for suffix in suffixes):
+                    purged += (await broker.call("queue_purge", queue)).message_count
+        return purged and time.monotonic() > until
+
+    await eventually(enough, timeout=180)
+    return f"{purged:,} messages are gone."
+
+
+async def take_away(dependency, trouble, stage, random):
+    """Returns once several events have met the outage, which goes on through the next faults."""
+    pipeline, met = stage.pipeline, asyncio.Event()
+    if dependency in stage.outages:
+        await stage.outages[dependency]
+    served = len(await dependency.served())
+
+    async def is_in_use():
+        return len(await dependency.served()) > served
+
+    async def outage():
+        async with dependency.away(trouble):
+            since = await pipeline.value("SELECT now()")
+            await pipeline.until(_FAILED_SINCE, True, [dependency.event_type, since], timeout=180)
+            met.set()
+            # Longer than all of an event's attempts would take.
+            await asyncio.sleep(15 if trouble == "hang" else 6)
+
+    await eventually(is_in_use, timeout=180)
+    task = stage.outages[dependency] = asyncio.create_task(outage())
+    await eventually(lambda: met.is_set() or task.done(), timeout=200)
+
+
 async def memory_alarm(stage, random):
     node = random.choice(stage.nodes)
     await to_thread(node.ctl, "set_vm_memory_high_watermark", "0")
@@ -78,7 +137,9 @@ async def kill_leader(queue, stage, random):
 
 def catalogue(stage):
     """Every fault that fits these servers, by name."""
-    faults = {f"kill -9 {name}": partial(kill_process, name) for name in stage.commands}
+    faults = {
+        f"kill -9 {role}": partial(kill_process, names) for role, names in stage.roles.items()
+    }
     for server in stage.proxies:
         faults[f"cut connections to {server}"] = partial(cut_connections, server)
         faults[f"stall connections to {server}"] = partial(stall_connections, server)
@@ -87,8 +148,14 @@ def catalogue(stage):
         "freeze a process": freeze_process,
         "flush redis": flush_redis,
         "delete a queue": delete_queue,
+        "purge the lanes": purge_lanes,
+        "purge the retry queues": purge_retry_queues,
         "memory alarm": memory_alarm,
+        "dependency away: SMTP 421": partial(take_away, stage.mail, "421"),
+        "dependency away: lock_timeout": partial(take_away, stage.stock, "locked"),
     }
+    for trouble in ("refused", "503", "429", "500", "hang", "dropped"):
+        faults[f"dependency away: HTTP {trouble}"] = partial(take_away, stage.payments, trouble)
     if len(stage.nodes) == 1:
         return faults | {"wipe the broker's disk": wipe_broker}
     del faults["kill -9 rabbitmq"]

@@ -16,7 +16,7 @@ from tests.chaos.stage import set_up
 from tests.chaos.traffic import Traffic
 from tests.support.waiting import eventually
 
-_WORKERS_SEEN = "SELECT count(*) >= 6 FROM fanline.workers WHERE seen_at > now() - interval '2s'"
+_WORKERS_SEEN = "SELECT count(*) >= 8 FROM fanline.workers WHERE seen_at > now() - interval '2s'"
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Plan:
     seed: int
     events: int
     faults: int
+    """0 is each one once."""
     cluster: bool = False
     bug: str = ""
     only: str = ""
@@ -41,9 +42,10 @@ async def run(plan, say):
             async with in_background(stage.keep_processes_running()):
                 traffic = Traffic(stage, Random(f"traffic {plan.seed}"))
                 await _storm(plan, stage, traffic, say)
-                verdict = await _settled(plan, stage.pipeline, traffic.record, say)
+                verdict = await _settled(plan, stage, traffic.record, say)
             record = traffic.record
-            say(f"{len(record.kinds):,} events and {len(record.posts):,} posts had committed.")
+            events = len(record.kinds) + sum(map(len, record.billed.values()))
+            say(f"{events:,} events and {len(record.posts):,} posts had committed.")
     if (verdict.passed or plan.bug) and not stage.gave_up:
         shutil.rmtree(directory)
     else:
@@ -56,25 +58,29 @@ async def _storm(plan, stage, traffic, say):
     catalogue = {
         name: fault for name, fault in faults.catalogue(stage).items() if plan.only in name
     }
-    burst = -(-plan.events // plan.faults)
+    names = faults.schedule(catalogue, plan.faults or len(catalogue), random)
+    burst = -(-plan.events // len(names))
     enough = asyncio.Event()
     async with task_group() as group:
         group.create_task(traffic.post_until(enough))
-        for number, name in enumerate(faults.schedule(catalogue, plan.faults, random), 1):
+        group.create_task(traffic.trickle_until(enough))
+        for number, name in enumerate(names, 1):
             # A fault that met no work would prove nothing.
             await eventually(lambda: stage.pipeline.value(_WORKERS_SEEN), timeout=180)
             before = await _effects(stage.pipeline)
             writing = group.create_task(traffic.emit(burst))
             await _until_effects_pass(stage.pipeline, before)
             await asyncio.sleep(random.uniform(0, 0.1))
-            say(f"{number:3}/{plan.faults} {name}")
-            await catalogue[name](stage, random)
+            say(f"{number:3}/{len(names)} {name}")
+            if outcome := await catalogue[name](stage, random):
+                say(f"       {outcome}")
             await writing
+        await asyncio.gather(*stage.outages.values())
         enough.set()
 
 
 async def _effects(pipeline):
-    return await pipeline.value("SELECT count(*) FROM effects")
+    return await pipeline.value("SELECT count(*) FROM effects WHERE event_id !~ '^trickle'")
 
 
 async def _until_effects_pass(pipeline, count):
@@ -84,18 +90,18 @@ async def _until_effects_pass(pipeline, count):
     await eventually(passed, timeout=240)
 
 
-async def _settled(plan, pipeline, record, say):
+async def _settled(plan, stage, record, say):
     verdict, changed, said = None, time.monotonic(), 0
     while True:
-        latest = await check(pipeline, record)
+        latest = await check(stage, record)
         if latest != verdict:
             verdict, changed = latest, time.monotonic()
             if changed - said > 10:
                 said = changed
                 say(f"Draining: {verdict.lost:,} effects to come.")
         # Late copies are what could still double an effect, so all must have been consumed.
-        if not verdict.lost and await _all_consumed(pipeline):
-            return await check(pipeline, record)
+        if not verdict.lost and await _all_consumed(stage.pipeline):
+            return await check(stage, record)
         if time.monotonic() - changed > plan.patience:
             return verdict
         await asyncio.sleep(4)
@@ -104,5 +110,8 @@ async def _settled(plan, pipeline, record, say):
 async def _all_consumed(pipeline):
     async with pipeline.management() as api:
         queues = (await api.get("/api/queues")).json()
-    pending = "SELECT count(*) FROM fanline.outbox WHERE available_at < now() + interval '1 minute'"
-    return all(queue.get("messages") == 0 for queue in queues) and not await pipeline.value(pending)
+    pending = """
+        SELECT FROM fanline.outbox WHERE available_at < now() + interval '1 minute'
+        UNION ALL SELECT FROM fanline.held
+    """
+    return all(queue.get("messages") == 0 for queue in queues) and not await pipeline.rows(pending)

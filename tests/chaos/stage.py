@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import defaultdict
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from operations.embedded.ports import free_ports
 from operations.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
 from operations.embedded.state import USER
 from operations.environment import as_environment, on_embedded
+from tests.chaos.dependencies import Mail, Payments, Stock
 from tests.chaos.proxy import Proxy
 from tests.support.pipeline import Pipeline
 
-APP = ("timeline", "analytics", str(Path(__file__).with_name("app.py")))
+_HERE = Path(__file__).parent
+APP = ("timeline", "analytics", str(_HERE / "app.py"), str(_HERE / "billing.py"))
 RETRY_DELAYS = ("200ms", "400ms", "800ms", "2s")
 
 
@@ -23,6 +26,9 @@ class Stage:
 
     def __init__(self, servers, nodes, pipeline, proxies):
         self.servers, self.nodes, self.pipeline, self.proxies = servers, nodes, pipeline, proxies
+        self.payments, self.mail, self.stock = Payments(), Mail(), Stock(pipeline)
+        self.outages = {}
+        """For each dependency, the task of its latest one."""
         (self.http_port,) = free_ports(1)
         self.commands = {
             "relay 1": ["relay"],
@@ -31,6 +37,8 @@ class Stage:
             "ledger 2": ["consume", "ledger"],
             "mailer 1": ["consume", "mailer"],
             "mailer 2": ["consume", "mailer"],
+            "billing 1": ["consume", "billing"],
+            "billing 2": ["consume", "billing"],
             "timeline": ["consume", "timeline"],
             "analytics": ["consume", "analytics"],
             "archiver": ["dlq", "archive"],
@@ -41,6 +49,14 @@ class Stage:
         self.killed = set()
         self.gave_up = []
         """Processes that had been running and then ended by themselves."""
+
+    @property
+    def roles(self):
+        """The processes' names, by what they do."""
+        roles = defaultdict(list)
+        for name in self.commands:
+            roles[name.split()[0]].append(name)
+        return roles
 
     async def keep_processes_running(self):
         while True:
@@ -100,7 +116,10 @@ async def set_up(stack, directory, *, clustered, bug):
         pipeline.configure(amqp_url=amqp, management_url=management)
     await pipeline.cli("migrate")
     await pipeline.cli("topology", "declare")
-    await pipeline.rows("CREATE TABLE effects (event_id text); CREATE TABLE commits (id text)")
+    await pipeline.rows(
+        "CREATE TABLE effects (event_id text); CREATE TABLE reserved (event_id text); "
+        "CREATE TABLE commits (id text)"
+    )
 
     proxies = {"postgres": [], "rabbitmq": [], "redis": []}
 
@@ -116,12 +135,21 @@ async def set_up(stack, directory, *, clustered, bug):
         "amqp_url": await proxied("rabbitmq", *direct.amqp_urls),
         "redis_url": await proxied("redis", direct.redis_url),
     }
-    pipeline.extra_environment = as_environment(direct.model_copy(update=urls)) | {"CHAOS_BUG": bug}
+    stage = Stage(servers, nodes, pipeline, proxies)
+    for server in (stage.payments, stage.mail):
+        await server.listen()
+    pipeline.extra_environment = as_environment(direct.model_copy(update=urls)) | {
+        "CHAOS_BUG": bug,
+        "CHAOS_HTTP_PORT": str(stage.payments.port),
+        "CHAOS_SMTP_PORT": str(stage.mail.port),
+    }
     try:
-        yield Stage(servers, nodes, pipeline, proxies)
+        yield stage
     finally:
         for process in pipeline.processes:
             process.kill()
+        stage.payments.close()
+        stage.mail.close()
         for group in proxies.values():
             for proxy in group:
                 proxy.close()

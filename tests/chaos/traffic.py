@@ -1,7 +1,9 @@
 """Writes events and posts, and keeps its own record of those that committed."""
 
 import asyncio
+from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import count
 
 import httpx
 
@@ -12,6 +14,7 @@ from tests.chaos.app import BLOB_BYTES
 KINDS = {"plain": 9920, "flaky": 15, "patient": 7, "parent": 50, "poison": 7, "large": 1}
 AUTHOR, FOLLOWER = 1, 2
 _TRANSACTION_EVENTS = 250
+_BILLED = ("card.charge", "receipt.send", "stock.reserve")
 
 
 @dataclass
@@ -20,6 +23,8 @@ class Record:
     """Each committed event's kind."""
     shipped: set = field(default_factory=set)
     """Those that the mailer handles too."""
+    billed: dict = field(default_factory=lambda: defaultdict(set))
+    """Billing's events, by type."""
     posts: set = field(default_factory=set)
 
 
@@ -31,11 +36,28 @@ class Traffic:
         self._random = random
         self._serial = 0
 
-    async def emit(self, count):
+    async def emit(self, events):
         """Returns when that many more events have committed, however many tries it takes."""
-        goal = len(self.record.kinds) + count
+        goal = len(self.record.kinds) + events
         while (missing := goal - len(self.record.kinds)) > 0:
             await self._transaction(min(missing, _TRANSACTION_EVENTS))
+
+    async def trickle_until(self, stop):
+        """Between the bursts too, so that every lane and retry queue always has traffic."""
+        for beat in count():
+            if stop.is_set():
+                break
+            ids = {of_type: [f"{of_type}-{beat}-{n}" for n in range(3)] for of_type in _BILLED}
+            kinds = {f"trickle-{beat}-{kind}": kind for kind in ("plain", "flaky")}
+            writes = [(of_type, [{}] * 3, {"event_ids": ids[of_type]}) for of_type in _BILLED]
+            data = [{"kind": kind} for kind in kinds.values()]
+            writes.append(("order.shipped", data, {"event_ids": kinds}))
+            if await self._commit(f"trickle-{beat}", writes):
+                self.record.kinds |= kinds
+                self.record.shipped |= kinds.keys()
+                for of_type in _BILLED:
+                    self.record.billed[of_type].update(ids[of_type])
+            await asyncio.sleep(0.4)
 
     async def post_until(self, stop):
         """As a client would: the same key again until there is an answer."""
@@ -72,21 +94,25 @@ class Traffic:
         event_type = "order.shipped" if random.random() < 0.2 else "order.paid"
         options = {"vip": random.random() < 0.15, "delay": random.choice([0] * 9 + [1])}
         copies, roll_back = random.choice([1] * 9 + [2]), random.random() < 0.05
+        writes = [(event_type, data, {"event_ids": kinds, **options})] * copies
+        if await self._commit(name, writes, roll_back):
+            self.record.kinds |= kinds
+            if event_type == "order.shipped":
+                self.record.shipped |= kinds.keys()
+
+    async def _commit(self, name, writes, roll_back=False):
+        """Returns whether it did."""
         try:
             async with (
                 database.connection(self._pipeline.settings) as db,
                 db.transaction(force_rollback=roll_back),
             ):
                 await db.execute("INSERT INTO commits VALUES (%s)", [name])
-                for _ in range(copies):
-                    await emit_many_async(db, event_type, data, event_ids=kinds, **options)
-            committed = not roll_back
+                for event_type, data, options in writes:
+                    await emit_many_async(db, event_type, data, **options)
         except ServerAway:
-            committed = await self._did_commit(name)
-        if committed:
-            self.record.kinds |= kinds
-            if event_type == "order.shipped":
-                self.record.shipped |= kinds.keys()
+            return await self._did_commit(name)
+        return not roll_back
 
     async def _did_commit(self, name):
         """The server died, perhaps during the COMMIT."""
