@@ -154,7 +154,7 @@ async def until_ready(http):
         except httpx.TransportError:
             return False
 
-    await eventually(ready)
+    await eventually(ready, timeout=180)  # Nine processes start at once, beside other tests.
 
 
 async def post(http, body):
