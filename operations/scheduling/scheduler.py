@@ -37,7 +37,8 @@ async def run_scheduler(
     async with task_group() as tasks:
         tasks.create_task(keep_running(lambda: _plan(settings, graph, stop), stop))
         tasks.create_task(keep_running(lambda: _keep_up(settings, app, graph, stop), stop))
-        tasks.create_task(run_housekeeping(settings, app, stop))
+        # A worker exits if a server is away as it starts, but this process has started already.
+        tasks.create_task(keep_running(lambda: run_housekeeping(settings, app, stop), stop))
         tasks.create_task(run_monitor(settings, stop))
         tasks.create_task(run_alerts(settings, stop))
 

@@ -74,7 +74,7 @@ async def purge_retry_queues(stage, random):
 
 
 async def _purge(stage, suffixes):
-    """Again and again for a second, and until it has hit something."""
+    """Again and again for a second, and until it has hit several messages."""
     purged, until = 0, time.monotonic() + 1
 
     async def enough():
@@ -83,7 +83,7 @@ async def _purge(stage, suffixes):
             async with connected(stage.pipeline.settings) as broker:
                 for queue in (f"{name}.{suffix}" for name in CONSUMERS for suffix in suffixes):
                     purged += (await broker.call("queue_purge", queue)).message_count
-        return purged and time.monotonic() > until
+        return purged >= 5 and time.monotonic() > until
 
     await eventually(enough, timeout=180)
     return f"{purged:,} messages are gone."
