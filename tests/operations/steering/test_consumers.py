@@ -53,6 +53,16 @@ async def test_a_backlog_is_dropped_only_once_that_is_confirmed(shop, pipeline, 
     assert (await find_consumer(db, "shop")).event_types == ["order.paid"]
     assert await pipeline.depth("shop.worker") == 2
 
+    await db.execute("""
+        INSERT INTO fanline.held (vip, consumer, event_type, event_id, headers, body)
+        VALUES (false, 'shop', 'order.paid', 'foreign', '{}', '');
+        INSERT INTO fanline.expected VALUES ('shop', 'retrying', false, now())
+    """)
+    assert await steering.retire(pipeline.settings, db, "shop", drop_backlog=True) == 3
+    assert not await pipeline.rows(
+        "SELECT 1 FROM fanline.held UNION SELECT 1 FROM fanline.expected"
+    )
+
 
 async def test_retiring_outlasts_a_relay_that_declares_it_once_more(shop, pipeline, db, pool):
     await shop.declare()
