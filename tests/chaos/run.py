@@ -96,22 +96,26 @@ async def _settled(plan, stage, record, say):
         latest = await check(stage, record)
         if latest != verdict:
             verdict, changed = latest, time.monotonic()
-            if changed - said > 10:
-                said = changed
-                say(f"Draining: {verdict.lost:,} effects to come.")
         # Late copies are what could still double an effect, so all must have been consumed.
-        if not verdict.lost and await _all_consumed(stage.pipeline):
+        unconsumed = await _unconsumed(stage.pipeline)
+        if not verdict.lost and not unconsumed:
             return await check(stage, record)
+        if time.monotonic() - said > 15:
+            said = time.monotonic()
+            say(f"Draining: {verdict.lost:,} effects to come, messages in {unconsumed}.")
         if time.monotonic() - changed > plan.patience:
             return verdict
         await asyncio.sleep(4)
 
 
-async def _all_consumed(pipeline):
+async def _unconsumed(pipeline):
+    """How many messages each place has, if it has any or does not say."""
     async with pipeline.management() as api:
         queues = (await api.get("/api/queues")).json()
     pending = """
         SELECT FROM fanline.outbox WHERE available_at < now() + interval '1 minute'
         UNION ALL SELECT FROM fanline.held
     """
-    return all(queue.get("messages") == 0 for queue in queues) and not await pipeline.rows(pending)
+    counts = {queue["name"]: queue.get("messages") for queue in queues}
+    counts["PostgreSQL"] = len(await pipeline.rows(pending))
+    return {place: count for place, count in counts.items() if count != 0}
