@@ -173,7 +173,7 @@ class Consumer:
     def _add(self, event_types: Iterable[str], handler: Handler, orm: Any) -> None:
         if handler.transactional:
             chosen = transactions.choose(orm, handler.name, handler.threads)
-            handler = replace(handler, new_transaction=chosen)
+            handler = replace(handler, new_transaction=chosen, has_orm=orm is not None)
         for event_type in event_types:
             if event_type in self.handlers:
                 raise UsageError(

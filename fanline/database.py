@@ -89,12 +89,12 @@ async def connection(settings: Settings) -> AsyncIterator[Connection]:
 
 @asynccontextmanager
 async def pool(
-    settings: Settings, *, size: int, writable: bool = False, seldom: bool = False
+    settings: Settings, *, size: int, writable: bool = False, keep_idle: bool = True
 ) -> AsyncIterator[Pool]:
     """Opens at once, also while the server is away; it grows to `size` on demand.
 
     writable: refuse a session that begins read-only, since it would stay so for ever.
-    seldom: keep no connection that is not in use.
+    keep_idle: whether connections stay open between uses.
     """
     # The pool would log every failed attempt. Its users report an outage once.
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
@@ -102,8 +102,8 @@ async def pool(
         connection_class=PoolConnection,
         kwargs=({"target_session_attrs": "read-write"} if writable else {}) | _options(settings),
         configure=_suit_pooler,
-        min_size=0 if seldom else 1,
-        max_idle=2 if seldom else 600,
+        min_size=1 if keep_idle else 0,
+        max_idle=600 if keep_idle else 2,
         max_size=size,
         timeout=5,
         reconnect_timeout=2,  # Its backoff has no cap, so begin anew often.

@@ -31,6 +31,7 @@ class Handler:
     threads: Threads | None = None
     """For a plain `def`."""
     new_transaction: NewTransaction | None = None
+    has_orm: bool = False
     broadcast: bool = True
     """False if its events always name the consumer as their target."""
 

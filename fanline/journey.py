@@ -42,8 +42,8 @@ class Journey(msgspec.Struct, frozen=True, omit_defaults=True):
     """How often in a row it was parked. The wait grows with it."""
     unavailable_ms: _Count = 0
     """How long it has waited for a dependency while the breaker was closed."""
-    timed_out: bool = False
-    """It or its batch took long to fail, so it runs in a call of its own."""
+    runs_singly: bool = msgspec.field(default=False, name="timed_out")
+    """It or its batch took long to fail, so it gets a call of its own."""
     blocked: bool = False
     """That call met a lock, so it runs with no other call of its handler beside it."""
     batch_began: _Moment | None = None

@@ -1,4 +1,4 @@
--- Failures as rows, a breaker for each handler, held events, and the workers' roll call.
+-- Failures as rows, held events, and the workers' roll call.
 
 -- Each failure of an event. Parks in a row, and copies of one attempt, are folded into one row.
 CREATE TABLE fanline.attempts (

@@ -10,7 +10,7 @@ from consumers.runtime.breaker import Breaker
 from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery, Failed
 from fanline import tracing
-from fanline.diagnosis import Diagnosis
+from fanline.diagnosis import Diagnosis, Kind
 from fanline.handler import Handler
 from fanline.journey import summary
 
@@ -46,6 +46,6 @@ def blame(
         # Only a first failure is evidence, or a few bad events could keep the breaker open.
         first = {delivery.event_id: journey.batch_began or began} if journey.is_untried else {}
         breaker.met_outage(summary(error), first)
-    else:
+    elif diagnosis.kind in (Kind.ORDINARY, Kind.HOPELESS):
         breaker.met_fault()
     return Failed(delivery, error, diagnosis, began)

@@ -23,6 +23,7 @@ RUN_THAT_OPENS = 5
 _FIRST_PAUSE_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 10
 _MOST_DOUBLINGS = 9
+_MOST_UNCONFIRMED = 1000
 
 
 class Opening(msgspec.Struct, frozen=True, order=True):
@@ -37,8 +38,8 @@ class BreakerState(msgspec.Struct, frozen=True, omit_defaults=True):
     """What all workers know. Times are seconds since the epoch, on PostgreSQL's clock."""
 
     succeeded_at: float = 0
-    recovered_at: float = 0
-    """When a success last ended a run of several events."""
+    last_outage: tuple[float, float] = (0, 0)
+    """The successes that ended, and that came before, the last run of several events."""
     closed_at: float = 0
     """When it was last closed without a success: by hand, or by probes that found no outage."""
     run: dict[str, float] = {}
@@ -48,7 +49,7 @@ class BreakerState(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def merged(self, other: "BreakerState") -> "BreakerState":
         """The same in any order and however often, so workers need no lock to agree."""
-        succeeded_at = max(self.succeeded_at, other.succeeded_at)
+        before, succeeded_at = sorted([self.succeeded_at, other.succeeded_at])
         closed_at = max(self.closed_at, other.closed_at)
         failures = sorted((at, id_) for each in (self, other) for id_, at in each.run.items())
         run = {id_: at for at, id_ in failures if at > succeeded_at}
@@ -56,7 +57,7 @@ class BreakerState(msgspec.Struct, frozen=True, omit_defaults=True):
         opening = max(filter(None, (self.opening, other.opening)), default=None)
         return BreakerState(
             succeeded_at,
-            max(self.recovered_at, other.recovered_at, succeeded_at if ended else 0),
+            max(self.last_outage, other.last_outage, (succeeded_at, before) if ended else (0, 0)),
             closed_at,
             dict(list(run.items())[-RUN_THAT_OPENS:]),
             max((max(s.run.values(), default=0), s.error) for s in (self, other))[1] if run else "",
@@ -74,7 +75,7 @@ class Breaker:
         self._on_change = on_change
         self._batches: dict[object, float] = {}
         """Those that are running, and since when. The oldest comes first."""
-        self._unconfirmed: deque[tuple[float, BreakerState]] = deque(maxlen=1000)
+        self._unconfirmed: deque[tuple[float, BreakerState]] = deque()
         """First failures that a call which ran beside them may still speak for, by their time."""
         self._outage_met_at = self._fault_met_at = 0.0
 
@@ -120,7 +121,8 @@ class Breaker:
     def met_outage(self, error: str, first_failures: dict[str, float]) -> None:
         """A call failed as it would in an outage. The argument has when each event's call began."""
         self._outage_met_at = self._clock()
-        if run := {id_: at for id_, at in first_failures.items() if at > self.state.succeeded_at}:
+        run = {id_: at for id_, at in first_failures.items() if at > self.state.succeeded_at}
+        if run and len(self._unconfirmed) < _MOST_UNCONFIRMED:
             self._unconfirmed.append((self._outage_met_at, BreakerState(run=run, error=error)))
 
     def withdraw(self, event_ids: Collection[str]) -> None:
@@ -150,8 +152,9 @@ class Breaker:
         state = self.state
         if state.opening:
             return "outage"
-        if began < state.recovered_at:  # Its call was made before the other side came back.
-            return "failing"
+        ended_at, began_after = state.last_outage
+        if began < ended_at and began_after <= (journey.failed_at or began):
+            return "failing"  # Its call was made before the other side came back.
         if journey.failed_at and state.succeeded_at > journey.failed_at:
             return "fine"
         runs = [state.run, *(each.run for _, each in islice(self._unconfirmed, 2))]

@@ -43,7 +43,7 @@ class Breakers:
 
     @property
     def is_any_open(self) -> bool:
-        return bool(self._reported_open)
+        return any(breaker.state.opening for breaker in self._breakers.values())
 
     @property
     def seconds_of_rest(self) -> float:

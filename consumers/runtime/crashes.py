@@ -76,13 +76,19 @@ class Marks:
     async def set(self, db: Connection, suspects: Sequence[Delivery], *, alone: bool) -> None:
         await db.execute(_MARK, [self._consumer, _ids(suspects), self._worker, alone])
 
-    def settled(self, deliveries: Iterable[Delivery], results: Results | None = None) -> None:
-        """Notes what `clear` is to remove."""
+    def given_back(self, deliveries: Iterable[Delivery]) -> None:
         self._settled.update(_ids(deliveries))
-        if results:
-            ran = [f.delivery for f in results.failed if f.diagnosis.kind is not Kind.NOT_NOW]
-            self._ended.update(_ids([*results.done, *results.duplicate, *ran]))
-            self._settled |= self._ended
+
+    def settled(self, results: Results) -> None:
+        """Notes what `clear` is to remove."""
+        self.given_back(failure.delivery for failure in results.failed)
+        ended = [
+            failure.delivery
+            for failure in results.failed
+            if failure.began or failure.diagnosis.kind is Kind.HOPELESS
+        ]
+        self._ended.update(_ids([*results.done, *results.duplicate, *ended]))
+        self._settled |= self._ended
 
     async def clear(self, db: Connection) -> None:
         settled, ended = set(self._settled), set(self._ended)

@@ -48,8 +48,8 @@ class Failed(NamedTuple):
     delivery: Delivery
     error: BaseException
     diagnosis: Diagnosis
-    began: float
-    """When the batch that it failed in began, if it got that far."""
+    began: float | None
+    """When the batch began in which the handler failed on it. None if it did not get that far."""
 
 
 @dataclass
@@ -58,6 +58,8 @@ class Results:
 
     done: list[Delivery] = field(default_factory=list)
     duplicate: list[Delivery] = field(default_factory=list)
+    repeated: list[Delivery] = field(default_factory=list)
+    """Further copies of events that are in the same batch, and not done yet."""
     ignored: list[Delivery] = field(default_factory=list)
     failed: list[Failed] = field(default_factory=list)
 
@@ -65,7 +67,7 @@ class Results:
         """For a failure that is not the handler's."""
         if deliveries := list(deliveries):
             diagnosis = diagnose(error)
-            self.failed += [Failed(delivery, error, diagnosis, 0) for delivery in deliveries]
+            self.failed += [Failed(delivery, error, diagnosis, None) for delivery in deliveries]
 
 
 def ids_by_type(deliveries: Iterable[Delivery]) -> dict[str, list[str]]:

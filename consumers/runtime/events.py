@@ -1,4 +1,4 @@
-"""Turns deliveries into the events that a handler gets."""
+"""SharedLock deliveries into the events that a handler gets."""
 
 from datetime import UTC, datetime
 
@@ -36,7 +36,7 @@ class Processed:
         return fresh
 
     def learn_from(self, results: Results) -> None:
-        self._expects_duplicates = bool(results.duplicate)
+        self._expects_duplicates = bool(results.duplicate or results.repeated)
 
 
 def without_repeats(batch: list[Delivery], results: Results) -> list[Delivery]:
@@ -46,7 +46,7 @@ def without_repeats(batch: list[Delivery], results: Results) -> list[Delivery]:
             continue
         if first.envelope.event_type == delivery.envelope.event_type:
             # A repeat is safe to acknowledge: its first copy is handled, passed on or given back.
-            results.duplicate.append(delivery)
+            results.repeated.append(delivery)
         else:
             results.fail([delivery], NotNow("An event of another type runs under the same id."))
     return list(distinct.values())

@@ -9,7 +9,7 @@ from consumers.runtime import events, inbox
 from consumers.runtime.attempts import attempt, blame
 from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery, Results, ids_by_type
-from consumers.runtime.line import Places
+from consumers.runtime.feeder import Slots
 from consumers.runtime.settle import Settler
 from fanline import Event
 from fanline.diagnosis import diagnose
@@ -21,15 +21,13 @@ _JOINING_SECONDS = 0.02
 
 
 class External:
-    def __init__(
-        self, context: Context, handler: Handler, settler: Settler, places: Places
-    ) -> None:
+    def __init__(self, context: Context, handler: Handler, settler: Settler, slots: Slots) -> None:
         assert context.leases is not None
         self._context = context
         self._leases = context.leases
         self._handler = handler
         self._settler = settler
-        self._places = places
+        self._slots = slots
         self._breaker = context.heartbeat.breakers[handler]
         self._processed = events.Processed(context)
         self._finished = Results()
@@ -47,7 +45,7 @@ class External:
                 for delivery, event in claimed.items():
                     running.create_task(self._handle(delivery, event, began))
                 await self._settler.settle(skipped, self._handler)
-                self._places.free([delivery for delivery in batch if delivery not in claimed])
+                self._slots.free([delivery for delivery in batch if delivery not in claimed])
 
     async def _lease(self, batch: list[Delivery], skipped: Results) -> list[Delivery]:
         batch = await self._processed.leave_out(batch, skipped)
@@ -71,7 +69,7 @@ class External:
             async with context.connection() as db:
                 fresh = await inbox.leave_out_known(db, context.consumer.name, leased, skipped)
                 if any(delivery.suspect for delivery in fresh):
-                    await context.marks.set(db, fresh, alone=self._places.is_alone)
+                    await context.marks.set(db, fresh, alone=self._slots.is_alone)
         except ServerAway as error:
             skipped.fail(fresh, error)
             return {}
@@ -89,8 +87,8 @@ class External:
         # A group commit: the first to finish records all that have joined it when its turn comes.
         if len(self._finished.done) + len(self._finished.failed) == 1:
             async with self._recording:
-                if 1 < self._places.busy <= self._handler.capacity // 2:
-                    await asyncio.sleep(_JOINING_SECONDS)  # No waiting event needs its place.
+                if 1 < self._slots.busy <= self._handler.capacity // 2:
+                    await asyncio.sleep(_JOINING_SECONDS)  # No waiting event needs its slot.
                 finished, self._finished = self._finished, Results()
                 await self._record(finished)
 
@@ -112,4 +110,4 @@ class External:
         if recorded:
             context.processed.remember(ids_by_type(finished.done))
             await self._settler.settle(finished, self._handler)
-        self._places.free(deliveries)
+        self._slots.free(deliveries)

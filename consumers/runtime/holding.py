@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery
+from consumers.runtime.feeder import Feeder
 from consumers.runtime.lane import Lane
-from consumers.runtime.line import Line
 from consumers.runtime.settle import acknowledge
 from consumers.runtime.waiting import BATCH_BYTES
 from fanline.errors import ServerAway
@@ -28,7 +28,7 @@ from topology.publisher import Blocked, Message
 
 _TICK_SECONDS = 1
 _RELEASE_POLL_SECONDS = 0.02
-# Holding moves over ten times as many, so it adds little to the cost of a handler below this.
+# Holding is far quicker than this, so it adds little to the cost of a handler that is slower.
 _QUICK_PER_TICK = 1000
 _SLOW_TICKS = 2
 
@@ -69,12 +69,14 @@ _RELEASE = """
 
 
 class Holding:
-    def __init__(self, context: Context, lanes: Sequence[Lane], lines: Collection[Line]) -> None:
+    def __init__(
+        self, context: Context, lanes: Sequence[Lane], feeders: Collection[Feeder]
+    ) -> None:
         """Both collections are the session's own, and grow."""
         self.lane_is_full = asyncio.Event()
         self._context = context
         self._lanes = lanes
-        self._lines = lines
+        self._feeders = feeders
         self._types: dict[Handler, set[str]] = {}
         for event_type, handler in context.consumer.handlers.items():
             self._types.setdefault(handler, set()).add(event_type)
@@ -131,8 +133,8 @@ class Holding:
             # A new event must not overtake those that are held already.
             return (has_held and delivery.journey.due is None) or next(kept) >= share
 
-        for line in self._lines_of(handler):
-            if surplus := line.waiting.remove(is_surplus):
+        for feeder in self._feeders_of(handler):
+            if surplus := feeder.waiting.remove(is_surplus):
                 await self._hold(surplus)
                 self.lane_is_full.set()  # More may have come meanwhile.
 
@@ -150,7 +152,7 @@ class Holding:
 
     async def _release(self, handler: Handler) -> None:
         context, now, share = self._context, time.monotonic(), self._share(handler)
-        waiting = sum(len(line.waiting) for line in self._lines_of(handler))
+        waiting = sum(len(feeder.waiting) for feeder in self._feeders_of(handler))
         arrived = self._taken_by(handler) + waiting
         patient_until, awaited = self._next_release.get(handler, (0, 0))
         # The last ones may still be on their way, or have gone to other workers.
@@ -188,11 +190,11 @@ class Holding:
     def _held_types(self, handler: Handler) -> set[str]:
         return self._types[handler] & self._context.heartbeat.held_types
 
-    def _lines_of(self, handler: Handler) -> list[Line]:
-        return [line for line in self._lines if line.handler is handler]
+    def _feeders_of(self, handler: Handler) -> list[Feeder]:
+        return [feeder for feeder in self._feeders if feeder.handler is handler]
 
     def _taken_by(self, handler: Handler) -> int:
-        return sum(line.waiting.taken for line in self._lines_of(handler))
+        return sum(feeder.waiting.taken for feeder in self._feeders_of(handler))
 
 
 def _stored(delivery: Delivery) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 
 from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery
+from consumers.runtime.dispatcher import Dispatcher
 from consumers.runtime.holding import Holding
 from consumers.runtime.lane import Lane
-from consumers.runtime.lines import Lines
 from consumers.runtime.settle import Settler
 from fanline.consumer import MAX_IN_FLIGHT
 from fanline.errors import FanlineError, ServerAway
@@ -44,8 +44,8 @@ class Session:
         context.heartbeat.lanes = self._lanes
         try:
             async with in_background(self._guarded(self._tend())), task_group() as self._work:
-                self._lines = Lines(context, Settler(context, self._give_up), self._start)
-                self._holding = Holding(context, self._lanes, self._lines.all)
+                self._dispatcher = Dispatcher(context, Settler(context, self._give_up), self._start)
+                self._holding = Holding(context, self._lanes, self._dispatcher.feeders)
                 tags = [await self._consume(vip=True), await self._consume(vip=False)]
                 self._start(self._holding.run(self._ending))
                 await self._until_ending()
@@ -98,11 +98,11 @@ class Session:
         if not redelivered:
             lane.received += 1
             lane.arrivals.append((event_id, now, journey.due))
-        self._lines.put(
+        self._dispatcher.put(
             Delivery(lane, tag, body, headers, journey, suspect, envelope, event_id, size, now)
         )
         if len(lane.unacked) >= lane.prefetch:  # No more will come, so no batch can grow.
-            self._lines.hurry()
+            self._dispatcher.hurry()
             self._holding.lane_is_full.set()
 
     def _on_cancel(self, lane: Lane) -> None:
@@ -127,8 +127,8 @@ class Session:
 
     def _give_back_stale(self) -> None:
         limit = time.monotonic() - _LONGEST_WAIT_SECONDS
-        for line in self._lines.all:
-            while stale := line.waiting.remove(lambda delivery: delivery.arrived < limit):
+        for feeder in self._dispatcher.feeders:
+            while stale := feeder.waiting.remove(lambda delivery: delivery.arrived < limit):
                 for delivery in stale:
                     delivery.lane.give_back(delivery.tag)
 
@@ -148,4 +148,4 @@ class Session:
 
     def _end(self) -> None:
         self._ending.set()
-        self._lines.close()
+        self._dispatcher.close()

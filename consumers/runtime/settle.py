@@ -57,9 +57,9 @@ class Settler:
 
     async def settle(self, results: Results, handler: Handler | None = None) -> None:
         context = self._context
-        settled = [*results.done, *results.duplicate, *results.ignored]
+        settled = [*results.done, *results.duplicate, *results.repeated, *results.ignored]
         self._count("done", len(results.done))
-        self._count("duplicate", len(results.duplicate))
+        self._count("duplicate", len(results.duplicate) + len(results.repeated))
         self._count("ignored", len(results.ignored))
         context.meters.time_done(results.done)
         # The broker has taken back whatever came by a lane that has closed since.
@@ -68,7 +68,7 @@ class Settler:
         # All at once, since an unbroken run of tags takes one frame.
         acknowledge(settled, at_once=bool(failed))
         # Only now, so that a crash in the lines above counts like any other.
-        context.marks.settled((each.delivery for each in results.failed), results)
+        context.marks.settled(results)
         await context.catch_up()
 
     async def _pass_on(self, failed: list[Failed], handler: Handler | None) -> list[Delivery]:
@@ -112,7 +112,7 @@ class Settler:
         if handler is None:
             return "fine"
         breaker = heartbeat.breakers[handler]
-        return breaker.others(delivery.event_id, delivery.journey, failure.began)
+        return breaker.others(delivery.event_id, delivery.journey, failure.began or 0)
 
     async def _confirmed(self, outgoing: dict[Delivery, Message]) -> list[Delivery]:
         while True:
@@ -186,12 +186,13 @@ def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
 
 def _after(failure: Failed, outcome: Outcome, now: float) -> Journey:
     journey, diagnosis = failure.delivery.journey, failure.diagnosis
-    if diagnosis.kind is not Kind.NOT_NOW:
-        still_slow = journey.timed_out and diagnosis.kind is Kind.UNCLEAR
+    has_run = failure.began is not None and diagnosis.kind is not Kind.NOT_NOW
+    if has_run:
+        still_slow = journey.runs_singly and diagnosis.kind is Kind.UNCLEAR
         slow = still_slow or TimeLimitExceeded in diagnosis.classes
         journey = replace(
             journey,
-            timed_out=slow,
+            runs_singly=slow,
             blocked=slow and journey.blocked,
             batch_began=None,
             failed_at=now,
@@ -202,7 +203,7 @@ def _after(failure: Failed, outcome: Outcome, now: float) -> Journey:
             journey,
             parks=journey.parks + 1,
             unavailable_ms=journey.unavailable_ms + waited_ms,
-            suspect=failure.delivery.suspect and diagnosis.kind is Kind.NOT_NOW,
+            suspect=failure.delivery.suspect and not has_run,
             due=now + outcome.delay_ms / 1000,
         )
     return replace(

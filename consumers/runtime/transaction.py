@@ -24,7 +24,8 @@ log = structlog.get_logger()
 # On top of the handler's limit, for waiting on another worker that has a copy of an event.
 _OWN_SECONDS = 30
 _LONGEST_LOCK_WAIT_SECONDS = 2
-_CONFLICTS = (psycopg.errors.DeadlockDetected, psycopg.errors.SerializationFailure)
+CONFLICTS = ("40P01", "40001")
+"""A deadlock, and a serialisation failure."""
 _LIMIT_LOCK_WAITS = "SELECT set_config('lock_timeout', %(limit)s, true)"
 _CLOSE_BATCH = "SELECT fanline.close_batch()"
 
@@ -66,21 +67,17 @@ async def transact(
         if error is None:
             error = await _commit(context, handler, transaction)
     except ServerAway as away:
-        tried.reached_handler = isinstance(away.__cause__, _CONFLICTS)
+        tried.reached_handler = getattr(away.__cause__, "sqlstate", None) in CONFLICTS
         error = away.__cause__ if tried.reached_handler else away
     finally:
-        tried.failure = None if error is None else (error, diagnose(error))
-        spoiled = tried.failure is not None and _is_database_away(tried)
+        reconnect = not tried.reached_handler
+        if error is not None:
+            tried.failure = error, (diagnosis := diagnose(error))
+            reconnect |= diagnosis.kind is Kind.AWAY and diagnosis.sqlstate is not None
         with suppress(ServerAway, psycopg.Error):  # Then the server rolls back by itself.
             async with database.deadline(context.settings, _OWN_SECONDS):
-                await transaction.close(in_use=type(error) is Abandoned, spoiled=spoiled)
+                await transaction.close(in_use=type(error) is Abandoned, reconnect=reconnect)
     return tried
-
-
-def _is_database_away(tried: Tried) -> bool:
-    assert tried.failure is not None
-    _, diagnosis = tried.failure
-    return diagnosis.kind is Kind.AWAY and (bool(diagnosis.sqlstate) or not tried.reached_handler)
 
 
 async def _commit(

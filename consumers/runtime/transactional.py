@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from consumers.runtime import events, inbox
 from consumers.runtime.attempts import blame
+from consumers.runtime.breaker import RUN_THAT_OPENS
 from consumers.runtime.context import Context
-from consumers.runtime.delivery import Delivery, Results, ids_by_type
-from consumers.runtime.line import Places
+from consumers.runtime.delivery import Delivery, Failed, Results, ids_by_type
+from consumers.runtime.feeder import Slots
 from consumers.runtime.settle import Settler
-from consumers.runtime.transaction import Tried, transact
+from consumers.runtime.transaction import CONFLICTS, Tried, transact
 from fanline.diagnosis import Diagnosis
 from fanline.errors import NotNow, ServerAway, TimeLimitExceeded
 from fanline.handler import Handler
@@ -22,7 +23,6 @@ from fanline.journey import summary
 from fanline.lifecycle import task_group
 from fanline.splitting import split, suspect_among
 
-_CONFLICTS = ("40P01", "40001")
 _CONFLICT_TRIES = 3
 _LOCK_TIMEOUT = "55P03"
 # Splitting goes on for this long, or for the shorter time while every part fails as in an outage.
@@ -36,31 +36,29 @@ class _Splitting:
     """On the breaker's clock."""
     until: float
     in_vain_at: float
-    set_apart: Results = field(default_factory=Results)
+    apart: Results = field(default_factory=Results)
 
     def is_too_slow(self, diagnosis: Diagnosis) -> bool:
         is_late = time.monotonic() > min(self.until, self.in_vain_at)
         return is_late or TimeLimitExceeded in diagnosis.classes
 
-    def put_aside(self, part: list[Delivery], error: BaseException) -> None:
+    def set_apart(self, part: list[Delivery], error: BaseException) -> None:
         """They come back through a retry queue, to run singly and side by side."""
         for delivery in part:
             began = delivery.journey.batch_began or self.began
-            delivery.journey = replace(delivery.journey, timed_out=True, batch_began=began)
-        self.set_apart.fail(part, NotNow(f"It is to run alone, after {summary(error)}"))
+            delivery.journey = replace(delivery.journey, runs_singly=True, batch_began=began)
+        self.apart.fail(part, NotNow(f"It is to run alone, after {summary(error)}"))
 
 
 class Transactional:
-    def __init__(
-        self, context: Context, handler: Handler, settler: Settler, places: Places
-    ) -> None:
+    def __init__(self, context: Context, handler: Handler, settler: Settler, slots: Slots) -> None:
         self._context = context
         self._handler = handler
         self._settler = settler
-        self._places = places
+        self._slots = slots
         self._breaker = context.heartbeat.breakers[handler]
         self._processed = events.Processed(context)
-        self._side_by_side = places.way.separately
+        self._side_by_side = slots.mode.separately
 
     async def run(self, batch: list[Delivery]) -> None:
         with self._breaker.batch() as began:
@@ -73,18 +71,16 @@ class Transactional:
 
     async def _run(self, batch: list[Delivery], began: float) -> None:
         context, skipped = self._context, Results()
-        suspects = [delivery for delivery in batch if delivery.suspect]
-        try:
-            if suspects:
+        fresh = await self._processed.leave_out(batch, skipped)
+        fresh = events.without_repeats(fresh, skipped)
+        if any(delivery.suspect for delivery in fresh):
+            try:
                 async with context.connection() as db:
-                    await context.marks.set(db, suspects, alone=self._places.is_alone)
-        except ServerAway as away:
-            skipped.fail(batch, away)
-            fresh = []
-        else:
-            fresh = await self._processed.leave_out(batch, skipped)
-            fresh = events.without_repeats(fresh, skipped)
-            fresh = await events.with_payloads(context, fresh, skipped)
+                    await context.marks.set(db, fresh, alone=self._slots.is_alone)
+            except ServerAway as away:
+                skipped.fail(fresh, away)
+                fresh = []
+        fresh = await events.with_payloads(context, fresh, skipped)
         self._processed.learn_from(skipped)
         if len(fresh) < len(batch):
             await self._settle(skipped)
@@ -93,18 +89,21 @@ class Transactional:
             splitting = _Splitting(
                 began, now + _SPLITTING_SECONDS, now + _SPLITTING_IN_VAIN_SECONDS
             )
-            await self._sift(fresh, splitting)
-            if splitting.set_apart.failed:
-                self._breaker.withdraw({delivery.event_id for delivery in fresh})
+            await self._run_or_split(fresh, splitting)
+            if apart := splitting.apart.failed:
+                if sum(each.delivery.journey.is_untried for each in apart) >= RUN_THAT_OPENS:
+                    self._breaker.withdraw({delivery.event_id for delivery in fresh})
                 # Bad events often stand together, and the first few to run must not all be bad.
-                random.shuffle(splitting.set_apart.failed)
-                await self._settle(splitting.set_apart)
-        self._places.free(batch)
+                random.shuffle(apart)
+                await self._settle(splitting.apart)
+        self._slots.free(batch)
 
-    async def _sift(self, part: list[Delivery], splitting: _Splitting, guess: bool = True) -> None:
+    async def _run_or_split(
+        self, part: list[Delivery], splitting: _Splitting, guess: bool = True
+    ) -> None:
         for _ in range(_CONFLICT_TRIES):
             tried = await transact(self._context, self._handler, part, self._side_by_side)
-            if tried.failure is None or tried.failure[1].sqlstate not in _CONFLICTS:
+            if tried.failure is None or tried.failure[1].sqlstate not in CONFLICTS:
                 break
         if tried.failure is None or not tried.failure[1].suggests_outage:
             splitting.in_vain_at = time.monotonic() + _SPLITTING_IN_VAIN_SECONDS
@@ -113,24 +112,26 @@ class Transactional:
         error, diagnosis = tried.failure
         if self._side_by_side and diagnosis.sqlstate == _LOCK_TIMEOUT:
             part[0].journey = replace(part[0].journey, blocked=True)
-            return splitting.put_aside(part, error)
-        if len(part) == 1 or not tried.reached_handler:
-            results = Results(
-                failed=[blame(self._breaker, part[0], *tried.failure, splitting.began)]
+            return splitting.set_apart(part, error)
+        if not tried.reached_handler:
+            self._breaker.met_outage(summary(error), {part[0].event_id: splitting.began})
+            return await self._settle(
+                Results(failed=[Failed(d, *tried.failure, None) for d in part])
             )
-            results.fail(part[1:], error)
-            return await self._settle(results)
+        if len(part) == 1:
+            failure = blame(self._breaker, part[0], error, diagnosis, splitting.began)
+            return await self._settle(Results(failed=[failure]))
         if diagnosis.suggests_outage:
             self._breaker.met_outage(summary(error), {})
         held = suspect_among(list(tried.events.values()), error) if guess else None
         suspect = None if held is None else part.index(list(tried.events)[held])
         for smaller, worth_a_guess in split(part, suspect):
             if self._context.stop.is_set() or not self._context.heartbeat.may_consume:
-                self._context.marks.settled(smaller)  # They go back to their queue.
+                self._context.marks.given_back(smaller)
             elif splitting.is_too_slow(diagnosis):
-                splitting.put_aside(smaller, error)
+                splitting.set_apart(smaller, error)
             else:
-                await self._sift(smaller, splitting, worth_a_guess)
+                await self._run_or_split(smaller, splitting, worth_a_guess)
         return None
 
     async def _finish(self, tried: Tried) -> None:

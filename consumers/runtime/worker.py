@@ -13,8 +13,8 @@ import structlog
 from consumers.runtime.attempt_log import AttemptLog
 from consumers.runtime.context import Context
 from consumers.runtime.crashes import Marks
+from consumers.runtime.dispatcher import MOST_SIDE_BY_SIDE
 from consumers.runtime.heartbeat import Heartbeat
-from consumers.runtime.lines import SIDE_BY_SIDE
 from consumers.runtime.meters import Meters
 from consumers.runtime.redis_keys import Leases, ProcessedKeys, redis_client
 from consumers.runtime.roll_call import RollCall
@@ -85,7 +85,7 @@ async def _open(
     handlers = set(consumer.handlers.values())
     new_pool = partial(database.pool, settings, writable=True)
     pool = await stack.enter_async_context(new_pool(size=pool_size(consumer)))
-    side_pool = new_pool(size=SIDE_BY_SIDE * len(handlers), seldom=True)
+    side_pool = new_pool(size=MOST_SIDE_BY_SIDE * len(handlers), keep_idle=False)
     publisher = Publisher(settings, heartbeat=_heartbeat_seconds(consumer))
     heartbeat = Heartbeat(settings, consumer, pool)
     meters, leases = Meters(consumer), None

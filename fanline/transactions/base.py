@@ -35,11 +35,11 @@ class Transaction(Protocol):
     async def commit(self, question: str) -> tuple[bool, Sequence[Hook]]:
         """Asks first. Returns the answer, and what is to follow the commit."""
 
-    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
+    async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         """Undoes what is not committed.
 
         in_use: the handler still runs, so cut it off.
-        spoiled: it met an outage, which may outlast itself in this connection. Open another.
+        reconnect: it met an outage, which may outlast itself in this connection. Open another.
         """
 
 
@@ -58,7 +58,10 @@ class Unit(Protocol):
 
     def commit(self) -> Sequence[Hook]: ...
 
-    def close(self, spoiled: bool = False) -> None:
+    def detach(self) -> None:
+        """Called from another thread, when this one is stuck: its pool must not wait for it."""
+
+    def close(self, reconnect: bool = False) -> None:
         """Works in any state, and raises nothing."""
 
 

@@ -31,10 +31,12 @@ class InThread(OnUnit):
 
         await self._run(handle)
 
-    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
+    async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         try:
             if not self._thread.spoiled:
-                await self._run(self._unit.close, spoiled)
+                await self._run(self._unit.close, reconnect)
+            elif self._socket:
+                self._unit.detach()
         finally:
             if self._socket:
                 self._socket.close()

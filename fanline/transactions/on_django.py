@@ -42,6 +42,9 @@ class DjangoUnit:
     def flush(self) -> None:
         """Django holds nothing back."""
 
+    def detach(self) -> None:
+        """Each thread has a connection of its own."""
+
     def commit(self) -> Sequence[Hook]:
         # Django would run the hooks inside the commit, and skip the batch's rest after an error.
         hooks, self.db.run_on_commit = self.db.run_on_commit, []
@@ -49,13 +52,13 @@ class DjangoUnit:
         atomic.__exit__(None, None, None)
         return [hook for _savepoints, hook, _robust in hooks]
 
-    def close(self, spoiled: bool = False) -> None:
+    def close(self, reconnect: bool = False) -> None:
         atomic, self._atomic = self._atomic, None
         if atomic:
             self.db.needs_rollback = True
             with suppress(Error):  # A lost connection, which is closed below.
                 atomic.__exit__(None, None, None)
         with suppress(Error):
-            if spoiled and self.db:
+            if reconnect and self.db:
                 self.db.close()
             django_support.close_stale_connections()

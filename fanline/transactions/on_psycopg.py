@@ -51,11 +51,11 @@ class Pooled:
         answer, _ = await run_script(self._db, f"{question}; COMMIT", {})
         return answer == [b"t"], ()
 
-    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
+    async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         if (db := self._taken) is None:
             return
         try:
-            if in_use or spoiled:
+            if in_use or reconnect:
                 await db.close()
             db.lent = False
             if db.pgconn.transaction_status in _OPEN:
@@ -91,12 +91,15 @@ class PsycopgUnit:
     def flush(self) -> None:
         """psycopg holds nothing back."""
 
+    def detach(self) -> None:
+        """The connection is in no pool."""
+
     def commit(self) -> Sequence[Hook]:
         self._ending.force_rollback = False
         self._block.close()
         return ()
 
-    def close(self, spoiled: bool = False) -> None:
+    def close(self, reconnect: bool = False) -> None:
         db, self.db = self.db, None
         if db is None:
             return
@@ -104,8 +107,8 @@ class PsycopgUnit:
             self._block.close()
             db.rollback()  # Raises if the connection is lost.
         except psycopg.Error:
-            spoiled = True
-        if spoiled or self._idle:
+            reconnect = True
+        if reconnect or self._idle:  # Several are open only while events run side by side.
             db.close()
         else:
             db.row_factory = tuple_row

@@ -62,10 +62,14 @@ class SessionUnit:
         self.db.commit()
         return ()
 
-    def close(self, spoiled: bool = False) -> None:
+    def detach(self) -> None:
+        with suppress(SQLAlchemyError):
+            self.connection.detach()
+
+    def close(self, reconnect: bool = False) -> None:
         if self._root is None:
             return
-        if spoiled:
+        if reconnect:
             with suppress(SQLAlchemyError):
                 self.db.invalidate()
         with suppress(SQLAlchemyError):  # The pool drops a connection that cannot roll back.
@@ -92,8 +96,8 @@ class InGreenlet(OnUnit):
         await function(first, self._unit.session)
         await self._run(self._unit.flush)
 
-    async def close(self, *, in_use: bool = False, spoiled: bool = False) -> None:
-        await self._run(self._cut_off if in_use else partial(self._unit.close, spoiled))
+    async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
+        await self._run(self._cut_off if in_use else partial(self._unit.close, reconnect))
 
     async def _run(self, function: Callable[..., Any], *arguments: object) -> Any:
         return await greenlet_spawn(function, *arguments)

@@ -18,11 +18,17 @@ HANGING = """
 EFFECTS = "SELECT count(*), count(DISTINCT event_id) FROM effects"
 
 
-@pytest.mark.parametrize("form", ["async", "plain"])
-async def test_events_that_hang_in_a_batch_die_side_by_side(app, pipeline, form):
+@pytest.mark.parametrize("form", ["async", "plain", "orm"])
+async def test_events_that_hang_in_a_batch_die_side_by_side(app, pipeline, form, monkeypatch):
     source = HANGING.replace("LOCK", "")
-    if form == "plain":
+    if form != "async":
         source = source.replace("async ", "").replace("await ", "").replace("asyncio.", "time.")
+    if form == "orm":  # More threads get stuck than its pool has connections.
+        monkeypatch.setenv("URL", pipeline.settings.database_url.replace(":", "+psycopg:", 1))
+        source = source.replace("=1,", "=1, orm=create_engine(os.environ['URL']),")
+        source = source.replace("db.execute(", "db.connection().exec_driver_sql(")
+        source = source.replace("[event.event_id]", "(event.event_id,)")
+        source = f"    from sqlalchemy import create_engine{source}"
     await app.declare(source)
     bad = await app.queue_up("order.paid", *[True] * 20)
     good = await app.queue_up("order.paid", *[False] * 80)
@@ -137,7 +143,9 @@ async def test_an_event_that_kills_its_worker_dies_alone_within_six(app, pipelin
             if any(event.data for event in events):
                 {"os._exit(1)" if when == "handling" else "raise Deadly"}
     """)
-    ids = await app.queue_up("order.paid", *[n == 400 for n in range(1000)])
+    ids = [f"order-{n}" for n in range(999)]
+    twice = [*ids[:401], *ids[400:]]  # A second copy of it must not clear its marks.
+    await app.queue_up("order.paid", *[id_ == ids[400] for id_ in twice], event_ids=twice)
     workers = [app.work()]
 
     async def restarted_until_dead():

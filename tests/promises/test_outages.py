@@ -64,8 +64,10 @@ async def test_events_that_come_slower_than_their_retries_end(app, pipeline, web
 @BOTH
 async def test_events_that_alone_meet_a_500_or_a_timeout_die(app, pipeline, web, source):
     await app.declare(source)
-    bad = await app.queue_up("order.paid", *[f"{web.url}/as/500"] * 8, f"{web.url}/as/hang")
-    good = await app.queue_up("order.paid", *[""] * 30)
+    bad, good = [], []
+    for fault in ("hang", *["500"] * 8):
+        first, *others = await app.queue_up("order.paid", f"{web.url}/as/{fault}", "", "", "")
+        bad, good = [*bad, first], good + others
     app.work()
     assert await app.dead(9) == dict.fromkeys(bad, ("exhausted", 7))
     await app.until_done(good)

@@ -137,10 +137,31 @@ def test_a_call_that_began_in_an_outage_is_excused_after_its_end():
     assert story.breaker.others("a", journey, story.clock()) == "fine"
 
 
+def test_a_short_run_elsewhere_excuses_no_event_that_failed_among_successes():
+    story = Story()
+    journey = Journey(attempt=7, failed_at=story.clock())
+    story.tell("+")
+    began = story.clock()
+    assert story.tell("b", "c", "+").others("a", journey, began) == "fine"
+
+
+def test_calls_that_hang_among_many_that_fail_do_not_keep_it_closed():
+    story = Story()
+    first, second = story.breaker.batch(), story.breaker.batch()
+    first.__enter__()
+    story.tell(*"abcde")
+    with second:
+        story.tell(*"f" * 3000)
+        first.__exit__(None, None, None)
+        assert story.breaker.position != "closed"
+
+
 times = st.integers(0, 12).map(float)
 openings = st.builds(Opening, times, st.integers(0, 2), times, st.just(""))
 runs = st.dictionaries(st.sampled_from("abcdefgh"), times, max_size=5)
-states = st.builds(BreakerState, times, times, times, runs, st.just(""), st.none() | openings)
+states = st.builds(
+    BreakerState, times, st.tuples(times, times), times, runs, st.just(""), st.none() | openings
+)
 
 
 @given(states, states)

@@ -3,7 +3,7 @@
 import asyncio
 
 
-class Turns:
+class SharedLock:
     """Any number of batches run together, until one needs to run alone."""
 
     def __init__(self) -> None:

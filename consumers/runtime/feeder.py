@@ -6,20 +6,20 @@ from typing import Any, NamedTuple, Protocol
 
 from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery
-from consumers.runtime.turns import Turns
+from consumers.runtime.shared_lock import SharedLock
 from consumers.runtime.waiting import BATCH_BYTES, Waiting, gathering_seconds
 from fanline.handler import Handler
 from fanline.lifecycle import task_group, wait_any
 from fanline.threads import POLL_SECONDS
 
 _IN_FLIGHT_BYTES = 2 * BATCH_BYTES
-# A transactional handler's are cut off from the database, so they cost only memory.
+# A transactional handler's stuck threads have lost their connections, so they cost only memory.
 _MOST_CUT_OFF_THREADS = 256
 _PROBE_GATHERING_SECONDS = 0.1
 
 
-class Way(NamedTuple):
-    """How a line's events are run."""
+class RunMode(NamedTuple):
+    """How a feeder's events are run."""
 
     limit: int
     """How many at once."""
@@ -29,24 +29,24 @@ class Way(NamedTuple):
     alone_in_worker: bool = False
 
 
-class Places:
-    """The events that a line has running."""
+class Slots:
+    """The events that a feeder has running."""
 
-    def __init__(self, way: Way) -> None:
-        self.way = way
+    def __init__(self, mode: RunMode) -> None:
+        self.mode = mode
         self.busy = self._bytes = 0
         self.freed = asyncio.Event()
 
     @property
     def room(self) -> int:
-        if self._bytes >= _IN_FLIGHT_BYTES or (self.busy and not self.way.separately):
+        if self._bytes >= _IN_FLIGHT_BYTES or (self.busy and not self.mode.separately):
             return 0
-        return self.way.limit - self.busy
+        return self.mode.limit - self.busy
 
     @property
     def is_alone(self) -> bool:
         """Whether one event is all that the worker runs."""
-        return self.way.alone_in_worker and self.busy == 1
+        return self.mode.alone_in_worker and self.busy == 1
 
     def occupy(self, deliveries: Sequence[Delivery]) -> None:
         self.busy += len(deliveries)
@@ -60,28 +60,28 @@ class Places:
 
 class Runner(Protocol):
     def run(self, batch: list[Delivery]) -> Coroutine[Any, Any, None]:
-        """Handles and settles them, and frees their places."""
+        """Handles and settles them, and frees their slots."""
 
 
-class Line:
+class Feeder:
     def __init__(
         self,
         context: Context,
         handler: Handler,
-        way: Way,
+        mode: RunMode,
         waiting: Waiting,
-        new_runner: Callable[[Places], Runner],
-        turns: tuple[Turns, Turns],
+        new_runner: Callable[[Slots], Runner],
+        locks: tuple[SharedLock, SharedLock],
     ) -> None:
-        """`turns` are the handler's, and the worker's."""
+        """`locks` are the handler's, and the worker's."""
         self.handler = handler
         self.waiting = waiting
         self._context = context
-        self._way = way
-        self._places = Places(way)
-        self._runner = new_runner(self._places)
+        self._mode = mode
+        self._slots = Slots(mode)
+        self._runner = new_runner(self._slots)
         self._breaker = context.heartbeat.breakers[handler]
-        self._handler_turns, self._worker_turns = turns
+        self._handler_lock, self._worker_lock = locks
 
     async def serve(self) -> None:
         """Returns once `waiting` is closed and all that was running is settled."""
@@ -98,8 +98,8 @@ class Line:
                     await self._feed()
 
     async def _feed(self) -> None:
-        taken, running = await self._start(self._way.limit)
-        if not self._way.separately:
+        taken, running = await self._start(self._mode.limit)
+        if not self._mode.separately:
             await running
         if seconds := gathering_seconds(self._context.consumer.importance, taken):
             await self.waiting.until_holding(max(self._room(), 1), at_most=seconds)
@@ -122,10 +122,10 @@ class Line:
 
     async def _start(self, at_most: int) -> tuple[int, asyncio.Task[None]]:
         """Returns how many it took, and the task that runs them."""
-        await self._handler_turns.enter(alone=self._way.alone_in_handler)
-        await self._worker_turns.enter(alone=self._way.alone_in_worker)
+        await self._handler_lock.enter(alone=self._mode.alone_in_handler)
+        await self._worker_lock.enter(alone=self._mode.alone_in_worker)
         batch = self.waiting.take(min(at_most, max(self._room(), 1)))
-        self._places.occupy(batch)
+        self._slots.occupy(batch)
         return len(batch), self._running.create_task(self._run(batch))
 
     async def _run(self, batch: list[Delivery]) -> None:
@@ -134,18 +134,18 @@ class Line:
                 self._context.meters.batch_size[self.handler].observe(len(batch))
                 await self._runner.run(batch)
         finally:
-            self._worker_turns.leave()
-            self._handler_turns.leave()
+            self._worker_lock.leave()
+            self._handler_lock.leave()
 
     def _room(self) -> int:
         """An external thread that has outlasted its time limit still counts as running."""
         stuck = self.handler.threads.stuck if self.handler.threads else 0
         if self.handler.transactional:
-            return self._places.room if stuck < _MOST_CUT_OFF_THREADS else 0
-        return min(self._places.room, self.handler.capacity - self._places.busy - stuck)
+            return self._slots.room if stuck < _MOST_CUT_OFF_THREADS else 0
+        return min(self._slots.room, self.handler.capacity - self._slots.busy - stuck)
 
     async def _until_freed(self) -> None:
-        handler, freed = self.handler, self._places.freed
+        handler, freed = self.handler, self._slots.freed
         freed.clear()
         if handler.threads and handler.threads.stuck:
             most = _MOST_CUT_OFF_THREADS if handler.transactional else handler.capacity

@@ -1,4 +1,4 @@
-"""Sorts each delivery into the line that it has to wait in."""
+"""Hands each delivery to a feeder: its handler's usual one, or one that runs it apart."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -8,89 +8,101 @@ from consumers.runtime.context import Context
 from consumers.runtime.crashes import SILENT_SECONDS, Suspicion
 from consumers.runtime.delivery import Delivery, Results
 from consumers.runtime.external import External
-from consumers.runtime.line import Line, Way
+from consumers.runtime.feeder import Feeder, RunMode
 from consumers.runtime.settle import Settler
+from consumers.runtime.shared_lock import SharedLock
 from consumers.runtime.transactional import Transactional
-from consumers.runtime.turns import Turns
 from consumers.runtime.waiting import Spill, Waiting
 from fanline.consumer import MAX_IN_FLIGHT
 from fanline.errors import Crashed, NotNow
 from fanline.event import Malformed, decode_envelope
 from fanline.handler import Handler
 
-SIDE_BY_SIDE = 10
-"""How many events of a batch that ran out of time run at once. Each takes a connection."""
+MOST_SIDE_BY_SIDE = 20
+"""How many events of a batch that ran out of time may run at once. Each takes a connection."""
+# SQLAlchemy's pool has 15 by default.
+_MOST_SIDE_BY_SIDE_ON_ORM = 10
 # What one handler leaves of the prefetch for the others, even while it runs all that it may.
 _RESERVED = 200
 
+# A consumer's workers together take at most a quarter of the free connections.
+_SPARE_CONNECTIONS = """
+    SELECT (current_setting('max_connections')::integer - sum(numbackends)) / 4 / greatest(1, (
+        SELECT count(*) FROM fanline.workers
+        WHERE consumer = %s AND seen_at > now() - interval '5 seconds'))
+    FROM pg_stat_database
+"""
 _SUBSCRIBED = "SELECT event_type FROM fanline.subscriptions WHERE consumer = %s"
 
 
-class Lines:
+class Dispatcher:
     def __init__(
         self, context: Context, settler: Settler, start: Callable[[Awaitable[None]], None]
     ) -> None:
-        """`start` runs a line until it is closed."""
+        """`start` runs a feeder until it is closed."""
         self._context = context
         self._settler = settler
         self._start = start
         self._spill = Spill()
-        self._worker_turns = Turns()
-        self._handler_turns: dict[Handler, Turns] = defaultdict(Turns)
-        self._lines: dict[tuple[Handler, Way], Line] = {}
-        self.all = self._lines.values()
+        self._worker_lock = SharedLock()
+        self._handler_lock: dict[Handler, SharedLock] = defaultdict(SharedLock)
+        self._feeders: dict[tuple[Handler, RunMode], Feeder] = {}
+        self.feeders = self._feeders.values()
+        self._spare_connections = 0
+        """Read when it is first needed."""
         self._unusual = Waiting(self._spill)
         self._usual = {
-            event_type: self._waiting(handler, self._usual_way(handler))
+            event_type: self._waiting(handler, self._usual_mode(handler))
             for event_type, handler in context.consumer.handlers.items()
         }
         start(self._sort_out())
 
     def put(self, delivery: Delivery) -> None:
-        is_plain = not (delivery.suspect or delivery.journey.timed_out)
+        is_plain = not (delivery.suspect or delivery.journey.runs_singly)
         usual = self._usual.get(delivery.envelope.event_type) if is_plain else None
         (self._unusual if usual is None else usual).put(delivery)
 
     def hurry(self) -> None:
-        for line in self.all:
-            line.waiting.hurry()
+        for feeder in self.feeders:
+            feeder.waiting.hurry()
 
     def close(self) -> None:
         self._unusual.close()
-        for line in self.all:
-            line.waiting.close()
+        for feeder in self.feeders:
+            feeder.waiting.close()
 
-    def _waiting(self, handler: Handler, way: Way) -> Waiting:
-        if (handler, way) not in self._lines:
+    def _waiting(self, handler: Handler, mode: RunMode) -> Waiting:
+        if (handler, mode) not in self._feeders:
             kind = Transactional if handler.transactional else External
-            line = self._lines[handler, way] = Line(
+            feeder = self._feeders[handler, mode] = Feeder(
                 self._context,
                 handler,
-                way,
+                mode,
                 Waiting(self._spill),
                 partial(kind, self._context, handler, self._settler),
-                (self._handler_turns[handler], self._worker_turns),
+                (self._handler_lock[handler], self._worker_lock),
             )
-            self._start(line.serve())
-        return self._lines[handler, way].waiting
+            self._start(feeder.serve())
+        return self._feeders[handler, mode].waiting
 
-    def _usual_way(self, handler: Handler) -> Way:
+    def _usual_mode(self, handler: Handler) -> RunMode:
         is_only = all(each is handler for each in self._context.consumer.handlers.values())
         limit = handler.capacity if is_only else min(handler.capacity, MAX_IN_FLIGHT - _RESERVED)
-        return Way(limit, separately=not handler.transactional)
+        return RunMode(limit, separately=not handler.transactional)
 
-    def _way(self, handler: Handler, delivery: Delivery, suspicion: Suspicion | None) -> Way:
-        way = self._usual_way(handler)
-        if handler.transactional and handler.capacity > 1 and delivery.journey.timed_out:
-            way = Way(SIDE_BY_SIDE, separately=True)
+    def _mode(self, handler: Handler, delivery: Delivery, suspicion: Suspicion | None) -> RunMode:
+        mode = self._usual_mode(handler)
+        if handler.transactional and handler.capacity > 1 and delivery.journey.runs_singly:
+            most = _MOST_SIDE_BY_SIDE_ON_ORM if handler.has_orm else MOST_SIDE_BY_SIDE
+            mode = RunMode(min(most, self._spare_connections), separately=True)
             if delivery.journey.blocked:
-                way = Way(1, separately=False, alone_in_handler=True)
+                mode = RunMode(1, separately=False, alone_in_handler=True)
         if suspicion:
-            return way._replace(limit=suspicion.group_size(way.limit), alone_in_worker=True)
-        return way
+            return mode._replace(limit=suspicion.group_size(mode.limit), alone_in_worker=True)
+        return mode
 
     async def _sort_out(self) -> None:
-        """Takes what cannot go straight to its handler's usual line."""
+        """Takes what cannot go straight to its handler's usual feeder."""
         handlers = self._context.consumer.handlers
         while await self._unusual.ready():
             results, unknown, known = Results(), [], []
@@ -123,13 +135,18 @@ class Lines:
         if any(delivery.suspect for delivery in known):
             async with context.connection() as db:
                 suspicions = await context.marks.count(db, known)
+        if not self._spare_connections and any(each.journey.runs_singly for each in known):
+            async with context.connection() as db:
+                cursor = await db.execute(_SPARE_CONNECTIONS, [context.consumer.name])
+                [(spare,)] = await cursor.fetchall()
+            self._spare_connections = max(spare, 1)
         for delivery in known:
             suspicion = suspicions.get(delivery.event_id)
             if suspicion and suspicion.is_fatal:
                 results.fail([delivery], self._verdict(suspicion))
             elif not self._unusual.closed.is_set():
                 handler = context.consumer.handlers[delivery.envelope.event_type]
-                self._waiting(handler, self._way(handler, delivery, suspicion)).put(delivery)
+                self._waiting(handler, self._mode(handler, delivery, suspicion)).put(delivery)
 
     def _verdict(self, suspicion: Suspicion) -> Exception:
         # Just after an outage of the database, all other workers look dead.
