@@ -24,7 +24,7 @@ from fanline.scripts import run_script
 from fanline.settings import Settings
 from fanline.text import one_line
 from outbox_relay import telemetry
-from outbox_relay.refusals import Outcome, Route, work_around
+from outbox_relay.refusals import Placement, Route, work_around
 from topology import registry
 from topology.layout import VIP_KEY, Layout
 from topology.publisher import Answer, Message, Publisher
@@ -49,10 +49,10 @@ _CLAIM = """
 """
 _HAS_DUE_ROWS = "SELECT fanline.has_due_rows()"
 _MOVE_TO_LOG = "SELECT fanline.move_to_log(%(places)s); COMMIT"
-_MOVE_FIRST = """
-    SAVEPOINT unmoved; SET CONSTRAINTS ALL IMMEDIATE; SELECT fanline.move_to_log(%(places)s)
+_TRY_MOVE = """
+    SAVEPOINT unmoved; SET CONSTRAINTS ALL IMMEDIATE; SELECT fanline.move_to_log(%(places)s);
+    ROLLBACK TO unmoved
 """
-_UNDO_MOVE = "ROLLBACK TO unmoved"
 # The planner may take the outbox for empty, and would then scan it for each copy.
 _KEEP_COPIES = """
     SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
@@ -157,7 +157,7 @@ async def publish_batch(
 ) -> Pass:
     """After an error the caller closes `db`, which gives the claimed rows back.
 
-    With `move_first` nothing is published unless the log can be written. It delays the events.
+    With `move_first` it tries the move, and publishes nothing unless that works. It delays the events.
     """
     async with database.deadline(settings, _STATEMENT_SECONDS):
         sweeping, began = marks.rewind_if_due(), time.monotonic()
@@ -167,33 +167,31 @@ async def publish_batch(
     rows = await _sendable(settings, db, claimed)
     # The accounting relies on it: a lane gets a pass's rows in the order that they have in the log.
     rows.sort(key=lambda row: (not row.vip, row.id))
-    if moved := move_first and bool(rows):
+    if move_first and rows:
         async with _writing(settings):
-            await run_script(db, _MOVE_FIRST, {"places": array_literal([r.place for r in rows])})
+            await run_script(db, _TRY_MOVE, {"places": array_literal([r.place for r in rows])})
     layout = Layout(settings.prefix)
     messages = [_message(layout, row) for row in rows]
     spans = telemetry.start_spans(rows, messages)
     answers = await publisher.offer(messages)
     if all_taken := answers.count(Answer.TAKEN) == len(rows):
-        outcome = Outcome([True] * len(rows))
+        placement = Placement([True] * len(rows))
     else:
-        outcome = await work_around(settings, db, publisher, rows, messages, answers)
-    telemetry.end_spans(spans, outcome.sent)
-    sent = [row.place for row, confirmed in zip(rows, outcome.sent, strict=True) if confirmed]
+        placement = await work_around(settings, db, publisher, rows, messages, answers)
+    telemetry.end_spans(spans, placement.sent)
+    sent = [row.place for row, confirmed in zip(rows, placement.sent, strict=True) if confirmed]
     async with _writing(settings, published=bool(sent)):
-        if not rows or (moved and all_taken):
+        if not rows:
             await db.commit()
         else:
-            if moved:
-                await run_script(db, _UNDO_MOVE, {})
-            if outcome.copies:
-                places = array_literal([rows[position].place for position, _ in outcome.copies])
-                consumers = array_literal([name for _, name in outcome.copies])
+            if placement.copies:
+                places = array_literal([rows[position].place for position, _ in placement.copies])
+                consumers = array_literal([name for _, name in placement.copies])
                 await run_script(db, _KEEP_COPIES, {"places": places, "consumers": consumers})
             await run_script(db, _MOVE_TO_LOG, {"places": array_literal(sent)})
     telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
     marks.at.update((row.vip, row.available_at) for row in claimed)
-    marks.skip(outcome.blocked)
+    marks.skip(placement.blocked)
     full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
     met_full_queue = not all_taken and Answer.REFUSED in answers
     return Pass(len(claimed), len(rows) - len(sent), sweeping, full, met_full_queue)

@@ -44,7 +44,7 @@ class Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Placement:
     sent: list[bool]
     """For each row, whether it goes to the log."""
     copies: list[tuple[int, str]] = field(default_factory=list)
@@ -60,7 +60,7 @@ async def work_around(
     rows: Sequence[Row],
     messages: Sequence[Message],
     answers: Sequence[Answer],
-) -> Outcome:
+) -> Placement:
     """Gets each event to the subscribers that can take it, and keeps it for those that cannot."""
     layout = Layout(settings.prefix)
     async with database.deadline(settings, _STATEMENT_SECONDS):
@@ -87,7 +87,7 @@ async def work_around(
         if got != {Answer.TAKEN}:
             blocked[route] = _DRAINING_SECONDS if Answer.TAKEN in got else _BLOCKED_SECONDS
             _report(layout, route, got)
-    return Outcome(sent, copies, blocked)
+    return Placement(sent, copies, blocked)
 
 
 async def report_full_queues(settings: Settings) -> None:

@@ -29,14 +29,18 @@ _RESEND = """
     FROM fanline.outstanding(%(consumer)s) log
     WHERE published_at <= %(until)s AND NOT EXISTS (
         SELECT FROM fanline.held WHERE consumer = %(consumer)s AND event_id = log.event_id)
+      AND NOT EXISTS (
+        SELECT FROM fanline.expected
+        WHERE consumer = %(consumer)s AND event_id = log.event_id AND due_at >= log.published_at)
     ORDER BY event_id, event_type, published_at DESC
 """
 
 
 async def resend_outstanding(db: Connection, consumer: str, until: datetime) -> int:
-    """Puts back into the outbox what is outstanding, is not held, and was published by then.
+    """Puts back into the outbox what is outstanding and was published by then.
 
-    Call it inside a transaction.
+    It leaves what is held, and what has failed: the accounting resends that with its attempt and
+    its time. Call it inside a transaction.
     """
     await db.execute(_BY_HASHING, prepare=False)
     cursor = await db.execute(_RESEND, {"consumer": consumer, "until": until}, prepare=False)

@@ -83,6 +83,10 @@ class Channel:
         if self.raw.is_open:
             self._broker.raw.publish(self.raw, messages)
 
+    def close(self) -> None:
+        if self.raw.is_open:
+            self.raw.close()
+
     async def wait_for(self, reply: asyncio.Future[Any]) -> Any:
         await first_of(reply, self.ended, seconds=_ANSWER_SECONDS)
         if reply.done():

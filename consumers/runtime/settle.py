@@ -41,11 +41,15 @@ _REPORTS: dict[type[Outcome], tuple[Literal["retried", "parked", "dead"], str, s
     Park: ("parked", "warning", "An event is parked"),
     Dead: ("dead", "error", "An event is dead"),
 }
+# From here on its outbox row accounts for it.
 _DEFER = """
+    WITH forgotten AS (
+        DELETE FROM fanline.expected WHERE consumer = %(consumer)s AND event_id = %(id)s
+    )
     INSERT INTO fanline.outbox
         (event_id, event_type, payload, occurred_at, target, vip, headers, available_at)
-    VALUES (%s, %s, convert_from(%b, 'UTF8')::json, coalesce(%s, now()), %s, %s, %s,
-            now() + %s * interval '1 millisecond')
+    VALUES (%(id)s, %(type)s, convert_from(%(data)b, 'UTF8')::json, coalesce(%(at)s, now()),
+            %(consumer)s, %(vip)s, %(headers)s, now() + %(ms)s * interval '1 millisecond')
 """
 
 
@@ -78,7 +82,7 @@ class Settler:
         policy = Policy(rules, context.settings.default_retry, context.tiers_ms)
         longest_ms = context.tiers_ms[-1]
         outgoing: dict[Delivery, Message] = {}
-        deferred: dict[Delivery, list[object]] = {}
+        deferred: dict[Delivery, dict[str, Any]] = {}
         for failure in failed:
             delivery, others = failure.delivery, self._others(failure, handler)
             outcome = decide(failure.diagnosis, delivery.journey, policy, others, random.random())
@@ -130,23 +134,25 @@ class Settler:
                 self._give_up(ServerAway("A retry or dead-letter queue is missing or full."))
             return [delivery for delivery, safe in zip(outgoing, taken, strict=True) if safe]
 
-    def _outbox_row(self, delivery: Delivery, headers: dict[str, Any], ms: int) -> list[object]:
+    def _outbox_row(self, delivery: Delivery, headers: dict[str, Any], ms: int) -> dict[str, Any]:
         envelope = delivery.envelope
-        return [
-            envelope.event_id,
-            envelope.event_type,
-            bytes(envelope.data),
-            envelope.occurred_at,
-            self._context.consumer.name,
-            delivery.lane.vip,
-            Jsonb({name: value for name, value in headers.items() if isinstance(value, str)}),
-            ms,
-        ]
+        text_headers = {name: value for name, value in headers.items() if isinstance(value, str)}
+        return {
+            "id": envelope.event_id,
+            "type": envelope.event_type,
+            "data": bytes(envelope.data),
+            "at": envelope.occurred_at,
+            "consumer": self._context.consumer.name,
+            "vip": delivery.lane.vip,
+            "headers": Jsonb(text_headers),
+            "ms": ms,
+        }
 
-    async def _defer(self, rows: Iterable[list[object]]) -> bool:
+    async def _defer(self, rows: Iterable[dict[str, Any]]) -> bool:
         """The outbox is for waits that are longer than any queue's."""
         try:
             async with self._context.connection() as db, db.transaction():
+                await db.execute("SET LOCAL enable_seqscan = off")  # The plan outlives a burst.
                 await db.cursor().executemany(_DEFER, rows)
         except (ServerAway, psycopg.DataError, psycopg.IntegrityError):
             return False

@@ -20,7 +20,7 @@ from outbox_relay.accounting.ledger import Ledger
 from outbox_relay.accounting.looking import look_twice
 from outbox_relay.accounting.resending import resend
 from outbox_relay.accounting.search import lost_from_expected, lost_from_lane
-from outbox_relay.accounting.verdict import Candidate, Position
+from outbox_relay.accounting.verdict import Candidate, Look, Position
 
 log = structlog.get_logger()
 
@@ -67,6 +67,8 @@ class Account:
     unaccounted: int
     unaccounted_ids: list[str] = field(default_factory=list, kw_only=True)
     """The first `NAMED_IDS` of them."""
+    checked: bool = field(default=True, kw_only=True)
+    """False if the waiting events could not be looked for, so that some may be lost."""
 
 
 @dataclass(frozen=True)
@@ -125,32 +127,33 @@ async def _account(
             for query in (_FINISHED, _DEAD, _IN_OUTBOX, _OUTSTANDING)
         ]
     lost, resent, first = 0, 0, list[Candidate]()
-    if outstanding:
-        async for found in _search(settings, ledger, Position(oldest, 0)):
+    looks = outstanding and (await look_twice(settings, db, [ledger.consumer])).get(ledger.consumer)
+    if not (checked := bool(looks or not outstanding)):
+        log.warning(
+            "Cannot tell whether the waiting events are all there: a worker does not answer, or a "
+            "queue is being replaced. Audit again when that has ended.",
+            consumer=ledger.consumer,
+        )
+    if looks:
+        async for found in _search(ledger, looks, Position(oldest, 0)):
             chosen = [each for each in found if since <= each.published_at <= until]
             lost += len(chosen)
             first = heapq.nsmallest(NAMED_IDS, first + chosen, key=lambda each: each.position)
             if repair:
                 resent += await resend(ledger, chosen)
     waiting, ids = in_outbox + max(outstanding - lost, 0), [each.event_id for each in first]
-    account = Account(ledger.consumer, done, waiting, dead, discarded, lost, unaccounted_ids=ids)
+    account = Account(
+        ledger.consumer, done, waiting, dead, discarded, lost, unaccounted_ids=ids, checked=checked
+    )
     return RepairedAccount(**vars(account), resent=resent) if repair else account
 
 
 async def _search(
-    settings: Settings, ledger: Ledger, after: Position
+    ledger: Ledger, looks: Sequence[Look], after: Position
 ) -> AsyncIterator[list[Candidate]]:
     """It trusts no watermark, so it is also a check on the running check."""
-    looks = await look_twice(settings, ledger.db, [ledger.consumer])
-    if not (pair := looks.get(ledger.consumer)):
-        log.warning(
-            "Cannot tell whether the waiting events are all there: a worker does not answer, or a "
-            "queue is being replaced. Audit again when that has ended.",
-            consumer=ledger.consumer,
-        )
-        return
-    async for lost in lost_from_expected(ledger, pair):
+    async for lost in lost_from_expected(ledger, looks):
         yield lost
     for vip in (True, False):
-        async for lost in lost_from_lane(ledger, vip, pair, after):
+        async for lost in lost_from_lane(ledger, vip, looks, after):
             yield lost

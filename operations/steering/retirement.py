@@ -36,7 +36,8 @@ _RETIRE = """
     WHERE name = %(name)s
 """
 _UNSUBSCRIBE = """
-    WITH dropped AS (DELETE FROM fanline.held WHERE consumer = %(name)s AND event_type = %(type)s)
+    WITH dropped AS (DELETE FROM fanline.held WHERE consumer = %(name)s AND event_type = %(type)s),
+         unsent AS (DELETE FROM fanline.outbox WHERE target = %(name)s AND event_type = %(type)s)
     DELETE FROM fanline.subscriptions WHERE consumer = %(name)s AND event_type = %(type)s
 """
 _HELD = "SELECT count(*) FROM fanline.held WHERE consumer = %s"

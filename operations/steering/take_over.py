@@ -149,7 +149,7 @@ async def _empty(
             channel.raw.basic_ack(batch[-1].tag, multiple=True)
     # The reply proves that the broker has processed the acknowledgements before it.
     await channel.call(channel.raw.basic_cancel, reply.consumer_tag)
-    channel.raw.close()
+    channel.close()
 
 
 async def _set_aside(db: Connection, layout: Layout, queue: str, batch: list[_Message]) -> int:

@@ -149,7 +149,8 @@ async def _lane(
     roll_calls = [_moment(report.passed) for report in reports if report.passed]
     times = [
         *passed_ids,
-        *(_moment(arrival.due) for arrival in arrivals if arrival.due),
+        # One that came before it was due, by a shorter queue, says nothing of when it entered.
+        *(_moment(each.due) for each in arrivals if each.due and each.due <= each.at),
         *(called_at for called_at in roll_calls if called_at > returned_at),
     ]
     return Lane(ready, max(times, default=NEVER), passed_ids)
@@ -160,9 +161,10 @@ async def _depth(broker: Broker, queue: str) -> _Depth:
     if found == (0, 0):  # A queue says so too while it has no leader. A get waits for one.
         channel = await broker.channel()
         taken = []
-        channel.raw.basic_get(queue, lambda *_: taken.append(True))
+        if channel.raw.is_open:
+            channel.raw.basic_get(queue, lambda *_: taken.append(True))
         reply = await channel.call(channel.raw.queue_declare, queue, passive=True)
-        channel.raw.close()  # That gives the message back, if there was one after all.
+        channel.close()  # That gives the message back, if there was one after all.
         found = (reply.message_count + len(taken), reply.consumer_count)
     return _Depth(*found or (0, 0))
 

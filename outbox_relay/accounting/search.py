@@ -71,7 +71,7 @@ async def lost_from_expected(
             if tidy:
                 await ledger.forget([each for each, spent in found if spent])
             judged = judge([each for each, spent in found if not spent], looks)
-            if lost := judged["lost"] and await ledger.not_sent_again(judged["lost"]):
+            if judged["lost"] and (lost := await ledger.not_sent_again(judged["lost"])):
                 yield lost
             last, _ = found[-1]
             if len(found) < rows or len(judged["queued"]) > rows / 2:

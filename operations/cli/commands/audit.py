@@ -47,6 +47,8 @@ def audit(
         columns += ["resent"] * repair
         print_table(columns, [[getattr(each, name) for name in columns] for each in accounts])
         for each in accounts:
+            if not each.checked:
+                say(f"{each.consumer}: its waiting events could not be checked")
             if ids := each.unaccounted_ids:
                 more = each.unaccounted - len(ids)
                 rest = f" and {more:,} more" if more else ""

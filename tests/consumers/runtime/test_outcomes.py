@@ -183,6 +183,7 @@ async def test_retry_after_waits_in_a_queue_or_else_in_the_outbox(shop, pipeline
         assert second.at - first.at >= seconds
     deferred = await pipeline.rows("SELECT event_id FROM fanline.event_log WHERE target = 'shop'")
     assert deferred == [(ids[1],)]
+    assert (ids[1],) not in await pipeline.rows("SELECT event_id FROM fanline.expected")
 
 
 @pytest.mark.parametrize("kind", BOTH_KINDS)

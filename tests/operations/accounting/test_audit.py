@@ -39,6 +39,7 @@ async def test_purged_events_are_reported_and_repaired(shop, pipeline):
 
     found = await pipeline.cli("audit", "--json", code=1)
     counts = {"done": 0, "waiting": 3, "dead": 0, "discarded": 0, "unaccounted": 5}
+    counts["checked"] = True
     assert found.json == [{"consumer": "shop", **counts, "unaccounted_ids": lost}]
     assert "audit --repair" in found.err
 
@@ -64,7 +65,7 @@ async def test_events_in_any_queue_or_hand_are_not_lost(shop, pipeline):
     os.kill(worker.pid, signal.SIGSTOP)
     await shop.queue_up("order.paid", *[{}] * 10)
     await eventually(lambda: pipeline.depth("shop.worker"), 0)
-    assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0)
+    assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0, checked=False)
 
     worker.kill()
     assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0)
@@ -79,7 +80,7 @@ async def test_events_that_a_replacement_has_set_aside_are_waiting(shop, pipelin
         for _ in range(3):
             await channel.default_exchange.publish(aio_pika.Message(b"{}"), holding.name)
     await replacements.try_to_begin(db, Queue("shop.worker", {}), [])
-    assert await account(pipeline) == Account("shop", 0, 3, 0, 0, 0)
+    assert await account(pipeline) == Account("shop", 0, 3, 0, 0, 0, checked=False)
 
 
 async def test_neither_traffic_nor_a_parked_event_hides_a_loss_or_feigns_one(shop, pipeline):

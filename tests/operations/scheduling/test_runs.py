@@ -4,8 +4,7 @@ import psycopg
 import pytest
 
 from fanline import Consumer, Permanent
-from fanline.errors import UsageError
-from fanline.outcome import NotNow
+from fanline.errors import NotNow, UsageError
 from operations.scheduling import history
 from operations.scheduling.manual import request_run
 from operations.scheduling.planner import plan_due
