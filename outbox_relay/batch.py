@@ -157,7 +157,7 @@ async def publish_batch(
 ) -> Pass:
     """After an error the caller closes `db`, which gives the claimed rows back.
 
-    With `move_first` it tries the move, and publishes nothing unless that works. It delays the events.
+    With `move_first` it tries the move, and publishes nothing unless that works.
     """
     async with database.deadline(settings, _STATEMENT_SECONDS):
         sweeping, began = marks.rewind_if_due(), time.monotonic()
