@@ -89,7 +89,9 @@ class Check:
                 case "more":
                     lanes.append((ledger, vip))
                     if not self._behind:
-                        await asyncio.sleep((time.monotonic() - began) * (1 / _CATCH_UP_SHARE - 1))
+                        rest = (time.monotonic() - began) * (1 / _CATCH_UP_SHARE - 1)
+                        # A step that waited for a stalled server must not put off the round.
+                        await asyncio.sleep(min(rest, deadline - time.monotonic()))
         self._behind = bool(lanes)
         return unfinished
 
