@@ -58,10 +58,7 @@ async def leave_out_known(
         elif (first := known[delivery.event_id]) in (None, delivery.envelope.event_type):
             results.duplicate.append(delivery)
         else:
-            why = (
-                f"An event of the type {first} has this id. Give this one another with "
-                "`fanline dlq edit`, and replay it."
-            )
+            why = f"Give it a new id with `fanline dlq edit`: a {first} event has this one."
             results.fail([delivery], IdReused(why))
     return fresh
 

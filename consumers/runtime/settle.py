@@ -167,6 +167,7 @@ class Settler:
         self, failure: Failed, outcome: Outcome, now: float, due: float | None, journey: str
     ) -> None:
         context, delivery, error = self._context, failure.delivery, summary(failure.error)
+        error = error.removeprefix("NotNow: ")
         event_id, attempt = delivery.event_id, delivery.journey.attempt
         label, level, message = _REPORTS[type(outcome)]
         self._count(label, 1)

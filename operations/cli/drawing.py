@@ -51,7 +51,8 @@ def tables(status: Status) -> RenderableType:
         if each.held
     ]
     if not rows:
-        parts.append("There are no consumers yet. Run `fanline topology declare`.")
+        remedy = "" if status.broker_error else " Run `fanline topology declare`."
+        parts.append(f"There are no consumers yet.{remedy}")
     if status.queues:
         parts += ["", table(("queue", "ready"), [(q.name, _ready(q)) for q in status.queues])]
     return Group(*parts)
