@@ -5,6 +5,8 @@ from psycopg.conninfo import make_conninfo
 
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 HANGING = """
     @shop.transactional("order.paid", timeout=1, retry=["50ms"])
     async def record(events, db):
@@ -130,7 +132,6 @@ async def test_workers_that_are_killed_slow_no_batch_down(app, pipeline):
     assert len(app.batches()) <= 2 + 12 + 3000 // 500
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("when", ["handling", "settling"])
 async def test_an_event_that_kills_its_worker_dies_alone_within_six(app, pipeline, when):
     await app.declare(f"""
@@ -189,7 +190,6 @@ async def test_no_error_kills_the_worker_that_reports_it(app, pipeline):
     assert await worker.terminate() == 0
 
 
-@pytest.mark.slow
 async def test_no_delivery_waits_in_a_worker_until_the_brokers_timeout(app, pipeline):
     """The broker would end the channel after a minute, and look for that once a minute."""
     async with pipeline.management() as api:

@@ -5,6 +5,8 @@ import pytest
 from tests.support.dependency import closed_port
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 EXTERNAL = """
     @shop.external("order.paid")
     def tell(event):

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import httpx
@@ -59,7 +59,8 @@ def new_vhost(urls):
         try:
             yield with_path(urls.amqp, name)
         finally:
-            api.delete(f"/api/vhosts/{name}")
+            with suppress(httpx.RemoteProtocolError):  # It closes a connection that sat idle.
+                api.delete(f"/api/vhosts/{name}")
 
 
 @contextmanager

@@ -199,14 +199,14 @@ async def test_large_payloads_arrive_whole(shop, pipeline, kind):
 
 async def test_an_older_worker_parks_a_type_that_a_newer_one_has_subscribed(shop, pipeline):
     old = await shop.open()
-    await pipeline.emit("order.returned", {})
+    early = await pipeline.emit("order.returned", {})
     await eventually(lambda: pipeline.counts("shop"), {"ignored": 1})
 
     app = pipeline.directory / "app.py"
     newer = app.read_text().replace('"order.paid"', '"order.paid", "order.returned"')
     pipeline.write_app(newer, "newer.py")
     await pipeline.declare()
-    ids = await pipeline.emit("order.returned", *[{}] * 5)
+    ids = early + await pipeline.emit("order.returned", *[{}] * 5)
 
     async def parked():
         return (await pipeline.counts("shop")).get("parked", 0) >= 25

@@ -240,8 +240,11 @@ def mail(event):
     )
     await pipeline.declare()
     await shop.queue_up("order.paid", *doing("pair.wait()") * 6)
-    spinning, *_ = await shop.queue_up("order.paid", *doing("while True: pass", "time.sleep(999)"))
     worker = pipeline.start("consume", "shop")
+    await pipeline.until("SELECT count(*) FROM fanline.inbox", 6)
+    # The success beside them shows that they are no outage.
+    stuck = doing("while True: pass", "time.sleep(0.2)", "time.sleep(999)")
+    spinning, *_ = await shop.queue_up("order.paid", *stuck)
     dead = await deaths(shop, 2)
     assert {death.error_type for death in dead.values()} == {"TimeLimitExceeded"}
     assert "in mail" in dead[spinning].traceback
@@ -251,7 +254,7 @@ def mail(event):
     assert await worker.exit_code() == 1
     assert "mail are stuck" in worker.log
     assert max(map(int, notes(pipeline))) == 2
-    assert await pipeline.value("SELECT count(*) FROM fanline.inbox") == 8
+    assert await pipeline.value("SELECT count(*) FROM fanline.inbox") == 9
     await eventually(lambda: pipeline.depth("shop.worker"), 1)
 
 

@@ -43,7 +43,7 @@ class Morgue:
         await self.rows("INSERT INTO fanline.consumers VALUES (%s, '{}')", name)
         await self.rows("INSERT INTO fanline.subscriptions VALUES (%s, 'order.paid')", name)
         if working:
-            beat = "INSERT INTO fanline.workers VALUES (%s, %s, '', 1, now(), 'infinity', 0, 0, 0)"
+            beat = "INSERT INTO fanline.workers VALUES (%s, %s, '', 1, now(), 'infinity', 0)"
             await self.rows(beat, name, name)
 
     async def arrive(self, *bodies, headers=None, key="shop.worker"):

@@ -107,8 +107,8 @@ async def test_scarce_connections_go_to_the_most_important_consumer(pipeline):
     assert await look(pipeline) == {"timeline": (3, "at the cap"), "analytics": (1, "at the cap")}
 
     await pipeline.rows(
-        "INSERT INTO fanline.workers (id, consumer, host, pid, in_flight, successes, outages) "
-        "VALUES ('w', 'analytics', 'elsewhere', 1, 0, 0, 0), ('x', 'analytics', 'far', 1, 0, 0, 0)"
+        "INSERT INTO fanline.workers (id, consumer, host, pid, in_flight) "
+        "VALUES ('w', 'analytics', 'elsewhere', 1, 0), ('x', 'analytics', 'far', 1, 0)"
     )
     assert (await look(pipeline))["timeline"] == (2, "at the cap")
 
