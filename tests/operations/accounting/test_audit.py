@@ -112,8 +112,7 @@ async def test_a_loss_shows_while_the_queue_grows_behind_it(shop, pipeline):
 
     async with in_background(traffic(shop)):
         await eventually(lambda: pipeline.depth("shop.worker"))
-        await eventually(named_so_far)
-    assert named <= set(lost)
+        await eventually(named_so_far, set(lost))
 
 
 async def test_a_window_leaves_out_what_was_published_outside_it(shop, pipeline):
