@@ -87,7 +87,7 @@ class Marks:
             for failure in results.failed
             if failure.began or failure.diagnosis.kind is Kind.HOPELESS
         ]
-        self._ended.update(_ids([*results.done, *results.duplicate, *ended]))
+        self._ended.update(_ids(results.done), _ids(results.duplicate), _ids(ended))
         self._settled |= self._ended
 
     async def clear(self, db: Connection) -> None:

@@ -40,6 +40,8 @@ class Processed:
 
 
 def without_repeats(batch: list[Delivery], results: Results) -> list[Delivery]:
+    if len({delivery.event_id for delivery in batch}) == len(batch):
+        return batch
     distinct: dict[str, Delivery] = {}
     for delivery in batch:
         if (first := distinct.setdefault(delivery.event_id, delivery)) is delivery:

@@ -1,6 +1,7 @@
 """What a worker keeps in Redis: a shortcut past the inbox, and leases. Never the authority."""
 
 import asyncio
+import hashlib
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -114,8 +115,11 @@ class ProcessedKeys:
                 await self._try(_SET, ids[start : start + _KEYS_AT_ONCE], value)
 
     def _value(self, event_type: str) -> str:
-        """Empty while the database is away."""
-        return (stamp := self._stamp()) and f"{stamp}:{event_type}"
+        """Empty while the database is away. A digest, since Redis stores a short value for less."""
+        stamp = self._stamp()
+        return (
+            stamp and hashlib.blake2b(f"{stamp}:{event_type}".encode(), digest_size=8).hexdigest()
+        )
 
     async def _try(self, script: str, ids: Sequence[str], value: str) -> Any:
         if not (self._client and ids and value) or time.monotonic() < self._resting_until:

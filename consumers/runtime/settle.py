@@ -15,7 +15,6 @@ from psycopg.types.json import Jsonb
 from consumers.runtime.attempt_log import Attempt
 from consumers.runtime.context import Context
 from consumers.runtime.delivery import Delivery, Failed, Results
-from consumers.runtime.lane import Lane
 from fanline.diagnosis import Kind
 from fanline.durations import spell
 from fanline.errors import FanlineError, ServerAway, TimeLimitExceeded
@@ -182,11 +181,8 @@ class Settler:
 
 def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
     """`at_once` is for events that are not done, whose second copy no inbox row would stop."""
-    tags: dict[Lane, list[int]] = {}
-    for delivery in deliveries:
-        tags.setdefault(delivery.lane, []).append(delivery.tag)
-    for lane, own in tags.items():
-        lane.ack(own)
+    for lane in {delivery.lane for delivery in deliveries}:
+        lane.ack([delivery.tag for delivery in deliveries if delivery.lane is lane])
         if at_once:
             lane.flush()
 

@@ -66,8 +66,9 @@ class Spill:
         self._segment: _Segment | None = None
 
     def store(self, delivery: Delivery) -> Delivery | _Spilled:
+        """For a body above `_SMALL_BYTES`. The prefetch bounds the smaller ones."""
         size = len(delivery.body)
-        if size <= _SMALL_BYTES or self._in_memory + size <= _MEMORY_BYTES:
+        if self._in_memory + size <= _MEMORY_BYTES:
             self._in_memory += size
             return delivery
         if self._segment is None or self._segment.size > _SEGMENT_BYTES:
@@ -82,7 +83,8 @@ class Spill:
     def fetch(self, stored: Delivery | _Spilled) -> Delivery:
         if isinstance(stored, _Spilled):
             return stored.load()
-        self._in_memory -= len(stored.body)
+        if len(stored.body) > _SMALL_BYTES:
+            self._in_memory -= len(stored.body)
         return stored
 
 
@@ -105,11 +107,14 @@ class Waiting:
         return len(self._vip) + len(self._normal)
 
     def put(self, delivery: Delivery) -> None:
-        (self._vip if delivery.lane.vip else self._normal).append(self._spill.store(delivery))
+        stored = self._spill.store(delivery) if len(delivery.body) > _SMALL_BYTES else delivery
         if delivery.lane.vip:
+            self._vip.append(stored)
             self.hurry()
-        elif len(self._vip) + len(self._normal) >= self._wanted:
-            self._changed.set()
+        else:
+            self._normal.append(stored)
+            if len(self._vip) + len(self._normal) >= self._wanted:
+                self._changed.set()
 
     def hurry(self) -> None:
         """Ends the gathering of the next batch."""
@@ -143,12 +148,14 @@ class Waiting:
         """Whatever has arrived, up to the limit and about `BATCH_BYTES`."""
         batch: list[Delivery] = []
         size = 0
-        while (self._vip or self._normal) and len(batch) < limit and size < BATCH_BYTES:
-            self._turn = (self._turn + 1) % (_VIP_TURNS + 1)
-            lane = (self._vip or self._normal) if self._turn else (self._normal or self._vip)
-            delivery = self._spill.fetch(lane.popleft())
+        vip, normal, fetch = self._vip, self._normal, self._spill.fetch
+        for _ in range(min(limit, len(self))):
+            if vip:
+                self._turn = (self._turn + 1) % (_VIP_TURNS + 1)
+            delivery = fetch((vip if vip and (self._turn or not normal) else normal).popleft())
             batch.append(delivery)
-            size += delivery.size
+            if (size := size + delivery.size) >= BATCH_BYTES:
+                break
         self._hurried = bool(self._vip or self._normal)  # It is behind already.
         self.taken += len(batch)
         return [] if self.closed.is_set() else batch
