@@ -4,11 +4,12 @@ import asyncio
 import shutil
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+from fanline.errors import ServerAway
 from fanline.lifecycle import in_background, task_group
 from tests.chaos import faults
 from tests.chaos.checker import check
@@ -66,7 +67,7 @@ async def _storm(plan, stage, traffic, say):
         group.create_task(traffic.trickle_until(enough))
         for number, name in enumerate(names, 1):
             # A fault that met no work would prove nothing.
-            await eventually(lambda: stage.pipeline.value(_WORKERS_SEEN), timeout=180)
+            await eventually(lambda: _workers_run(stage.pipeline), timeout=180)
             before = await _effects(stage.pipeline)
             writing = group.create_task(traffic.emit(burst))
             await _until_effects_pass(stage.pipeline, before)
@@ -77,6 +78,11 @@ async def _storm(plan, stage, traffic, say):
             await writing
         await asyncio.gather(*stage.outages.values())
         enough.set()
+
+
+async def _workers_run(pipeline):
+    with suppress(ServerAway):  # A dozen processes that start at once can starve this one.
+        return await pipeline.value(_WORKERS_SEEN)
 
 
 async def _effects(pipeline):
