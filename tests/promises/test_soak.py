@@ -90,9 +90,11 @@ async def test_an_outage_in_each_shape(app, pipeline, step, events):
             await worker.logged("Consuming")
 
         ids = {name: [] for name in FAULTS}
-        async for _ in seconds_from_now(step, OUTAGE_SECONDS // step):
+        async for number in seconds_from_now(step, OUTAGE_SECONDS // step):
+            # Thinner after a minute, or the loopback servers would take longer than the outage.
+            count = events if number * step < 60 else 1
             for name, server in servers.items():
-                ids[name] += await pipeline.emit(name, *[server.port] * events)
+                ids[name] += await pipeline.emit(name, *[server.port] * count)
         rows = await pipeline.value("SELECT count(*) FROM fanline.attempts")
         for server in servers.values():
             server.fault = None
