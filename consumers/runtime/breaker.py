@@ -160,6 +160,9 @@ class Breaker:
         runs = [state.run, *(each.run for _, each in islice(self._unconfirmed, 2))]
         return "failing" if any(run.keys() - {event_id} for run in runs) else "fine"
 
+    def has_recovered_since(self, moment: float | None) -> bool:
+        return moment is not None and moment < self.state.last_outage[0]
+
     def adopt(self, other: BreakerState) -> None:
         before, state = self.state, self.state.merged(other)
         is_long = len(state.run) >= RUN_THAT_OPENS and max(state.run.values()) > state.closed_at

@@ -91,11 +91,19 @@ class Dispatcher:
         return RunMode(limit, separately=not handler.transactional)
 
     def _mode(self, handler: Handler, delivery: Delivery, suspicion: Suspicion | None) -> RunMode:
-        mode = self._usual_mode(handler)
-        if handler.transactional and handler.capacity > 1 and delivery.journey.runs_singly:
+        mode, journey = self._usual_mode(handler), delivery.journey
+        # An event that was only in a batch when an outage struck can be in one again after it.
+        breaker = self._context.heartbeat.breakers[handler]
+        is_cleared = journey.is_untried and breaker.has_recovered_since(journey.due)
+        if (
+            handler.transactional
+            and handler.capacity > 1
+            and journey.runs_singly
+            and not is_cleared
+        ):
             most = _MOST_SIDE_BY_SIDE_ON_ORM if handler.has_orm else MOST_SIDE_BY_SIDE
             mode = RunMode(min(most, self._spare_connections), separately=True)
-            if delivery.journey.blocked:
+            if journey.blocked:
                 mode = RunMode(1, separately=False, alone_in_handler=True)
         if suspicion:
             return mode._replace(limit=suspicion.group_size(mode.limit), alone_in_worker=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import takewhile
 
 from topology.broker import Channel
@@ -38,20 +38,24 @@ class Lane:
         """Otherwise the broker has taken back all that it delivered."""
         return bool(self.channel.raw.is_open) and not self.cancelled
 
-    def ack(self, tags: Iterable[int]) -> None:
+    def ack(self, tags: Collection[int], *, at_once: bool = False) -> None:
         self._held.update(tags)
         if run := list(takewhile(self._held.__contains__, self.unacked)):
             self._forget(run)
             if self.is_open:
                 self.channel.raw.basic_ack(run[-1], multiple=True)
+        if at_once and (behind := self._held.intersection(tags)):
+            self._ack_each(sorted(behind))
         if len(self._held) > self.prefetch // 2:
             self.flush()
         elif self._held and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self.flush)
 
     def flush(self) -> None:
-        """Acknowledges the held tags one by one."""
-        self._forget(tags := sorted(self._held))
+        self._ack_each(sorted(self._held))
+
+    def _ack_each(self, tags: list[int]) -> None:
+        self._forget(tags)
         if self.is_open:
             for tag in tags:
                 self.channel.raw.basic_ack(tag)

@@ -182,9 +182,9 @@ class Settler:
 def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
     """`at_once` is for events that are not done, whose second copy no inbox row would stop."""
     for lane in {delivery.lane for delivery in deliveries}:
-        lane.ack([delivery.tag for delivery in deliveries if delivery.lane is lane])
-        if at_once:
-            lane.flush()
+        lane.ack(
+            [delivery.tag for delivery in deliveries if delivery.lane is lane], at_once=at_once
+        )
 
 
 def _after(failure: Failed, outcome: Outcome, now: float) -> Journey:

@@ -2,6 +2,7 @@
 ends, and only the failure of an event that ran alone counts.
 """
 
+import asyncio
 import random
 import time
 from dataclasses import dataclass, field
@@ -34,8 +35,10 @@ _SPLITTING_IN_VAIN_SECONDS = 1
 class _Splitting:
     began: float
     """On the breaker's clock."""
-    until: float
-    in_vain_at: float
+    settling: asyncio.TaskGroup
+    """A failure waits for the broker's confirm, and the next part need not."""
+    until: float = field(default_factory=lambda: time.monotonic() + _SPLITTING_SECONDS)
+    in_vain_at: float = field(default_factory=lambda: time.monotonic() + _SPLITTING_IN_VAIN_SECONDS)
     apart: Results = field(default_factory=Results)
 
     def is_too_slow(self, diagnosis: Diagnosis) -> bool:
@@ -85,11 +88,9 @@ class Transactional:
         if len(fresh) < len(batch):
             await self._settle(skipped)
         if fresh:
-            now = time.monotonic()
-            splitting = _Splitting(
-                began, now + _SPLITTING_SECONDS, now + _SPLITTING_IN_VAIN_SECONDS
-            )
-            await self._run_or_split(fresh, splitting)
+            async with task_group() as settling:
+                splitting = _Splitting(began, settling)
+                await self._run_or_split(fresh, splitting)
             if apart := splitting.apart.failed:
                 if sum(each.delivery.journey.is_untried for each in apart) >= RUN_THAT_OPENS:
                     self._breaker.withdraw({delivery.event_id for delivery in fresh})
@@ -120,7 +121,8 @@ class Transactional:
             )
         if len(part) == 1:
             failure = blame(self._breaker, part[0], error, diagnosis, splitting.began)
-            return await self._settle(Results(failed=[failure]))
+            splitting.settling.create_task(self._settle(Results(failed=[failure])))
+            return None
         if diagnosis.suggests_outage:
             self._breaker.met_outage(summary(error), {})
         held = suspect_among(list(tried.events.values()), error) if guess else None

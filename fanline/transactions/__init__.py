@@ -26,11 +26,11 @@ _IDENTITY = """
 def choose(orm: Any, handler: str, threads: Threads | None) -> NewTransaction:
     """The kind that `orm=` asks for. `threads` is None for an `async def` handler."""
     from fanline.transactions.in_thread import InThread
-    from fanline.transactions.on_psycopg import Pooled, PsycopgUnit
+    from fanline.transactions.on_psycopg import Connections, Pooled, PsycopgUnit
 
     if orm is None:
-        idle: list[Any] = []
-        return (lambda pool: InThread(PsycopgUnit(pool, idle), threads)) if threads else Pooled
+        own = Connections()
+        return (lambda pool: InThread(PsycopgUnit(pool, own), threads)) if threads else Pooled
     if isinstance(orm, str) and orm.partition(":")[0] == "django":
         from fanline.transactions.on_django import DjangoUnit
 

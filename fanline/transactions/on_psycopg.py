@@ -4,6 +4,7 @@ A handler's `commit()` and `rollback()` raise. Autocommit is off, so that what i
 textual ROLLBACK is never committed.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, cast
@@ -69,14 +70,41 @@ class Pooled:
             await self._pool.putconn(db)
 
 
+class Connections:
+    """A plain handler's. It has several while events run side by side, and keeps one after that."""
+
+    def __init__(self) -> None:
+        self._idle: list[psycopg.Connection[Any]] = []
+        self._in_use = 0
+        self._lock = threading.Lock()
+
+    def take(self, options: dict[str, Any]) -> psycopg.Connection[Any]:
+        with self._lock:
+            db = self._idle.pop() if self._idle else None
+        db = db or connect_blocking(options)
+        with self._lock:
+            self._in_use += 1
+        return db
+
+    def give_back(self, db: psycopg.Connection[Any] | None) -> None:
+        """None for one that cannot be used again."""
+        with self._lock:
+            self._in_use -= 1
+            if db:
+                self._idle.append(db)
+            while len(self._idle) > self._in_use + 1:
+                self._idle.pop(0).close()
+
+
 class PsycopgUnit:
-    """For plain `def`. `idle` keeps the connection between two batches."""
+    """For plain `def`."""
 
     db: Any = None
 
-    def __init__(self, pool: Pool, idle: list[psycopg.Connection[Any]]) -> None:
+    def __init__(self, pool: Pool, connections: Connections) -> None:
         self._options = cast(dict[str, Any], pool.kwargs)
-        self._idle = idle
+        self._connections = connections
+        self._detached = False
         self._block = ExitStack()
 
     @property
@@ -84,7 +112,7 @@ class PsycopgUnit:
         return _has_ended(self.db)
 
     def begin(self) -> Any:
-        self.db = self._idle.pop() if self._idle else connect_blocking(self._options)
+        self.db = self._connections.take(self._options)
         self._ending = self._block.enter_context(self.db.transaction(force_rollback=True))
         return self.db
 
@@ -92,7 +120,9 @@ class PsycopgUnit:
         """psycopg holds nothing back."""
 
     def detach(self) -> None:
-        """The connection is in no pool."""
+        if self.db is not None:
+            self._detached = True
+            self._connections.give_back(None)
 
     def commit(self) -> Sequence[Hook]:
         self._ending.force_rollback = False
@@ -108,11 +138,11 @@ class PsycopgUnit:
             db.rollback()  # Raises if the connection is lost.
         except psycopg.Error:
             reconnect = True
-        if reconnect or self._idle:  # Several are open only while events run side by side.
+        if reconnect or self._detached:
             db.close()
-        else:
-            db.row_factory = tuple_row
-            self._idle.append(db)
+        db.row_factory = tuple_row
+        if not self._detached:
+            self._connections.give_back(None if db.closed else db)
 
 
 def _has_ended(db: psycopg.BaseConnection[Any]) -> bool:
