@@ -14,10 +14,10 @@ import psutil
 from benchmarks import light_app
 from benchmarks.figures import Figure, conclude
 from benchmarks.stage import Stage, new_stage
-from fanline import database
+from fanline.cli.output import note
 from fanline.lifecycle import in_background
-from operations.cli.output import note
-from outbox_relay.accounting.check import Check
+from fanline.outbox_relay.accounting.check import Check
+from fanline.postgres import database
 
 _STEP = 500_000
 _ROUNDS = 9

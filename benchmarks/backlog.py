@@ -15,10 +15,11 @@ import psutil
 from benchmarks import light_app, schedulers
 from benchmarks.figures import Figure, conclude
 from benchmarks.stage import Stage, new_stage
-from fanline import database, emit_async
+from fanline import emit_async
+from fanline.cli.output import note
 from fanline.lifecycle import in_background
-from operations.cli.output import note
-from operations.supervision.children import peak_memory
+from fanline.postgres import database
+from fanline.processes.children import peak_memory
 
 SMALL, LARGE, RELAYED = 100_000, 1_000_000, 500_000
 _STEP = 100_000
@@ -59,7 +60,7 @@ async def watch_memory(peaks: Counter[str]) -> None:
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error, ValueError):
                 command = process.cmdline()
-                name = command[command.index("operations") + 1]
+                name = command[command.index("fanline") + 1]
                 peaks[name] = max(peaks[name], peak_memory(process.pid))
         await asyncio.sleep(1)
 

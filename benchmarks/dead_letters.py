@@ -19,11 +19,11 @@ from typing import Any
 
 import psycopg
 
+from fanline.embedded import Embedded
+from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
-from operations.embedded import Embedded
-from operations.environment import as_environment, on_embedded
 
-FANLINE = [sys.executable, "-P", "-m", "operations"]
+FANLINE = [sys.executable, "-P", "-m", "fanline"]
 ALLOWED_MEGABYTES = 150
 DEADLINE_SECONDS = 900
 

@@ -19,8 +19,8 @@ import httpx
 
 from benchmarks.figures import Figure, conclude
 from benchmarks.stage import Stage, new_stage
-from operations.cli.output import note
-from producers.imports import follow_pairs
+from fanline.cli.output import note
+from fanline.producers.imports import follow_pairs
 
 BATCH = 50_000
 ROUNDS = 3

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from operations.cli.output import print_table
+from fanline.cli.output import print_table
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from fanline.embedded import Embedded
+from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
-from operations.embedded import Embedded
-from operations.environment import as_environment, on_embedded
 
-FANLINE = [sys.executable, "-P", "-m", "operations"]
+FANLINE = [sys.executable, "-P", "-m", "fanline"]
 FOLLOWS_PER_USER = 20
 ALLOWED_SLOWDOWN = 1.5
 ALLOWED_MEGABYTES = 150

@@ -21,11 +21,11 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
+from fanline.embedded import Embedded
+from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
-from operations.embedded import Embedded
-from operations.environment import as_environment, on_embedded
 
-FANLINE = [sys.executable, "-P", "-m", "operations"]
+FANLINE = [sys.executable, "-P", "-m", "fanline"]
 SCHEDULERS = 3
 SPEED = 120
 START = datetime(2030, 1, 1, tzinfo=UTC)

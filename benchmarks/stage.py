@@ -8,15 +8,15 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from fanline import database
+from fanline.app import load_consumers
+from fanline.cli.output import progress
+from fanline.embedded import Embedded
+from fanline.migrations.runner import migrate
+from fanline.postgres import database
+from fanline.processes.children import Child
+from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
-from migrations.runner import migrate
-from operations.app import load_consumers
-from operations.cli.output import progress
-from operations.embedded import Embedded
-from operations.environment import as_environment, on_embedded
-from operations.supervision.children import Child
-from topology.declare import declare_app
+from fanline.topology.declare import declare_app
 
 _PATIENCE_SECONDS = 120
 

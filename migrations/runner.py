@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 
 from psycopg.sql import quote
 
-from fanline.database import Connection
 from fanline.errors import FanlineError
+from fanline.postgres.database import Connection
 
 # Held to the end of the transaction, so that it works through PgBouncer too.
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('fanline'), hashtext('migrate'))"
@@ -45,12 +46,36 @@ class Migration:
     sql: str
 
 
+@dataclass(frozen=True)
+class Schema:
+    """The numbered files that change tables, and the packages whose `.sql` files hold functions."""
+
+    migrations: str
+    functions: tuple[str, ...]
+
+    def read(self) -> list[Migration]:
+        """The functions are part of the newest file, so they change together with its tables.
+
+        A release that changes only a function therefore adds a file that is only a comment.
+        """
+        *older, newest = [
+            Migration(file.stem, file.read_text("utf-8")) for file in _sql_files(self.migrations)
+        ]
+        functions = [file.read_text("utf-8") for p in self.functions for file in _sql_files(p)]
+        sql = "\n".join([newest.sql, "SET LOCAL check_function_bodies = off;", *functions])
+        return [*older, Migration(newest.name, sql)]
+
+
+PIPELINE = Schema("migrations/pipeline", ("store",))
+POSTS = Schema("migrations/posts", ("producers", "consumers"))
+
+
+def _sql_files(folder: str) -> list[Path]:
+    return sorted(Path(str(files("fanline")), folder).rglob("*.sql"))
+
+
 def shipped() -> list[Migration]:
-    found = [file for file in files("migrations").iterdir() if file.name.endswith(".sql")]
-    return [
-        Migration(file.name.removesuffix(".sql"), file.read_text(encoding="utf-8"))
-        for file in sorted(found, key=lambda file: file.name)
-    ]
+    return [*PIPELINE.read(), *POSTS.read()]
 
 
 def script() -> str:

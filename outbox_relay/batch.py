@@ -10,8 +10,7 @@ import msgspec
 import psycopg
 import structlog
 
-from fanline import database
-from fanline.arrays import array_literal
+from fanline.amqp.publisher import Answer, Message, Publisher
 from fanline.errors import FanlineError, ServerAway
 from fanline.event import (
     MAX_PAYLOAD_BYTES,
@@ -20,14 +19,15 @@ from fanline.event import (
     encode_envelope,
     flaw_of,
 )
-from fanline.scripts import run_script
+from fanline.outbox_relay import telemetry
+from fanline.outbox_relay.refusals import Placement, Route, work_around
+from fanline.postgres import database
+from fanline.postgres.arrays import array_literal
+from fanline.postgres.scripts import run_script
 from fanline.settings import Settings
+from fanline.store import consumers as registry
 from fanline.text import one_line
-from outbox_relay import telemetry
-from outbox_relay.refusals import Placement, Route, work_around
-from topology import registry
-from topology.layout import VIP_KEY, Layout
-from topology.publisher import Answer, Message, Publisher
+from fanline.topology.layout import VIP_KEY, Layout
 
 log = structlog.get_logger()
 

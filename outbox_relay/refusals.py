@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 
 import structlog
 
-from fanline import database
+from fanline.amqp.full_queues import full_queues
+from fanline.amqp.publisher import Answer, Message, Publisher
 from fanline.errors import FanlineError
+from fanline.postgres import database
 from fanline.settings import Settings
-from topology import registry
-from topology.full_queues import full_queues
-from topology.layout import Layout
-from topology.publisher import Answer, Message, Publisher
+from fanline.store import consumers as registry
+from fanline.topology.layout import Layout
 
 log = structlog.get_logger()
 

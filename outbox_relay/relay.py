@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import structlog
 
-from fanline import database
+from fanline.amqp.connection import connected
+from fanline.amqp.management import Management
+from fanline.amqp.publisher import Publisher
 from fanline.errors import ServerAway
 from fanline.lifecycle import in_background, keep_running, wait_any
-from fanline.settings import Settings
-from outbox_relay.accounting.check import Check
-from outbox_relay.batch import (
+from fanline.outbox_relay.accounting.check import Check
+from fanline.outbox_relay.batch import (
     LANE_ROWS,
     Marks,
     Pass,
@@ -20,14 +21,13 @@ from outbox_relay.batch import (
     publish_batch,
     rest_after_sweep,
 )
-from outbox_relay.refusals import report_full_queues
-from outbox_relay.repair import run_requested_repairs
-from topology import unsubscribed
-from topology.broker import connected
-from topology.declare import declare, is_whole
-from topology.layout import Layout
-from topology.management import Management
-from topology.publisher import Publisher
+from fanline.outbox_relay.refusals import report_full_queues
+from fanline.outbox_relay.repair import run_requested_repairs
+from fanline.postgres import database
+from fanline.settings import Settings
+from fanline.topology import unsubscribed
+from fanline.topology.declare import declare, is_whole
+from fanline.topology.layout import Layout
 
 log = structlog.get_logger()
 

@@ -5,8 +5,8 @@ from datetime import datetime
 import psycopg
 import structlog
 
-from fanline.database import Connection, hint_relay
-from outbox_relay.batch import PUBLISHING_LOCK
+from fanline.outbox_relay.batch import PUBLISHING_LOCK
+from fanline.postgres.database import Connection, hint_relay
 
 log = structlog.get_logger()
 

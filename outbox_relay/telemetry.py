@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from prometheus_client import Counter, Histogram
 
 from fanline import metrics, tracing
-from fanline.journey import REPLAY_HEADER
-from topology.publisher import Message
+from fanline.amqp.publisher import Message
+from fanline.retry_state import REPLAY_HEADER
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span

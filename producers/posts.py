@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from fanline.web import STORABLE, Database, Hint, Id, Problem, Time, UtcTime, fetch
+from fanline.web.routing import STORABLE, Database, Hint, Id, Problem, Time, UtcTime, fetch
 
 MAX_BODY_CHARACTERS = 10_000
 

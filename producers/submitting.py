@@ -5,10 +5,11 @@ from datetime import datetime
 import msgspec
 import psycopg
 
-from fanline import database, tracing
-from fanline.coalescing import Coalescer
+from fanline import tracing
+from fanline.postgres import database
+from fanline.postgres.coalescing import Coalescer
 from fanline.settings import Settings
-from fanline.web import fetch
+from fanline.web.routing import fetch
 
 # Each is a subtransaction, and PostgreSQL slows every session down beyond 64 of them.
 _AT_ONCE = 50

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from pydantic import BaseModel, Field, StrictBool
 
-from fanline.web import Database, Hint, Id, fetch
+from fanline.web.routing import Database, Hint, Id, fetch
 
 router = APIRouter(tags=["Users"], prefix="/users/{user_id}")
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from fanline import database
+from fanline.embedded import Embedded
+from fanline.postgres import database
 from fanline.settings import Settings
-from operations.embedded import Embedded
 from tests.support import containers, sandbox
 from tests.support.pipeline import Pipeline
 

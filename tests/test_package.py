@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from operations.cli.app import HELP_PANELS, app
+from fanline.cli.app import HELP_PANELS, app
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 SCRIPTS = Path(sys.executable).parent

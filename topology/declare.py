@@ -6,14 +6,25 @@ from dataclasses import replace
 
 import structlog
 
-from fanline import Consumer, database
+from fanline import Consumer
+from fanline.amqp.connection import Broker, connected
+from fanline.amqp.management import Management, NoAnswer
 from fanline.errors import FanlineError
+from fanline.postgres import database
 from fanline.settings import Settings
-from topology import identity, registry, replacements
-from topology.broker import Broker, connected
-from topology.layout import Binding, Layout, Part
-from topology.management import Management, NoAnswer
-from topology.things import MIGRATE, Mismatch, bind, declare_one, exists, mismatches, unbind
+from fanline.store import consumers as registry
+from fanline.store import replacements
+from fanline.topology import identity
+from fanline.topology.entities import (
+    MIGRATE,
+    Mismatch,
+    bind,
+    declare_one,
+    exists,
+    mismatches,
+    unbind,
+)
+from fanline.topology.layout import Binding, Layout, Part
 
 log = structlog.get_logger()
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from topology import registry
-from topology.layout import Layout
+from fanline.store import consumers as registry
+from fanline.topology.layout import Layout
 
 
 def definitions(

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from fanline.amqp.connection import Broker
+from fanline.amqp.management import Management
 from fanline.errors import FanlineError
-from topology.broker import Broker
-from topology.layout import Binding, Exchange, Layout, Queue
-from topology.management import Management
-from topology.shovel import Shovel
-from topology.things import bind, declare_one, exists
+from fanline.topology.entities import bind, declare_one, exists
+from fanline.topology.layout import Binding, Exchange, Layout, Queue
+from fanline.topology.shovel import Shovel
 
 # Above the default time limit of the handler that a pausing worker has to finish.
 PATIENCE_SECONDS = 90

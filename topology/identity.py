@@ -12,17 +12,17 @@ from datetime import UTC, datetime
 
 from psycopg.rows import class_row
 
-from fanline.database import Connection, connection
+from fanline.amqp.connection import Broker, connected
 from fanline.errors import FanlineError, ServerAway
+from fanline.postgres.database import Connection, connection
 from fanline.settings import Settings
-from topology.broker import Broker, connected
-from topology.layout import Binding, Exchange, Layout
-from topology.things import bind, declare_one, exists
+from fanline.topology.entities import bind, declare_one, exists
+from fanline.topology.layout import Binding, Exchange, Layout
 
 _WATCH_SECONDS = 2
 
 _TAKE_OVER = "`fanline topology take-over`"
-_RUNBOOK = 'See "Restoring or moving the database" in docs/runbook.md.'
+_RUNBOOK = 'See "Restoring or moving the database" in docs/how-to/runbook.md.'
 _ANOTHER = (
     "Another installation, with a database of its own, uses this virtual host and namespace. Set "
     "FANLINE_NAMESPACE, or name another virtual host in FANLINE_AMQP_URL. If that installation is "

@@ -10,16 +10,19 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from fanline import Consumer, database
+from fanline import Consumer
+from fanline.amqp.connection import Broker, Refused, connected
+from fanline.amqp.management import Management, NoAnswer
 from fanline.errors import FanlineError
+from fanline.postgres import database
 from fanline.settings import Settings
-from topology import identity, policies, registry, replacements
-from topology.broker import Broker, Refused, connected
-from topology.declare import subscribe
-from topology.holding import AGAIN, PATIENCE_SECONDS, Holding, Report, Site
-from topology.layout import Binding, Exchange, Layout, Part, Queue
-from topology.management import Management, NoAnswer
-from topology.things import bind, declare_one, exists, unbind
+from fanline.store import consumers as registry
+from fanline.store import replacements
+from fanline.topology import identity, policies
+from fanline.topology.declare import subscribe
+from fanline.topology.entities import bind, declare_one, exists, unbind
+from fanline.topology.holding import AGAIN, PATIENCE_SECONDS, Holding, Report, Site
+from fanline.topology.layout import Binding, Exchange, Layout, Part, Queue
 
 _RESOURCE_LOCKED = 405
 # The broker needs a moment to notice that a killed migration's connection is gone.

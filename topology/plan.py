@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fanline import Consumer
-from fanline.database import Connection
+from fanline.amqp.connection import Broker
+from fanline.amqp.management import Management, NoAnswer
+from fanline.postgres.database import Connection
 from fanline.settings import Settings
+from fanline.store import consumers as registry
+from fanline.store import replacements
 from fanline.text import one_line
-from topology import identity, policies, registry, replacements
-from topology.broker import Broker
-from topology.layout import Binding, Exchange, Layout, Part, Queue
-from topology.management import Management, NoAnswer
-from topology.things import MIGRATE, declare_one, exists, mismatches, shown
+from fanline.topology import identity, policies
+from fanline.topology.entities import MIGRATE, declare_one, exists, mismatches, shown
+from fanline.topology.layout import Binding, Exchange, Layout, Part, Queue
 
 _DECLARE = "Run `fanline topology declare`."
 _OWN_QUEUE = re.compile(r"([\w-]+)\.(?:vip|worker|retry\.\d+(?:ms|s|m))")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from topology.layout import Exchange, Queue
+from fanline.topology.layout import Exchange, Queue
 
 _STALLS = "so a backlog waits in the outbox or is dropped"
 

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
+from fanline.amqp.connection import Broker, Channel
+from fanline.amqp.verbatim import Verbatim, verbatim_properties
 from fanline.errors import FanlineError
 from fanline.lifecycle import wait_any
-from topology.broker import Broker, Channel
-from topology.verbatim import Verbatim, verbatim_properties
 
 # AMQP cannot bound a prefetch in bytes, and an event's body can have 1 MB.
 _PREFETCH = 64

@@ -6,7 +6,7 @@ from datetime import datetime
 import structlog
 from psycopg.rows import class_row
 
-from fanline.database import Connection
+from fanline.postgres.database import Connection
 
 log = structlog.get_logger()
 

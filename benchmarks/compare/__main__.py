@@ -15,8 +15,8 @@ from benchmarks.compare.results import Results
 from benchmarks.compare.run import ROOT, Disqualified
 from benchmarks.compare.workloads import WORKLOADS
 from benchmarks.figures import Figure, print_figures
+from fanline.cli.output import note
 from fanline.errors import FanlineError
-from operations.cli.output import note
 
 SLASHDOT = ROOT.parent / "shared/data/soc-Slashdot0902.txt.gz"
 README_CHART = ROOT / "docs/images/benchmark.svg"

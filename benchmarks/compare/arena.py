@@ -15,14 +15,14 @@ import redis
 from benchmarks.compare.contender import Contender, Job
 from benchmarks.compare.run import Run
 from benchmarks.compare.webhook import Webhook, listening
-from fanline import database
+from fanline.cli.output import note
+from fanline.embedded import Embedded
+from fanline.migrations.runner import migrate, script
+from fanline.postgres import database
+from fanline.processes.environment import on_embedded
+from fanline.producers.demo.graph import power_law_pairs
+from fanline.producers.imports import import_file
 from fanline.settings import Settings
-from migrations.runner import migrate, script
-from operations.cli.output import note
-from operations.demo.graph import power_law_pairs
-from operations.embedded import Embedded
-from operations.environment import on_embedded
-from producers.imports import import_file
 
 _RUN = "bench"
 _COUNTERS = """

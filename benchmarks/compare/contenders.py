@@ -10,7 +10,7 @@ def _workers(job: Job) -> tuple[str, ...]:
 
 
 def _fanline(job: Job) -> Commands:
-    cli = ("-m", "operations")
+    cli = ("-m", "fanline")
     environment = {"FANLINE_METRICS_PORT": "0"}
     if job == "http":
         return Commands(None, [(*cli, "serve", "--port", "{port}")], environment=environment)

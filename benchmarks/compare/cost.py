@@ -11,7 +11,7 @@ from benchmarks.compare.results import Results
 from benchmarks.compare.run import SERVERS
 from benchmarks.compare.workloads import WORKLOADS
 from benchmarks.figures import Figure
-from operations.cli.output import note
+from fanline.cli.output import note
 
 _FANLINE = CONTENDERS["fanline"]
 _SETTLING_SECONDS = 3
@@ -54,7 +54,7 @@ async def _tenfold(arena: Arena) -> Figure:
 async def _idle(arena: Arena, seconds: float) -> Figure:
     note(f"Watching an idle `fanline up` for {seconds} s")
     async with arena.run(_FANLINE, "http") as run:
-        run.start("up", ("-m", "operations", "up", "--port", "{port}"))
+        run.start("up", ("-m", "fanline", "up", "--port", "{port}"))
         await run.until("Heartbeats", _STARTED, _HEARTBEATS)
         await asyncio.sleep(_SETTLING_SECONDS)
         before, began = run.cpu_seconds(), time.monotonic()

@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks.compare.contenders import CONTENDERS
 from benchmarks.compare.measured import Measured, rounded
 from benchmarks.figures import Figure
-from operations.cli.output import print_table
+from fanline.cli.output import print_table
 
 LIBRARIES = ("celery", "dramatiq", "faststream")
 UNITS = {

@@ -10,7 +10,7 @@ from benchmarks.compare.measured import Measured
 from benchmarks.compare.results import Results
 from benchmarks.compare.run import Disqualified
 from benchmarks.compare.workloads import WORKLOADS
-from operations.cli.output import note
+from fanline.cli.output import note
 
 
 @dataclass(frozen=True)

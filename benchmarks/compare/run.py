@@ -17,12 +17,12 @@ import psutil
 from benchmarks.compare.contender import Command, Contender, Job
 from benchmarks.compare.measured import STOLEN
 from benchmarks.compare.webhook import Webhook
-from fanline import database
+from fanline.embedded import Embedded
+from fanline.embedded.ports import free_ports
+from fanline.postgres import database
+from fanline.processes.children import peak_memory, tie_to_parent
+from fanline.processes.environment import as_environment
 from fanline.settings import Settings
-from operations.embedded import Embedded
-from operations.embedded.ports import free_ports
-from operations.environment import as_environment
-from operations.supervision.children import peak_memory, tie_to_parent
 
 ROOT = Path(__file__).parents[2]
 SERVERS = {"postgres": "PostgreSQL", "rabbitmq": "RabbitMQ", "redis": "Redis"}

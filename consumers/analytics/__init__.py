@@ -1,5 +1,5 @@
 """Exact counts of posts, deletes, follows and pushes, per author and per hour."""
 
-from consumers.analytics.handlers import analytics
+from fanline.consumers.analytics.handlers import analytics
 
 __all__ = ["analytics"]

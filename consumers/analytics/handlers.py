@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from psycopg import AsyncConnection
 
 from fanline import Consumer, Event, Permanent
-from fanline.arrays import array_literal
-from fanline.ids import WireId
+from fanline.postgres.arrays import array_literal
+from fanline.producers.ids import WireId
 
 analytics = Consumer("analytics", importance="low")
 

@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator
 
-from consumers.push import erasure, planning
-from consumers.push.destinations import CONCURRENCY
-from consumers.push.events import PLAN, SEND, Audience, Delivery, ErasedUser
-from consumers.push.sender import Sender, open_sender
-from consumers.push.settings import PushSettings
 from fanline import Consumer, Event
-from fanline.database import Pool
+from fanline.consumers.push import erasure, planning
+from fanline.consumers.push.destinations import CONCURRENCY
+from fanline.consumers.push.events import PLAN, SEND, Audience, Delivery, ErasedUser
+from fanline.consumers.push.sender import Sender, open_sender
+from fanline.consumers.push.settings import PushSettings
+from fanline.postgres.database import Pool
 
 push = Consumer("push", importance="normal")
 

@@ -1,8 +1,8 @@
 """Removes what the push consumer holds about an erased user."""
 
-from consumers.push.events import ErasedUser
 from fanline import Event, emit_many_async
-from fanline.database import Connection
+from fanline.consumers.push.events import ErasedUser
+from fanline.postgres.database import Connection
 
 CHUNK_ROWS = 50_000
 

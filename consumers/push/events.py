@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fanline.ids import WireId
+from fanline.producers.ids import WireId
 
 PLAN = "push.plan"
 SEND = "push.send"

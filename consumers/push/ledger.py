@@ -8,10 +8,10 @@ from datetime import datetime
 
 import msgspec
 
-from consumers.push.notification import Notification
-from fanline.arrays import array_literal
-from fanline.coalescing import Coalescer
-from fanline.database import Pool, hint_relay
+from fanline.consumers.push.notification import Notification
+from fanline.postgres.arrays import array_literal
+from fanline.postgres.coalescing import Coalescer
+from fanline.postgres.database import Pool, hint_relay
 
 MAX_TEXT_CHARACTERS = 4096
 _RECORD_LINGER_SECONDS = 0.02

@@ -4,10 +4,10 @@ A batch is one statement. It takes a bounded chunk of each post's audience, and 
 next chunk commits with it, so a crash resumes and other posts get their turn in between.
 """
 
-from consumers.push.events import PLAN, Audience
 from fanline import Event, emit_many_async
-from fanline.arrays import array_literal
-from fanline.database import Connection
+from fanline.consumers.push.events import PLAN, Audience
+from fanline.postgres.arrays import array_literal
+from fanline.postgres.database import Connection
 
 # A chunk ends at whichever comes first. Followers bound the work when few of them have a device.
 # Devices bound the sends that another post finds ahead of it in the queue.

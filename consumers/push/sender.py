@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, assert_never
 
 import structlog
 
-from consumers.push.destinations import Busy, Destinations, Pauses
-from consumers.push.ledger import GoneDevice, Ledger, Settled
-from consumers.push.notification import Notification
-from consumers.push.providers import KEY_SETTINGS, Provider, open_providers
-from consumers.push.replies import Kind, NoReply, Verdict
-from consumers.push.settings import PushSettings
 from fanline import Permanent, RetryAfter, Unavailable
-from fanline.database import Pool
-from fanline.url_guard import Allowlist, ForbiddenUrl
+from fanline.consumers.push.destinations import Busy, Destinations, Pauses
+from fanline.consumers.push.ledger import GoneDevice, Ledger, Settled
+from fanline.consumers.push.notification import Notification
+from fanline.consumers.push.providers import KEY_SETTINGS, Provider, open_providers
+from fanline.consumers.push.replies import Kind, NoReply, Verdict
+from fanline.consumers.push.settings import PushSettings
+from fanline.postgres.database import Pool
+from fanline.producers.url_guard import Allowlist, ForbiddenUrl
 
 if TYPE_CHECKING:
-    from consumers.push.transport import Lookup
+    from fanline.consumers.push.transport import Lookup
 
 log = structlog.get_logger(__name__)
 
@@ -113,7 +113,7 @@ async def open_sender(
 ) -> AsyncIterator[Sender]:
     """Raises `UsageError` for a bad setting."""
     # Here, because every command loads the consumer and only its worker needs an HTTP client.
-    from consumers.push.transport import Transport, system_lookup
+    from fanline.consumers.push.transport import Transport, system_lookup
 
     allowlist = Allowlist.load()
     async with AsyncExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The push worker's settings. FANLINE_PUSH_ALLOW_HOSTS is in `fanline.url_guard`."""
+"""The push worker's settings. FANLINE_PUSH_ALLOW_HOSTS is in `fanline.producers.url_guard`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -15,10 +15,10 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from consumers.push.replies import NoReply, Reply
-from consumers.push.settings import PushSettings
+from fanline.consumers.push.replies import NoReply, Reply
+from fanline.consumers.push.settings import PushSettings
 from fanline.errors import UsageError
-from fanline.url_guard import Allowlist, Target, check_addresses
+from fanline.producers.url_guard import Allowlist, Target, check_addresses
 
 MAX_REPLY_BYTES = 16 * 1024
 

@@ -1,5 +1,5 @@
 """Keeps the stored timelines up to date. An event only says where to look: the SQL functions of
-migrations/0005_timeline.sql read the current state, so order and repeats do not matter.
+writes.sql read the current state, so order and repeats do not matter.
 """
 
 from typing import Annotated, Any
@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from psycopg import AsyncConnection
 
 from fanline import Consumer, Event, emit_async
-from fanline.arrays import array_literal
-from fanline.ids import WireId
+from fanline.postgres.arrays import array_literal
+from fanline.producers.ids import WireId
 
 timeline = Consumer("timeline", importance="high")
 

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
-from fanline.ids import ID_PATTERN
-from fanline.web import Database, Id, UtcTime, fetch
+from fanline.producers.ids import ID_PATTERN
+from fanline.web.routing import Database, Id, UtcTime, fetch
 
 MAX_PAGE = 200
 

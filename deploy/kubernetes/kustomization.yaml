@@ -1,4 +1,4 @@
-# Needs KEDA, your own three servers, and a secret named fanline: see docs/deploying.md.
+# Needs KEDA, your own three servers, and a secret named fanline: see docs/how-to/deploying.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: fanline

@@ -18,7 +18,7 @@ tests:
           - exp_labels: { severity: warning, consumer: push }
             exp_annotations:
               summary: 'New dead letters of push: 3.'
-              runbook: docs/runbook.md#fanlinenewdeadletters
+              runbook: docs/how-to/runbook.md#fanlinenewdeadletters
       - { alertname: FanlineNewDeadLetters, eval_time: 3m }
 
   - name: FanlineBreakerOpen
@@ -34,7 +34,7 @@ tests:
           - exp_labels: { severity: critical, consumer: push }
             exp_annotations:
               summary: 'The breaker of push is open.'
-              runbook: docs/runbook.md#fanlinebreakeropen
+              runbook: docs/how-to/runbook.md#fanlinebreakeropen
       - { alertname: FanlineBreakerOpen, eval_time: 4m }
 
   - name: FanlineBacklogGrowing
@@ -51,7 +51,7 @@ tests:
           - exp_labels: { severity: warning, consumer: timeline }
             exp_annotations:
               summary: 'The backlog of timeline has grown to 12000.'
-              runbook: docs/runbook.md#fanlinebackloggrowing
+              runbook: docs/how-to/runbook.md#fanlinebackloggrowing
       - { alertname: FanlineBacklogGrowing, eval_time: 13m }
 
   - name: FanlineOutboxStuck
@@ -66,7 +66,7 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: 'The oldest event in the outbox has waited 120 s.'
-              runbook: docs/runbook.md#fanlineoutboxstuck
+              runbook: docs/how-to/runbook.md#fanlineoutboxstuck
       - { alertname: FanlineOutboxStuck, eval_time: 3m }
 
   - name: FanlineJobFailed
@@ -81,7 +81,7 @@ tests:
           - exp_labels: { severity: warning, job_name: report }
             exp_annotations:
               summary: 'Failed runs of the job report: 1.'
-              runbook: docs/runbook.md#fanlinejobfailed
+              runbook: docs/how-to/runbook.md#fanlinejobfailed
       - { alertname: FanlineJobFailed, eval_time: 2m }
 
   - name: FanlineNoWorker
@@ -101,7 +101,7 @@ tests:
           - exp_labels: { severity: critical, consumer: push }
             exp_annotations:
               summary: 'Events wait for push, which has no worker.'
-              runbook: docs/runbook.md#fanlinenoworker
+              runbook: docs/how-to/runbook.md#fanlinenoworker
       - { alertname: FanlineNoWorker, eval_time: 3m }
 
   - name: FanlineArchiverBehind
@@ -116,7 +116,7 @@ tests:
           - exp_labels: { severity: warning }
             exp_annotations:
               summary: 'Dead letters that wait in the broker for an archiver: 7.'
-              runbook: docs/runbook.md#fanlinearchiverbehind
+              runbook: docs/how-to/runbook.md#fanlinearchiverbehind
       - { alertname: FanlineArchiverBehind, eval_time: 6m }
 
   - name: FanlineBrokerAway
@@ -132,7 +132,7 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: 'RabbitMQ is away. Events wait in the outbox.'
-              runbook: docs/runbook.md#fanlinebrokeraway
+              runbook: docs/how-to/runbook.md#fanlinebrokeraway
       - { alertname: FanlineBrokerAway, eval_time: 3m }
 
   - name: FanlineDatabaseAway
@@ -147,7 +147,7 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: 'PostgreSQL is away.'
-              runbook: docs/runbook.md#fanlinedatabaseaway
+              runbook: docs/how-to/runbook.md#fanlinedatabaseaway
       - { alertname: FanlineDatabaseAway, eval_time: 3m }
 
   - name: FanlineUnmonitored
@@ -162,5 +162,5 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: 'Neither serve nor the scheduler is scraped, so no other alert can fire.'
-              runbook: docs/runbook.md#fanlineunmonitored
+              runbook: docs/how-to/runbook.md#fanlineunmonitored
       - { alertname: FanlineUnmonitored, eval_time: 4m }

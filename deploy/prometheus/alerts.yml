@@ -1,5 +1,5 @@
 # Several processes report the installation's figures, so each rule takes their maximum.
-# operations/alerts/rules.py has the same rules for the webhook.
+# src/fanline/maintenance/alerts/rules.py has the same rules for the webhook.
 groups:
   - name: fanline
     rules:
@@ -8,7 +8,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: 'New dead letters of {{ or $labels.consumer "no consumer" }}: {{ $value }}.'
-          runbook: docs/runbook.md#fanlinenewdeadletters
+          runbook: docs/how-to/runbook.md#fanlinenewdeadletters
 
       - alert: FanlineBreakerOpen
         expr: max by (consumer) (fanline_breaker_state) > 0
@@ -16,7 +16,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: 'The breaker of {{ $labels.consumer }} is open.'
-          runbook: docs/runbook.md#fanlinebreakeropen
+          runbook: docs/how-to/runbook.md#fanlinebreakeropen
 
       - alert: FanlineBacklogGrowing
         expr: >-
@@ -26,21 +26,21 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: 'The backlog of {{ $labels.consumer }} has grown to {{ printf "%.0f" $value }}.'
-          runbook: docs/runbook.md#fanlinebackloggrowing
+          runbook: docs/how-to/runbook.md#fanlinebackloggrowing
 
       - alert: FanlineOutboxStuck
         expr: max(fanline_outbox_age_seconds) > 60
         labels: { severity: critical }
         annotations:
           summary: 'The oldest event in the outbox has waited {{ printf "%.0f" $value }} s.'
-          runbook: docs/runbook.md#fanlineoutboxstuck
+          runbook: docs/how-to/runbook.md#fanlineoutboxstuck
 
       - alert: FanlineJobFailed
         expr: max by (job_name) (fanline_job_failed_runs) > 0
         labels: { severity: warning }
         annotations:
           summary: 'Failed runs of the job {{ $labels.job_name }}: {{ $value }}.'
-          runbook: docs/runbook.md#fanlinejobfailed
+          runbook: docs/how-to/runbook.md#fanlinejobfailed
 
       - alert: FanlineNoWorker
         expr: >-
@@ -50,7 +50,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: 'Events wait for {{ $labels.consumer }}, which has no worker.'
-          runbook: docs/runbook.md#fanlinenoworker
+          runbook: docs/how-to/runbook.md#fanlinenoworker
 
       - alert: FanlineArchiverBehind
         expr: max(fanline_dead_letters_unarchived) > 0
@@ -58,7 +58,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: 'Dead letters that wait in the broker for an archiver: {{ printf "%.0f" $value }}.'
-          runbook: docs/runbook.md#fanlinearchiverbehind
+          runbook: docs/how-to/runbook.md#fanlinearchiverbehind
 
       - alert: FanlineBrokerAway
         expr: max(fanline_server_up{server="rabbitmq"}) == 0
@@ -66,7 +66,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: 'RabbitMQ is away. Events wait in the outbox.'
-          runbook: docs/runbook.md#fanlinebrokeraway
+          runbook: docs/how-to/runbook.md#fanlinebrokeraway
 
       - alert: FanlineDatabaseAway
         expr: max(fanline_server_up{server="postgres"}) == 0
@@ -74,7 +74,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: 'PostgreSQL is away.'
-          runbook: docs/runbook.md#fanlinedatabaseaway
+          runbook: docs/how-to/runbook.md#fanlinedatabaseaway
 
       - alert: FanlineUnmonitored
         expr: absent(fanline_server_up)
@@ -82,4 +82,4 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: 'Neither serve nor the scheduler is scraped, so no other alert can fire.'
-          runbook: docs/runbook.md#fanlineunmonitored
+          runbook: docs/how-to/runbook.md#fanlineunmonitored

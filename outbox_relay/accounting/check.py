@@ -8,18 +8,18 @@ import time
 from collections import deque
 from typing import Literal
 
-from fanline import database
-from fanline.database import Connection
-from fanline.ids import MAX_ID
+from fanline.amqp.connection import connected
+from fanline.outbox_relay.accounting import search
+from fanline.outbox_relay.accounting.ledger import SETTLING, Ledger, logged_until
+from fanline.outbox_relay.accounting.looking import look_at
+from fanline.outbox_relay.accounting.resending import resend
+from fanline.outbox_relay.accounting.verdict import Look
+from fanline.postgres import database
+from fanline.postgres.database import Connection
+from fanline.producers.ids import MAX_ID
 from fanline.settings import Settings
-from outbox_relay.accounting import search
-from outbox_relay.accounting.ledger import SETTLING, Ledger, logged_until
-from outbox_relay.accounting.looking import look_at
-from outbox_relay.accounting.resending import resend
-from outbox_relay.accounting.verdict import Look
-from topology import registry
-from topology.broker import connected
-from topology.layout import Layout
+from fanline.store import consumers as registry
+from fanline.topology.layout import Layout
 
 ROUND_SECONDS = 15
 _FIRST_ROUND_SECONDS = 5

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, LiteralString, cast
 
-from fanline.database import Connection
-from fanline.ids import MAX_ID
-from outbox_relay.accounting.verdict import Candidate, Look, Position
-from outbox_relay.batch import PUBLISHING_LOCK
+from fanline.outbox_relay.accounting.verdict import Candidate, Look, Position
+from fanline.outbox_relay.batch import PUBLISHING_LOCK
+from fanline.postgres.database import Connection
+from fanline.producers.ids import MAX_ID
 
 SETTLING = timedelta(seconds=2)
 """A watermark stays this far behind, for a pass that has begun and does not have its lock yet."""

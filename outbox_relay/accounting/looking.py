@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from fanline.database import Connection
-from fanline.roll_call import LaneReport
+from fanline.amqp.connection import Broker, connected
+from fanline.outbox_relay.accounting.ledger import logged_until
+from fanline.outbox_relay.accounting.verdict import GRACE, NEVER, Lane, Look
+from fanline.postgres.database import Connection
 from fanline.settings import Settings
-from outbox_relay.accounting.ledger import logged_until
-from outbox_relay.accounting.verdict import GRACE, NEVER, Lane, Look
-from topology import replacements
-from topology.broker import Broker, connected
-from topology.layout import Layout
+from fanline.store import replacements
+from fanline.topology.layout import Layout
+from fanline.worker.roll_call_reply import LaneReport
 
 _ANSWER_SECONDS = 3
 _POLL_SECONDS = 0.2

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import structlog
 
-from fanline.database import hint_relay
-from fanline.journey import JOURNEY_HEADER, read_journey
-from outbox_relay.accounting.ledger import Ledger, keys_of
-from outbox_relay.accounting.verdict import Candidate
+from fanline.outbox_relay.accounting.ledger import Ledger, keys_of
+from fanline.outbox_relay.accounting.verdict import Candidate
+from fanline.postgres.database import hint_relay
+from fanline.retry_state import JOURNEY_HEADER, read_journey
 
 log = structlog.get_logger()
 

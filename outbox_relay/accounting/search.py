@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 
-from fanline.ids import MAX_ID
-from outbox_relay.accounting.ledger import SETTLING, Ledger
-from outbox_relay.accounting.verdict import GRACE, NEVER, Candidate, Look, Position, judge
+from fanline.outbox_relay.accounting.ledger import SETTLING, Ledger
+from fanline.outbox_relay.accounting.verdict import GRACE, NEVER, Candidate, Look, Position, judge
+from fanline.producers.ids import MAX_ID
 
 FIRST_STEP_ROWS = 2_000
 """Small, since behind a backlog every round reads the first step again."""

@@ -1,5 +1,5 @@
 """The devices that push notifications go to."""
 
-from producers.devices.fields import CheckedDevice, check_device
+from fanline.producers.devices.fields import CheckedDevice, check_device
 
 __all__ = ["CheckedDevice", "check_device"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from fanline.errors import UsageError
-from fanline.url_guard import Allowlist, check_url
+from fanline.producers.url_guard import Allowlist, check_url
 
 Options = dict[str, str]
 

@@ -8,9 +8,9 @@ from psycopg.types.json import Jsonb
 from pydantic import BaseModel, ConfigDict, Field
 
 from fanline.errors import UsageError
-from fanline.url_guard import Allowlist
-from fanline.web import Database, Id, Problem, UtcTime
-from producers.devices.fields import check_device
+from fanline.producers.devices.fields import check_device
+from fanline.producers.url_guard import Allowlist
+from fanline.web.routing import Database, Id, Problem, UtcTime
 
 router = APIRouter(prefix="/users/{user_id}/devices", tags=["Devices"])
 

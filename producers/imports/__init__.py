@@ -1,9 +1,9 @@
-"""Loads an existing app's history from files. docs/importing.md describes the formats."""
+"""Loads an existing app's history from files. See docs/post-service/importing.md."""
 
-from producers.imports.loader import ImportStopped, Summary, import_file
-from producers.imports.problems import Rejection
-from producers.imports.reader import Options, follow_pairs
-from producers.imports.times import DateOrder
+from fanline.producers.imports.loader import ImportStopped, Summary, import_file
+from fanline.producers.imports.problems import Rejection
+from fanline.producers.imports.reader import Options, follow_pairs
+from fanline.producers.imports.times import DateOrder
 
 __all__ = [
     "DateOrder",

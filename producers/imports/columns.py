@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 
 from fanline.errors import UsageError
-from producers.imports.kinds import Kind
-from producers.imports.problems import quoted
+from fanline.producers.imports.kinds import Kind
+from fanline.producers.imports.problems import quoted
 
 Positions = dict[str, int]
 """The index of each field's column. An optional field that the file lacks is left out."""

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 
 from fanline.errors import UsageError
+from fanline.producers.devices.fields import OPTION_NAMES, check_device
+from fanline.producers.imports.values import is_null
+from fanline.producers.url_guard import Allowlist
 from fanline.text import one_line
-from fanline.url_guard import Allowlist
-from producers.devices.fields import OPTION_NAMES, check_device
-from producers.imports.values import is_null
 
 _OPTIONS = msgspec.json.Decoder(dict[str, str | None])
 

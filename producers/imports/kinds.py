@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from producers.devices.fields import OPTION_NAMES
-from producers.imports.devices import DeviceCheck
-from producers.imports.values import read_flag, read_id, read_text
+from fanline.producers.devices.fields import OPTION_NAMES
+from fanline.producers.imports.devices import DeviceCheck
+from fanline.producers.imports.values import read_flag, read_id, read_text
 
 Row = list[Any]
 """A line number, then one value for each field."""

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from producers.imports.columns import Columns, Positions, squeezed
-from producers.imports.kinds import Kind
-from producers.imports.problems import Unreadable, quoted
-from producers.imports.records import (
+from fanline.producers.imports.columns import Columns, Positions, squeezed
+from fanline.producers.imports.kinds import Kind
+from fanline.producers.imports.problems import Unreadable, quoted
+from fanline.producers.imports.records import (
     WHITESPACE,
     Delimited,
     JsonLines,
@@ -16,8 +16,8 @@ from producers.imports.records import (
     is_filler,
     json_object,
 )
-from producers.imports.source import MAX_ROW_CHARACTERS, OVERLONG
-from producers.imports.values import looks_like_address, looks_like_id
+from fanline.producers.imports.source import MAX_ROW_CHARACTERS, OVERLONG
+from fanline.producers.imports.values import looks_like_address, looks_like_id
 
 HEAD_LINES = 1000
 _MAX_COLUMNS = 2000

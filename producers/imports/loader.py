@@ -12,12 +12,12 @@ import psycopg
 import tenacity
 from psycopg import sql
 
-from fanline.database import Connection, is_away
 from fanline.errors import FanlineError, UsageError
+from fanline.postgres.database import Connection, is_away
+from fanline.producers.imports.kinds import KINDS, Kind
+from fanline.producers.imports.problems import Rejection
+from fanline.producers.imports.reader import Batch, Options, Reader
 from fanline.text import one_line
-from producers.imports.kinds import KINDS, Kind
-from producers.imports.problems import Rejection
-from producers.imports.reader import Batch, Options, Reader
 
 REJECTIONS_KEPT = 20
 _LARGE_IMPORT = 10_000

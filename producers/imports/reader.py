@@ -7,14 +7,14 @@ from itertools import chain
 from pathlib import Path
 
 from fanline.errors import UsageError
+from fanline.producers.imports.columns import Columns
+from fanline.producers.imports.kinds import FOLLOWS, Kind, Row
+from fanline.producers.imports.layout import Detector, Layout, take_head
+from fanline.producers.imports.problems import BadValue, Rejection, Unreadable
+from fanline.producers.imports.records import WHITESPACE, JsonLines, Line
+from fanline.producers.imports.source import Source, check_encoding
+from fanline.producers.imports.times import AmbiguousDate, DateOrder, TimeReader
 from fanline.text import one_line
-from producers.imports.columns import Columns
-from producers.imports.kinds import FOLLOWS, Kind, Row
-from producers.imports.layout import Detector, Layout, take_head
-from producers.imports.problems import BadValue, Rejection, Unreadable
-from producers.imports.records import WHITESPACE, JsonLines, Line
-from producers.imports.source import Source, check_encoding
-from producers.imports.times import AmbiguousDate, DateOrder, TimeReader
 
 BATCH_ROWS = 50_000
 BATCH_CHARACTERS = 3_000_000

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from producers.imports.source import MAX_ROW_CHARACTERS, OVERLONG
+from fanline.producers.imports.source import MAX_ROW_CHARACTERS, OVERLONG
 
 Line = tuple[int, str]
 Record = tuple[int, list[str] | str]

@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 
 from fanline.errors import UsageError
-from producers.imports.problems import Unreadable
+from fanline.producers.imports.problems import Unreadable
 
 MAX_ROW_CHARACTERS = 1_000_000
 OVERLONG = ""

@@ -9,8 +9,8 @@ from enum import StrEnum
 from zoneinfo import ZoneInfo
 
 from fanline.errors import UsageError
-from producers.imports.problems import BadValue, quoted
-from producers.imports.values import is_null
+from fanline.producers.imports.problems import BadValue, quoted
+from fanline.producers.imports.values import is_null
 
 
 class DateOrder(StrEnum):

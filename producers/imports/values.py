@@ -2,8 +2,8 @@
 
 import re
 
-from fanline.ids import MAX_ID, parse_id
-from producers.imports.problems import BadValue, quoted
+from fanline.producers.ids import MAX_ID, parse_id
+from fanline.producers.imports.problems import BadValue, quoted
 
 _LARGEST_EXACT_FLOAT = 2**53
 _NULLS = frozenset({"", "null", "\\n", "none", "nan", "n/a"})

@@ -2,7 +2,7 @@ import argparse
 import sys
 import time
 
-from operations.cli.running import run as run_loop
+from fanline.cli.running import run as run_loop
 from tests.chaos.run import Plan, run
 
 # Each planted bug, the count that must show it, and the faults that bring it out.

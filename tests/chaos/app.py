@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 
-from consumers.runtime import inbox, redis_keys, settle
 from fanline import Consumer, Permanent, RetryAfter, emit_async
 from fanline.outcome import Dead
+from fanline.store import inbox
+from fanline.worker import redis_keys, settle
 
 ledger = Consumer("ledger")
 mailer = Consumer("mailer")

@@ -4,8 +4,8 @@ import asyncio
 import socket
 from contextlib import asynccontextmanager, suppress
 
-from fanline import database
 from fanline.errors import ServerAway
+from fanline.postgres import database
 
 
 class Server:

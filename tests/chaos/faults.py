@@ -11,10 +11,10 @@ from functools import partial
 
 import redis.asyncio
 
+from fanline.amqp.connection import connected
 from fanline.errors import FanlineError
 from tests.chaos.stage import RETRY_DELAYS
 from tests.support.waiting import eventually
-from topology.broker import connected
 
 QUEUES = ["ledger.worker", "ledger.vip", "mailer.worker", "ledger.retry.200ms", "posts.dlq"]
 CONSUMERS = ["ledger", "mailer", "billing", "timeline", "analytics"]

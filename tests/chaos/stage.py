@@ -6,12 +6,12 @@ from collections import defaultdict
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+from fanline.embedded import Embedded
+from fanline.embedded.ports import free_ports
+from fanline.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
+from fanline.embedded.state import USER
+from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
-from operations.embedded import Embedded
-from operations.embedded.ports import free_ports
-from operations.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
-from operations.embedded.state import USER
-from operations.environment import as_environment, on_embedded
 from tests.chaos.dependencies import Mail, Payments, Stock
 from tests.chaos.proxy import Proxy
 from tests.support.pipeline import Pipeline

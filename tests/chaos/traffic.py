@@ -7,8 +7,9 @@ from itertools import count
 
 import httpx
 
-from fanline import database, emit_many_async
+from fanline import emit_many_async
 from fanline.errors import ServerAway
+from fanline.postgres import database
 from tests.chaos.app import BLOB_BYTES
 
 KINDS = {"plain": 9920, "flaky": 15, "patient": 7, "parent": 50, "poison": 7, "large": 1}

@@ -10,7 +10,7 @@ import httpx
 import psycopg
 import pytest
 
-from operations.embedded.state import new_secret
+from fanline.embedded.state import new_secret
 from tests.support import sandbox
 from tests.support.waiting import eventually
 

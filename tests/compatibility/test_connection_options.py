@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from fanline import database
 from fanline.errors import UsageError
+from fanline.postgres import database
 from fanline.settings import Settings
 from fanline.tls import postgres_options
 

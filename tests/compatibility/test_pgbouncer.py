@@ -4,11 +4,11 @@ from urllib.parse import urlsplit
 import psycopg
 import pytest
 
-from fanline import database
-from migrations.runner import shipped
-from operations.embedded.ports import LOOPBACK, free_ports
-from operations.embedded.server import Server
-from operations.embedded.unprivileged import identity_for
+from fanline.embedded.ports import LOOPBACK, free_ports
+from fanline.embedded.server import Server
+from fanline.embedded.unprivileged import identity_for
+from fanline.migrations.runner import shipped
+from fanline.postgres import database
 from tests.compatibility import story
 from tests.support import sandbox
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from fanline import database
-from migrations import runner
-from operations.embedded.postgres import Postgres
+from fanline.embedded.postgres import Postgres
+from fanline.migrations import runner
+from fanline.postgres import database
 from tests.compatibility import story
 from tests.support import sandbox
 
-MANUAL = Path(__file__).parents[2] / "docs/servers.md"
+MANUAL = Path(__file__).parents[2] / "docs/how-to/servers.md"
 
 
 def run_program(name, *arguments, stdin=""):

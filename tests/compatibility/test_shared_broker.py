@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import pytest
 import redis
 
-from fanline import database, emit_async
+from fanline import emit_async
+from fanline.postgres import database
 from tests.support import sandbox
 from tests.support.pipeline import Pipeline
 from tests.support.waiting import eventually

@@ -8,19 +8,19 @@ import psycopg
 import pytest
 import trustme
 
-from fanline import database
+from fanline.amqp.connection import connected
+from fanline.amqp.management import Management
+from fanline.embedded.ports import LOOPBACK, free_ports
+from fanline.embedded.postgres import Postgres
+from fanline.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
+from fanline.embedded.redis import Redis
+from fanline.embedded.state import new_secret
 from fanline.errors import FanlineError
+from fanline.maintenance.doctor.redis import check_redis
+from fanline.postgres import database
 from fanline.settings import Settings
-from operations.doctor.redis import check_redis
-from operations.embedded.ports import LOOPBACK, free_ports
-from operations.embedded.postgres import Postgres
-from operations.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
-from operations.embedded.redis import Redis
-from operations.embedded.state import new_secret
 from tests.compatibility import story
 from tests.support.pipeline import Pipeline
-from topology.broker import connected
-from topology.management import Management
 
 pytestmark = pytest.mark.compatibility
 

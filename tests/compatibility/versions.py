@@ -15,14 +15,14 @@ import psycopg
 import pytest
 import redis
 
-from operations.cli.app import main as fanline
-from operations.doctor import postgres as postgres_checks
-from operations.doctor import rabbitmq as rabbitmq_checks
-from operations.doctor import redis as redis_checks
-from operations.embedded.install import install
-from operations.embedded.postgres import Postgres
-from operations.embedded.rabbitmq import Epmd, RabbitNode
-from operations.embedded.redis import Redis
+from fanline.cli.app import main as fanline
+from fanline.embedded.install import install
+from fanline.embedded.postgres import Postgres
+from fanline.embedded.rabbitmq import Epmd, RabbitNode
+from fanline.embedded.redis import Redis
+from fanline.maintenance.doctor import postgres as postgres_checks
+from fanline.maintenance.doctor import rabbitmq as rabbitmq_checks
+from fanline.maintenance.doctor import redis as redis_checks
 
 ROOT = Path(__file__).parents[2]
 # What `fanline doctor` accepts is what is run.
@@ -30,11 +30,11 @@ OLDEST = (postgres_checks.OLDEST, rabbitmq_checks.OLDEST, f"{redis_checks.OLDEST
 # What depends most on a server's version: the SQL, the queues' arguments, retries, leases, the API.
 CORE = [
     "tests/compatibility/test_shared_broker.py",
-    "tests/operations/dead_letters/test_archiving.py",
-    "tests/consumers/runtime/test_outcomes.py",
-    "tests/operations/accounting/test_audit.py",
-    "tests/operations/housekeeping/test_housekeeping.py",
-    "tests/operations/scheduling/test_runs.py",
+    "tests/dead_letters/test_archiving.py",
+    "tests/worker/test_outcomes.py",
+    "tests/maintenance/accounting/test_audit.py",
+    "tests/maintenance/housekeeping/test_housekeeping.py",
+    "tests/jobs/test_runs.py",
     "tests/topology/test_declare.py",
     "tests/topology/test_identity.py",
     "tests/topology/test_management.py",

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from fanline.embedded.install import install
 from fanline.errors import FanlineError
-from operations.embedded.install import install
 from tests.containers.podman import passes_health_check, podman
 from tests.containers.stand_ins import PROJECT
 from tests.support.waiting import eventually

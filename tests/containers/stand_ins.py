@@ -13,10 +13,10 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from operations.embedded.install import install
-from operations.embedded.postgres import Postgres
-from operations.embedded.rabbitmq import RabbitNode
-from operations.embedded.redis import Redis
+from fanline.embedded.install import install
+from fanline.embedded.postgres import Postgres
+from fanline.embedded.rabbitmq import RabbitNode
+from fanline.embedded.redis import Redis
 from tests.containers.podman import podman
 
 PROJECT = Path(__file__).parents[2]

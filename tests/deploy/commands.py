@@ -2,8 +2,8 @@
 
 import typer
 
-from operations.app import BUILT_IN, load_consumers
-from operations.cli.app import app
+from fanline.app import BUILT_IN, load_consumers
+from fanline.cli.app import app
 
 PROCESSES = {
     "serve": "serve",

@@ -6,12 +6,12 @@ import pytest
 import yaml
 
 from fanline.durations import to_seconds
-from operations.alerts import rules
+from fanline.maintenance.alerts import rules
 from tests.deploy.commands import parse
 from tests.support.observing import ROOT, RULES_FILE, promtool
 
 ALERTS = {r["alert"]: r for r in yaml.safe_load(RULES_FILE.read_text())["groups"][0]["rules"]}
-RUNBOOK = (ROOT / "docs" / "runbook.md").read_text()
+RUNBOOK = (ROOT / "docs/how-to/runbook.md").read_text()
 
 
 @pytest.mark.compatibility
@@ -39,7 +39,7 @@ def test_every_alert_has_a_section_in_the_runbook_with_real_commands():
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", RUNBOOK, re.M | re.S))
     assert list(sections) == list(ALERTS)
     for name, section in sections.items():
-        assert ALERTS[name]["annotations"]["runbook"] == f"docs/runbook.md#{name.lower()}"
+        assert ALERTS[name]["annotations"]["runbook"] == f"docs/how-to/runbook.md#{name.lower()}"
         commands = re.findall(r"^fanline (.*)", section, re.M)
         assert commands, name
         for command in commands:

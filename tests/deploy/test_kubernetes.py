@@ -11,11 +11,11 @@ import pydantic
 import pytest
 import yaml
 
-from operations.app import BUILT_IN, load_consumers
-from operations.embedded.install import install
+from fanline.app import BUILT_IN, load_consumers
+from fanline.embedded.install import install
+from fanline.topology.layout import Layout
 from tests.deploy.commands import PROCESSES, longest_batch_seconds, parse
 from tests.support.held import hold
-from topology.layout import Layout
 
 MANIFESTS = Path(__file__).parents[2] / "deploy/kubernetes"
 OLDEST, NEWEST = "1.31", "1.37"

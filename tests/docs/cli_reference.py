@@ -1,14 +1,14 @@
-"""Writes docs/cli.md from the Typer app: `python -m tests.docs.cli_reference`."""
+"""Writes docs/reference/cli.md from the Typer app: `python -m tests.docs.cli_reference`."""
 
 from collections import defaultdict
 from enum import Enum
 
 import typer
 
-from operations.cli.app import app
+from fanline.cli.app import app
 from tests.docs.manual import ROOT
 
-FILE = ROOT / "docs/cli.md"
+FILE = ROOT / "docs/reference/cli.md"
 CLI = typer.main.get_command(app)
 _USUAL_JSON = "Print the result as JSON."
 _INTRODUCTION = """\

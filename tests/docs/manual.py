@@ -77,6 +77,6 @@ def page(name):
 
 PAGES = [
     page(file.relative_to(ROOT).as_posix())
-    for pattern in ("*.md", "docs/*.md", "examples/*/README.md")
+    for pattern in ("*.md", "docs/**/*.md", "examples/*/README.md")
     for file in sorted(ROOT.glob(pattern))
 ]

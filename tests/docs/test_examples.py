@@ -52,7 +52,7 @@ async def test_the_readmes_consumer_handles_an_event(pipeline, tmp_path):
 
 
 def test_the_moved_task_handles_what_its_caller_emits(database_settings, tmp_path, capsys):
-    example = execute("docs/from-celery.md-1", tmp_path)
+    example = execute("docs/how-to/from-celery.md-1", tmp_path)
     with psycopg.connect(database_settings.database_url) as conn:
         example["pay"](conn, 7)
         [event] = emitted(conn)

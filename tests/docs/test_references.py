@@ -1,33 +1,36 @@
 """The pages that list settings, routes and names say what the code has, and no more."""
 
-import importlib
+import importlib.util
 import os
+import pkgutil
 import re
-import tomllib
+from pathlib import Path
 
 import pytest
 
 import fanline
 import fanline.testing
 from fanline.settings import EnvironmentSettings, Settings
-from operations.web.app import create_app
+from fanline.web.app import create_app
 from tests.docs.manual import PAGES, ROOT, page
 
-SETTINGS = {cells[0].strip("`"): cells[1:] for _, cells in page("docs/settings.md").rows("Setting")}
+SETTINGS = {
+    cells[0].strip("`"): cells[1:]
+    for _, cells in page("docs/reference/settings.md").rows("Setting")
+}
 VARIABLE = re.compile(r"FANLINE_[A-Z_]*[A-Z]\b")
 
 
 @pytest.fixture(scope="module")
 def fields():
     """Each variable's class and field."""
-    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["mypy"]["packages"]
-    for file in (file for package in packages for file in (ROOT / package).rglob("*.py")):
-        if "Settings):" in file.read_text():
-            importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
+    for module in pkgutil.walk_packages(fanline.__path__, "fanline."):
+        if "Settings):" in Path(importlib.util.find_spec(module.name).origin).read_text():
+            importlib.import_module(module.name)
     groups = [EnvironmentSettings]
     for group in groups:
         groups += group.__subclasses__()
-    ours = [group for group in groups if group.__module__.partition(".")[0] in packages]
+    ours = [group for group in groups if group.__module__.startswith("fanline.")]
     return {f"FANLINE_{name.upper()}": (g, name) for g in ours for name in g.model_fields}
 
 
@@ -82,7 +85,7 @@ def test_the_routes_are_those_of_the_openapi_document():
 
     listed = [
         route
-        for name in ("docs/http.md", "docs/admin-api.md")
+        for name in ("docs/post-service/http.md", "docs/reference/admin-api.md")
         for heading, cells in page(name).rows("Route")
         for route in routes_in(cells[0], "/retry/dead-letters" * (heading == "Dead letters"))
     ]
@@ -91,12 +94,12 @@ def test_the_routes_are_those_of_the_openapi_document():
 
 
 def test_the_library_page_has_every_public_name():
-    words = set(re.findall(r"\w+", " ".join(page("docs/library.md").spans)))
+    words = set(re.findall(r"\w+", " ".join(page("docs/reference/library.md").spans)))
     assert {*fanline.__all__, *fanline.testing.__all__} - words == set()
 
 
 def test_every_name_in_the_library_pages_tables_is_public():
-    library = page("docs/library.md")
+    library = page("docs/reference/library.md")
     for module, columns in (fanline, ["call", "raise", "rule"]), (fanline.testing, ["name"]):
         cells = " ".join(cells[0] for column in columns for _, cells in library.rows(column))
         names = set(re.findall(r"(?:^| )`(?:await )?(\w+)", cells))

@@ -7,7 +7,7 @@ import pytest
 from django.db.backends.postgresql.client import DatabaseClient
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/frameworks.md").read_text()
+MANUAL = (ROOT / "docs/how-to/frameworks.md").read_text()
 SOURCES = {
     "manual": re.search(r"settings\.py <<'END'\n(.*?)\nEND", MANUAL, re.DOTALL)[1],
     "example": (ROOT / "examples/django_orders/shop/settings.py").read_text(),

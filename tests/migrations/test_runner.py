@@ -3,8 +3,8 @@ import asyncio
 import psycopg
 import pytest
 
-from fanline import database
-from migrations import runner
+from fanline.migrations import runner
+from fanline.postgres import database
 from tests.support import sandbox
 
 
@@ -22,7 +22,7 @@ async def migrate(settings):
 
 async def test_runners_at_once_apply_each_file_once(blank):
     runs = await asyncio.gather(*(migrate(blank.settings) for _ in range(4)))
-    assert sorted(name for run in runs for name in run) == [m.name for m in runner.shipped()]
+    assert sorted(name for run in runs for name in run) == sorted(m.name for m in runner.shipped())
     assert (await blank.cli("migrate", "--json")).json == {"applied": []}
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from outbox_relay.batch import Marks, publish_batch
+from fanline.amqp.publisher import Publisher
+from fanline.outbox_relay.batch import Marks, publish_batch
 from tests.support.waiting import eventually
-from topology.publisher import Publisher
 
 TWO = """
     from fanline import Consumer

@@ -3,12 +3,13 @@ import json
 
 import pytest
 
-from fanline import database, emit_async
+from fanline import emit_async
+from fanline.amqp.publisher import Publisher
 from fanline.event import MAX_PAYLOAD_BYTES
-from outbox_relay.batch import Marks, publish_batch
-from tests.consumers.runtime.apps import Shop
+from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.postgres import database
 from tests.support.waiting import eventually
-from topology.publisher import Publisher
+from tests.worker.apps import Shop
 
 PENDING = "SELECT count(*) FROM fanline.outbox"
 LOGGED = "SELECT count(*) FROM fanline.event_log"

@@ -3,14 +3,14 @@
 import asyncio
 
 from fanline import Consumer
-from operations.monitoring import read_status
-from operations.steering import retire
-from outbox_relay.batch import Marks, publish_batch
-from outbox_relay.repair import run_requested_repairs
+from fanline.amqp.publisher import Publisher
+from fanline.maintenance.control import retire
+from fanline.maintenance.monitoring import read_status
+from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.outbox_relay.repair import run_requested_repairs
+from fanline.topology import unsubscribed
+from fanline.topology.declare import declare_app
 from tests.support.waiting import eventually
-from topology import unsubscribed
-from topology.declare import declare_app
-from topology.publisher import Publisher
 
 CRON = """
     from fanline import Consumer

@@ -5,9 +5,9 @@ import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from operations.embedded import Urls
-from operations.embedded.ports import LOOPBACK
-from operations.embedded.state import DATABASE, USER, new_secret
+from fanline.embedded import Urls
+from fanline.embedded.ports import LOOPBACK
+from fanline.embedded.state import DATABASE, USER, new_secret
 
 IMAGES = {
     "postgres": "postgres:18.1",

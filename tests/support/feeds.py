@@ -8,9 +8,9 @@ import httpx
 import msgspec
 from psycopg import sql
 
-from consumers.analytics import analytics
-from consumers.timeline import timeline
 from fanline import Event
+from fanline.consumers.analytics import analytics
+from fanline.consumers.timeline import timeline
 from tests.support.waiting import eventually
 
 
@@ -111,7 +111,7 @@ class Feeds:
 @asynccontextmanager
 async def api_client(settings):
     """A client of the app, in this process."""
-    from operations.web import create_app
+    from fanline.web import create_app
 
     app = create_app(settings)
     transport = httpx.ASGITransport(app)

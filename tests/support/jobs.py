@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from psycopg import sql
 
 from fanline import Event
-from operations.scheduling import definitions
-from operations.scheduling.graph import job_graph
-from operations.scheduling.planner import plan_due
+from fanline.jobs.scheduling import definitions
+from fanline.jobs.scheduling.graph import job_graph
+from fanline.jobs.scheduling.planner import plan_due
+from fanline.store.consumers import register
 from tests.support.waiting import eventually
-from topology.registry import register
 
 _CLOCK = sql.SQL("""
     CREATE OR REPLACE FUNCTION fanline.job_clock(OUT now timestamptz, OUT speed float8)

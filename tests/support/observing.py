@@ -14,8 +14,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from prometheus_client.parser import text_string_to_metric_families
 
-from operations.embedded.install import install
-from operations.embedded.ports import free_ports
+from fanline.embedded.install import install
+from fanline.embedded.ports import free_ports
 
 ROOT = Path(__file__).parents[2]
 RULES_FILE = ROOT / "deploy" / "prometheus" / "alerts.yml"

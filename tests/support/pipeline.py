@@ -13,16 +13,17 @@ from dataclasses import dataclass
 import aio_pika
 import httpx
 
-from fanline import database, emit_many_async
-from operations.app import load_consumers
-from operations.environment import as_environment
-from operations.supervision.children import Child
-from outbox_relay.batch import Marks, publish_batch
+from fanline import emit_many_async
+from fanline.amqp.publisher import Message, Publisher
+from fanline.app import load_consumers
+from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.postgres import database
+from fanline.processes.children import Child
+from fanline.processes.environment import as_environment
+from fanline.topology.declare import declare_app
 from tests.support.waiting import eventually
-from topology.declare import declare_app
-from topology.publisher import Message, Publisher
 
-FANLINE = [sys.executable, "-P", "-m", "operations"]
+FANLINE = [sys.executable, "-P", "-m", "fanline"]
 
 
 @dataclass

@@ -12,10 +12,10 @@ from hypercorn.asyncio import serve
 from hypercorn.config import Config
 from psycopg.types.json import Jsonb
 
-from consumers.push import push
 from fanline import Event
-from fanline.url_guard import Allowlist
-from producers.devices import check_device
+from fanline.consumers.push import push
+from fanline.producers.devices import check_device
+from fanline.producers.url_guard import Allowlist
 
 AUTHOR = 1
 

@@ -9,9 +9,9 @@ import httpx
 import psycopg
 import redis
 
-from fanline import database
+from fanline.migrations.runner import migrate
+from fanline.postgres import database
 from fanline.settings import Settings
-from migrations.runner import migrate
 
 
 def with_path(url, path):

@@ -1,13 +1,13 @@
 """A pipeline with one small consumer, and the means to meddle with its broker."""
 
-from fanline import database
-from operations.app import load_consumers
-from outbox_relay.repair import run_requested_repairs
-from topology.broker import connected
-from topology.declare import declare
-from topology.layout import Layout
-from topology.management import Management
-from topology.plan import plan
+from fanline.amqp.connection import connected
+from fanline.amqp.management import Management
+from fanline.app import load_consumers
+from fanline.outbox_relay.repair import run_requested_repairs
+from fanline.postgres import database
+from fanline.topology.declare import declare
+from fanline.topology.layout import Layout
+from fanline.topology.plan import plan
 
 APP = """
     from fanline import Consumer

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from fanline import database
-from outbox_relay.batch import Marks, publish_batch
+from fanline.amqp.publisher import Publisher
+from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.postgres import database
 from tests.support.waiting import eventually
-from topology.publisher import Publisher
 
 RESENT = "SELECT count(*) FROM fanline.outbox WHERE target = 'timeline'"
 

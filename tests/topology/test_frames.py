@@ -3,8 +3,8 @@ import random
 
 from pika import frame, spec
 
-from topology.broker import connected
-from topology.publisher import Message, Publisher
+from fanline.amqp.connection import connected
+from fanline.amqp.publisher import Message, Publisher
 
 
 async def test_messages_of_every_shape_arrive_whole_however_the_reads_fall(pipeline):

@@ -10,27 +10,27 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from fanline import database
+from fanline.amqp.management import Management
+from fanline.dead_letters import catch_up
+from fanline.embedded.ports import free_ports
+from fanline.embedded.postgres import Postgres
 from fanline.errors import FanlineError
-from operations.dead_letters import catch_up
-from operations.doctor import examine
-from operations.embedded.ports import free_ports
-from operations.embedded.postgres import Postgres
-from operations.steering import take_over as steps
-from operations.steering.retirement import retire
+from fanline.maintenance.control import take_over as steps
+from fanline.maintenance.control.retirement import retire
+from fanline.maintenance.doctor import examine
+from fanline.postgres import database
+from fanline.topology.declare import is_whole
+from fanline.topology.identity import NotTheOwner
+from fanline.topology.layout import Layout
+from fanline.topology.migrate import migrate_app
 from tests.compatibility import story
 from tests.docs.manual import page
 from tests.support import sandbox
 from tests.support.pipeline import Pipeline
 from tests.support.waiting import eventually
 from tests.topology.rig import Rig
-from topology.declare import is_whole
-from topology.identity import NotTheOwner
-from topology.layout import Layout
-from topology.management import Management
-from topology.migrate import migrate_app
 
-RUNBOOK = page("docs/runbook.md")
+RUNBOOK = page("docs/how-to/runbook.md")
 [RESTORE] = [block for block in RUNBOOK.blocks("sh") if "pg_restore" in block]
 [MOVE] = [block for block in RUNBOOK.blocks("sh") if "--moved" in block]
 [SEND_ORPHANS] = [block for block in RUNBOOK.blocks("sql") if "orphans" in block]
@@ -44,7 +44,7 @@ async def shell(pipeline, script):
     path = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
     ended = await asyncio.to_thread(
         subprocess.run,
-        ["sh", "-ec", script.replace("\nfanline ", "\npython -P -m operations ")],
+        ["sh", "-ec", script.replace("\nfanline ", "\npython -P -m fanline ")],
         env=pipeline.environment | {"PATH": path},
         cwd=pipeline.directory,
         stdin=subprocess.DEVNULL,

@@ -2,8 +2,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from fanline.amqp.management import Management, NoAnswer, management_urls, virtual_host
 from fanline.settings import Settings
-from topology.management import Management, NoAnswer, management_urls, virtual_host
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ from contextlib import asynccontextmanager, nullcontext
 import pika
 import pytest
 
+from fanline.amqp.connection import connected
+from fanline.amqp.verbatim import Verbatim, verbatim_properties
 from fanline.errors import FanlineError
 from fanline.lifecycle import wait_any
+from fanline.topology import holding
+from fanline.topology.layout import TIER_HEADER
+from fanline.topology.migrate import migrate_app
 from tests.support.waiting import eventually
-from topology import holding
-from topology.broker import connected
-from topology.layout import TIER_HEADER
-from topology.migrate import migrate_app
-from topology.verbatim import Verbatim, verbatim_properties
 
 LANE = "timeline.worker"
 REPAIRS = "SELECT count(*) FROM fanline.consumers WHERE repair_until IS NOT NULL"

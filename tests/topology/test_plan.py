@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from fanline.topology.layout import Layout
+from fanline.topology.policies import harm
 from tests.topology.rig import APP
-from topology.layout import Layout
-from topology.policies import harm
 
 
 def summary(plan):

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from standardwebhooks import Webhook
 
-from operations.embedded.ports import free_ports
+from fanline.embedded.ports import free_ports
 from tests.support.push import receiving
 from tests.support.waiting import eventually
 from tests.upgrade.releases import exit_code

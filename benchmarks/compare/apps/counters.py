@@ -6,7 +6,7 @@ from msgspec import Struct
 from psycopg import AsyncConnection
 
 from fanline import Event
-from fanline.arrays import array_literal
+from fanline.postgres.arrays import array_literal
 
 # Sorted, so that two workers cannot deadlock.
 _ADD = """

@@ -1,4 +1,7 @@
-"""The rivals, and the processes that each runs for each job. docs/benchmark-peers.md says why."""
+"""The rivals, and the processes that each runs for each job.
+
+docs/explanation/benchmark-peers.md says why.
+"""
 
 from benchmarks.compare.contender import Command, Commands, Contender, Job
 

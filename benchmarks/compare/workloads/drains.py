@@ -4,7 +4,7 @@ import json
 
 from benchmarks.compare.measured import Measured, per_thousand
 from benchmarks.compare.run import Disqualified, Run
-from fanline.database import hint_relay
+from fanline.postgres.database import hint_relay
 
 WEBHOOK_SECONDS = 0.02
 _WARM_UP_SHARE = 0.1

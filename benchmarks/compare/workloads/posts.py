@@ -11,8 +11,8 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from benchmarks.compare.measured import Measured, per_thousand
 from benchmarks.compare.run import Disqualified, Run
-from fanline import database
 from fanline.lifecycle import task_group
+from fanline.postgres import database
 
 POSTS_PER_SECOND = 100
 _WARM_UP_POSTS = 200

@@ -3,13 +3,13 @@
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Protocol
 
-from consumers.push.notification import Notification
-from consumers.push.replies import Verdict
-from consumers.push.settings import PushSettings
-from fanline.url_guard import Allowlist
+from fanline.consumers.push.notification import Notification
+from fanline.consumers.push.replies import Verdict
+from fanline.consumers.push.settings import PushSettings
+from fanline.producers.url_guard import Allowlist
 
 if TYPE_CHECKING:
-    from consumers.push.transport import Transport
+    from fanline.consumers.push.transport import Transport
 
 KEY_SETTINGS = {
     "webpush": "FANLINE_PUSH_VAPID_KEY_FILE and FANLINE_PUSH_VAPID_SUBJECT",
@@ -30,23 +30,23 @@ def open_providers(
     settings: PushSettings, allowlist: Allowlist, transport: "Transport", stack: AsyncExitStack
 ) -> dict[str, Provider]:
     """Those that are set up. The others, and their libraries, are never loaded."""
-    from consumers.push.providers.ntfy import Ntfy
-    from consumers.push.providers.webhook import Webhooks
+    from fanline.consumers.push.providers.ntfy import Ntfy
+    from fanline.consumers.push.providers.webhook import Webhooks
 
     providers: dict[str, Provider] = {
         "webhook": Webhooks(allowlist, transport),
         "ntfy": Ntfy(allowlist, transport),
     }
     if settings.has_all("push_vapid_key_file", "push_vapid_subject"):
-        from consumers.push.providers.webpush import WebPush
+        from fanline.consumers.push.providers.webpush import WebPush
 
         providers["webpush"] = WebPush(settings, allowlist, transport)
     if settings.push_fcm_key_file:
-        from consumers.push.providers.fcm import Fcm
+        from fanline.consumers.push.providers.fcm import Fcm
 
         providers["fcm"] = Fcm(settings, transport)
     if settings.has_all(*(f"push_apns_{x}" for x in ("key_file", "key_id", "team_id", "topic"))):
-        from consumers.push.providers.apns import Apns
+        from fanline.consumers.push.providers.apns import Apns
 
         providers["apns"] = apns = Apns(settings)
         stack.push_async_callback(apns.aclose)

@@ -11,11 +11,11 @@ import jwt
 import msgspec
 from h2.exceptions import H2Error
 
-from consumers.push.notification import TITLE, Notification, fit
-from consumers.push.providers.tokens import Token, p256_key
-from consumers.push.replies import DELIVERED, Kind, NoReply, Reply, Verdict
-from consumers.push.settings import PushSettings
-from consumers.push.transport import tls_context
+from fanline.consumers.push.notification import TITLE, Notification, fit
+from fanline.consumers.push.providers.tokens import Token, p256_key
+from fanline.consumers.push.replies import DELIVERED, Kind, NoReply, Reply, Verdict
+from fanline.consumers.push.settings import PushSettings
+from fanline.consumers.push.transport import tls_context
 
 MAX_BYTES = 4096
 # Apple refuses a token that is an hour old, and new ones more often than every 20 minutes.

@@ -9,11 +9,11 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from consumers.push.notification import TITLE, Notification, fit
-from consumers.push.providers.tokens import Token
-from consumers.push.replies import DELIVERED, Kind, Reply, Verdict
-from consumers.push.settings import PushSettings
-from consumers.push.transport import Transport
+from fanline.consumers.push.notification import TITLE, Notification, fit
+from fanline.consumers.push.providers.tokens import Token
+from fanline.consumers.push.replies import DELIVERED, Kind, Reply, Verdict
+from fanline.consumers.push.settings import PushSettings
+from fanline.consumers.push.transport import Transport
 from fanline.errors import UsageError
 
 MAX_BYTES = 4096

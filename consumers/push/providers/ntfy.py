@@ -3,10 +3,10 @@
 import base64
 from dataclasses import dataclass, replace
 
-from consumers.push.notification import TITLE, Notification, fit
-from consumers.push.replies import DELIVERED, Kind, Reply, Verdict
-from consumers.push.transport import Transport
-from fanline.url_guard import Allowlist, check_url
+from fanline.consumers.push.notification import TITLE, Notification, fit
+from fanline.consumers.push.replies import DELIVERED, Kind, Reply, Verdict
+from fanline.consumers.push.transport import Transport
+from fanline.producers.url_guard import Allowlist, check_url
 
 MAX_BYTES = 4095  # One byte more, and the server takes it for an attachment.
 _REFILL_SECONDS = 5  # Its default rate limit, of which a 429 says nothing.

@@ -10,8 +10,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from consumers.push.replies import Kind, Verdict
-from consumers.push.settings import PushSettings
+from fanline.consumers.push.replies import Kind, Verdict
+from fanline.consumers.push.settings import PushSettings
 from fanline.errors import UsageError
 
 Mint = Callable[[], Awaitable[tuple[str, float]]]

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 import msgspec
 from standardwebhooks import Webhook
 
-from consumers.push.notification import Notification, fit
-from consumers.push.replies import DELIVERED, Kind, Reply, Verdict
-from consumers.push.transport import Transport
 from fanline import Permanent
-from fanline.url_guard import Allowlist, check_url
+from fanline.consumers.push.notification import Notification, fit
+from fanline.consumers.push.replies import DELIVERED, Kind, Reply, Verdict
+from fanline.consumers.push.transport import Transport
+from fanline.producers.url_guard import Allowlist, check_url
 
 MAX_BYTES = 16 * 1024
 

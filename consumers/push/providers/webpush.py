@@ -10,13 +10,13 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from consumers.push.notification import TITLE, Notification, fit
-from consumers.push.providers.tokens import Token, p256_key
-from consumers.push.replies import DELIVERED, Kind, Reply, Verdict
-from consumers.push.settings import PushSettings
-from consumers.push.transport import Transport
+from fanline.consumers.push.notification import TITLE, Notification, fit
+from fanline.consumers.push.providers.tokens import Token, p256_key
+from fanline.consumers.push.replies import DELIVERED, Kind, Reply, Verdict
+from fanline.consumers.push.settings import PushSettings
+from fanline.consumers.push.transport import Transport
 from fanline.errors import UsageError
-from fanline.url_guard import Allowlist, check_url
+from fanline.producers.url_guard import Allowlist, check_url
 
 MAX_BYTES = 3993  # Encrypted, that is 4,096.
 _TOKEN_SECONDS = 12 * 3600  # Half the most that is allowed, which leaves room for a wrong clock.

@@ -3,8 +3,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from consumers.analytics import analytics
 from fanline import Permanent
+from fanline.consumers.analytics import analytics
 from tests.support.feeds import Sent
 
 NOTHING = {"posts": 0, "deletes": 0, "follows_gained": 0, "follows_lost": 0, "pushes": 0}

@@ -3,8 +3,8 @@ from contextlib import AsyncExitStack
 import pytest
 import trustme
 
-from consumers.push.sender import open_sender
-from consumers.push.settings import PushSettings
+from fanline.consumers.push.sender import open_sender
+from fanline.consumers.push.settings import PushSettings
 from tests.support.push import World, receiving
 
 

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from consumers.push import destinations
-from consumers.push.destinations import (
+from fanline.consumers.push import destinations
+from fanline.consumers.push.destinations import (
     CONCURRENCY,
     PER_DESTINATION,
     PER_DESTINATION_WHEN_CROWDED,

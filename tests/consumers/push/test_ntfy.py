@@ -9,10 +9,10 @@ import httpx
 import pytest
 from standardwebhooks import Webhook
 
-from consumers.push.sender import PushFailed
 from fanline import Unavailable
-from operations.embedded.install import install
-from operations.embedded.ports import free_ports
+from fanline.consumers.push.sender import PushFailed
+from fanline.embedded.install import install
+from fanline.embedded.ports import free_ports
 from tests.support.push import Answer
 from tests.support.waiting import eventually
 

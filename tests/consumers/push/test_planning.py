@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from consumers.push import erasure, planning, push
+from fanline.consumers.push import erasure, planning, push
 from tests.support.push import AUTHOR
 
 URL = "https://hooks.test/in"

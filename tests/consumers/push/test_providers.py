@@ -14,9 +14,9 @@ import pytest
 from cryptography.hazmat.primitives import serialization as forms
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from consumers.push.providers import tokens, webpush
-from consumers.push.sender import PushFailed
 from fanline import Unavailable
+from fanline.consumers.push.providers import tokens, webpush
+from fanline.consumers.push.sender import PushFailed
 from fanline.errors import UsageError
 from tests.support.push import Answer
 

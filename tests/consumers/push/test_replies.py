@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from consumers.push.notification import fit
-from consumers.push.providers import apns, fcm, ntfy, webhook, webpush
-from consumers.push.replies import Kind, Reply, retry_after
+from fanline.consumers.push.notification import fit
+from fanline.consumers.push.providers import apns, fcm, ntfy, webhook, webpush
+from fanline.consumers.push.replies import Kind, Reply, retry_after
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 

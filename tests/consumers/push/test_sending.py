@@ -7,10 +7,10 @@ import traceback
 import pytest
 from standardwebhooks import Webhook
 
-from consumers.push.destinations import CONCURRENCY, PER_DESTINATION
-from consumers.push.ledger import Ledger, Settled
-from consumers.push.sender import PushFailed
 from fanline import Permanent, RetryAfter, Unavailable
+from fanline.consumers.push.destinations import CONCURRENCY, PER_DESTINATION
+from fanline.consumers.push.ledger import Ledger, Settled
+from fanline.consumers.push.sender import PushFailed
 from fanline.diagnosis import diagnose
 from tests.support.push import Answer, receiving
 from tests.support.waiting import eventually

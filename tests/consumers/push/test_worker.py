@@ -1,6 +1,6 @@
 """The consumer in a real worker."""
 
-from consumers.push.destinations import CONCURRENCY, PER_DESTINATION
+from fanline.consumers.push.destinations import CONCURRENCY, PER_DESTINATION
 from tests.support.push import receiving
 from tests.support.waiting import eventually
 

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from consumers.timeline import timeline
-from consumers.timeline.trim import trim_step
+from fanline.consumers.timeline import timeline
+from fanline.consumers.timeline.trim import trim_step
 from tests.support.feeds import Sent
 
 

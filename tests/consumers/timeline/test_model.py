@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from consumers.analytics import analytics
-from consumers.timeline import timeline
-from consumers.timeline.trim import trim_step
+from fanline.consumers.analytics import analytics
+from fanline.consumers.timeline import timeline
+from fanline.consumers.timeline.trim import trim_step
 
 USERS = range(6)
 STEPS = {

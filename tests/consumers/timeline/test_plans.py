@@ -2,7 +2,7 @@
 
 import pytest
 
-from consumers.timeline.trim import trim_step
+from fanline.consumers.timeline.trim import trim_step
 
 _ROWS_READ = """
     SELECT relname, pg_stat_get_xact_tuples_returned(oid) FROM pg_class

@@ -1,1 +1,1 @@
-from tests.consumers.runtime.conftest import shop  # noqa: F401
+from tests.worker.conftest import shop  # noqa: F401

@@ -7,14 +7,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fanline import database
 from fanline.lifecycle import in_background
-from operations.accounting import audit, trace
-from outbox_relay.accounting import check, search, verdict
-from outbox_relay.accounting.check import Check
-from outbox_relay.accounting.ledger import Ledger
-from outbox_relay.batch import PUBLISHING_LOCK
-from outbox_relay.repair import resend_outstanding
+from fanline.maintenance.accounting import audit, trace
+from fanline.outbox_relay.accounting import check, search, verdict
+from fanline.outbox_relay.accounting.check import Check
+from fanline.outbox_relay.accounting.ledger import Ledger
+from fanline.outbox_relay.batch import PUBLISHING_LOCK
+from fanline.outbox_relay.repair import resend_outstanding
+from fanline.postgres import database
 from tests.support.waiting import eventually
 
 RESENT = "SELECT event_id FROM fanline.attempts WHERE outcome = 'lost'"

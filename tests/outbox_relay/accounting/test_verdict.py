@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from outbox_relay.accounting.verdict import Candidate, Lane, Look, judge, verdict_of
+from fanline.outbox_relay.accounting.verdict import Candidate, Lane, Look, judge, verdict_of
 
 
 def at(second):

@@ -5,7 +5,7 @@ import httpx
 import pytest
 from standardwebhooks import Webhook
 
-from operations.web.app import create_app
+from fanline.web.app import create_app
 
 HOOK = {"provider": "webhook", "address": "https://hooks.test/in"}
 SECRET = "whsec_" + "QUJD" * 8

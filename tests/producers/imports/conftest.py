@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from producers.imports import Options
-from producers.imports.kinds import KINDS
-from producers.imports.reader import Reader
+from fanline.producers.imports import Options
+from fanline.producers.imports.kinds import KINDS
+from fanline.producers.imports.reader import Reader
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from producers.imports import ImportStopped, import_file, loader, reader
+from fanline.producers.imports import ImportStopped, import_file, loader, reader
 
 SECRET = "whsec_" + "QUJD" * 8
 

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fanline.errors import FanlineError
-from producers.imports import follow_pairs, reader, source
-from producers.imports.source import MAX_ROW_CHARACTERS
+from fanline.producers.imports import follow_pairs, reader, source
+from fanline.producers.imports.source import MAX_ROW_CHARACTERS
 
 POSTS = "id,author_id,body\n"
 reuses_its_file = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

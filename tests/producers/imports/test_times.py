@@ -3,9 +3,9 @@ from datetime import datetime
 import pytest
 
 from fanline.errors import FanlineError, UsageError
-from producers.imports import DateOrder
-from producers.imports.problems import BadValue
-from producers.imports.times import TimeReader, find_zone
+from fanline.producers.imports import DateOrder
+from fanline.producers.imports.problems import BadValue
+from fanline.producers.imports.times import TimeReader, find_zone
 
 DAY, MOMENT = "2024-01-31T00:00Z", "2024-01-31T21:30Z"
 

@@ -1,0 +1,1 @@
+-- No table changes. The current functions, in `producers` and `consumers`, follow this file.

@@ -1,1 +1,0 @@
-"""What an operator runs: the CLI and everything behind it."""

@@ -1,3 +1,0 @@
-from operations.cli.app import main
-
-main()

@@ -1,5 +1,0 @@
-"""The alerts of deploy/prometheus/alerts.yml, sent to a webhook where there is no Prometheus."""
-
-from operations.alerts.watch import run_alerts
-
-__all__ = ["run_alerts"]

@@ -1,5 +1,0 @@
-"""The HTTP service: the post service, the admin API and the console, behind one guard."""
-
-from operations.web.app import create_app
-
-__all__ = ["create_app"]

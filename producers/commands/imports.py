@@ -1,0 +1,159 @@
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from fanline.cli.output import AsJson, note, print_json, progress, say
+from fanline.errors import FanlineError, UsageError
+
+if TYPE_CHECKING:
+    from fanline.producers.imports import Rejection, Summary
+
+app = typer.Typer(
+    name="import",
+    help="Load an existing app's history from files. Safe to repeat, and sends no push.",
+    no_args_is_help=True,
+)
+
+_KINDS = {
+    "follows": "Import follower_id, followee_id and optionally created_at. "
+    "Without a header, the first id follows the second.",
+    "posts": "Import id, author_id, body and optionally created_at, and build the timelines.",
+    "blocks": "Import blocker_id and blocked_id. Without a header, the first blocks the second.",
+    "mutes": "Import muter_id and muted_id. Without a header, the first mutes the second.",
+    "users": "Import id, and optionally verified and push.",
+    "devices": "Import user_id, provider, address and what the provider needs, such as secret.",
+}
+
+File = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE", help="CSV, an edge list or JSON Lines, gzipped or not; - is standard input."
+    ),
+]
+Column = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FIELD=COLUMN",
+        help="Take a field from this column, by name or by number from 1. "
+        "With nothing after the =, leave an optional field unread. Repeatable.",
+    ),
+]
+Encoding = Annotated[
+    str | None, typer.Option(help="Such as cp1252. UTF-8, UTF-16 and UTF-32 are recognised.")
+]
+Separator = Annotated[
+    str | None, typer.Option(help="One sign, or tab or space. The usual ones are recognised.")
+]
+Order = Annotated[
+    Literal["dmy", "mdy", "ymd"] | None, typer.Option(help="How to read dates like 01/02/2024.")
+]
+Timezone = Annotated[
+    str, typer.Option(help="For times that name no zone, such as Europe/Berlin or +05:30.")
+]
+Rejections = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write every rejected row's line and reason here, as CSV."),
+]
+
+
+def _command(kind: str) -> Callable[..., None]:
+    def command(
+        file: File,
+        column: Column = None,
+        encoding: Encoding = None,
+        separator: Separator = None,
+        date_order: Order = None,
+        timezone: Timezone = "UTC",
+        rejections: Rejections = None,
+        as_json: AsJson = False,
+    ) -> None:
+        import gc
+        from dataclasses import asdict
+
+        from fanline.cli.running import run
+        from fanline.processes.environment import load_settings, migrated_database
+        from fanline.producers.imports import DateOrder, Options, import_file
+        from fanline.producers.imports.times import find_zone
+
+        options = Options(
+            columns=dict(map(_pick, column or ())),
+            encoding=encoding,
+            separator=separator,
+            date_order=DateOrder(date_order) if date_order else None,
+            timezone=find_zone(timezone),
+        )
+
+        async def load() -> "Summary":
+            async with migrated_database(load_settings()) as db:
+                with _rejection_log(rejections, file) as log, progress(f"Importing {kind}") as show:
+                    return await import_file(
+                        db, kind, file, options, on_progress=show, on_rejections=log
+                    )
+
+        # A batch is tens of thousands of lists, none of them in a cycle.
+        gc.freeze()
+        gc.set_threshold(200_000)
+        try:
+            summary = run(load())
+        except KeyboardInterrupt:
+            note("Interrupted. The finished batches stay, and repeating the import is safe.")
+            raise
+        if as_json:
+            print_json(asdict(summary) | {"rejections": [r._asdict() for r in summary.rejections]})
+        else:
+            _print_summary(kind, summary, rejections)
+
+    return command
+
+
+for _kind, _help in _KINDS.items():
+    app.command(_kind, help=_help)(_command(_kind))
+
+
+def _pick(given: str) -> tuple[str, str]:
+    field, equals, column = given.partition("=")
+    if not equals:
+        raise UsageError(f"--column takes FIELD=COLUMN, as in follower_id=2, and not {given}.")
+    return field, column
+
+
+@contextmanager
+def _rejection_log(
+    path: Path | None, source: str
+) -> Iterator[Callable[[Sequence["Rejection"]], None] | None]:
+    import csv
+    from contextlib import suppress
+
+    if path is None:
+        yield None
+        return
+    with suppress(OSError):  # One of the two doesn't exist.
+        if path.samefile("/dev/stdin" if source == "-" else source):
+            raise UsageError("--rejections would overwrite the file to import. Name another.")
+
+    def write(rows: Sequence[Sequence[object]], mode: Literal["w", "a"] = "a") -> None:
+        try:
+            with path.open(mode, encoding="utf-8", newline="") as log:
+                csv.writer(log, lineterminator="\n").writerows(rows)
+        except OSError as error:
+            raise FanlineError(f"Cannot write --rejections {path}: {error.strerror}.") from error
+
+    write([("line", "reason")], "w")
+    yield write
+
+
+def _print_summary(kind: str, summary: "Summary", log: Path | None) -> None:
+    counts = [f"{summary.imported:,} imported", f"{summary.duplicates:,} duplicates"]
+    if kind == "follows":
+        counts.append(f"{summary.self_follows:,} self-follows dropped")
+    say(f"{summary.rows:,} rows: {', '.join(counts)}, {summary.rejected:,} rejected.")
+    sources = (f"{field} from {column}" for field, column in summary.columns.items())
+    say(f"Read {', '.join(sources)}.", "dim")
+    for line, reason in summary.rejections:
+        say(f"line {line}: {reason}", "yellow")
+    if more := summary.rejected - len(summary.rejections):
+        where = f"{log} lists" if log else "--rejections FILE would list"
+        say(f"And {more:,} more; {where} them all.", "yellow")

@@ -1,0 +1,182 @@
+-- The post service. A user needs no row in `users` to post or follow: there is no sign-up.
+-- A function refuses a call with SQLSTATE `RF` plus the HTTP status that fits, such as RF409.
+--
+-- Planner settings pin the everyday functions to index probes. A plan that was cached while a
+-- table was empty would otherwise go on scanning it as it grows.
+
+-- Why this cannot be a post, or null. The limit on ids leaves room for generated ones above them.
+CREATE OR REPLACE FUNCTION fanline.post_fault(id bigint, body text, created_at timestamptz)
+RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN id NOT BETWEEN 0 AND 9000000000000000000
+            THEN 'a post id must be from 0 to 9000000000000000000'
+        WHEN body IS NULL THEN 'the body is missing'
+        WHEN length(body) > 10000 THEN 'the body is longer than 10,000 characters'
+        WHEN created_at NOT BETWEEN '1970-01-01Z' AND '9999-01-01Z'
+            THEN 'the time must be in the years 1970 to 9998'
+    END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.next_post_id() RETURNS bigint
+LANGUAGE plpgsql SET enable_sort = off SET jit = off AS $$
+DECLARE
+    drawn bigint;
+    highest bigint;
+BEGIN
+    -- The snapshot precedes the draw, so only an id that a caller chose can be the higher one.
+    SELECT nextval('fanline.post_ids'), (SELECT id FROM fanline.posts ORDER BY id DESC LIMIT 1)
+    INTO drawn, highest;
+    RETURN CASE WHEN drawn <= highest THEN setval('fanline.post_ids', highest + 1) ELSE drawn END;
+END
+$$;
+
+-- `create_post`, with all that the HTTP route answers.
+CREATE OR REPLACE FUNCTION fanline.submit_post(
+    author_id bigint, body text, id bigint, created_at timestamptz, idempotency_key text,
+    OUT post_id bigint, OUT posted_at timestamptz, OUT event_id text
+)
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    fault text := fanline.post_fault(id, body, created_at);
+    fingerprint bytea;
+    same_request boolean;
+BEGIN
+    IF fault IS NOT NULL THEN
+        PERFORM fanline.refuse(422, format('The post is refused: %s.', fault));
+    ELSIF length(idempotency_key) NOT BETWEEN 1 AND 255 THEN
+        PERFORM fanline.refuse(422, 'An idempotency key has 1 to 255 characters.');
+    END IF;
+    PERFORM fanline.require_user(author_id);
+    post_id := coalesce(id, fanline.next_post_id());
+    posted_at := coalesce(created_at, clock_timestamp());
+    event_id := fanline.uuid7();
+
+    IF idempotency_key IS NOT NULL THEN
+        fingerprint := sha256(
+            convert_to(format('%s %s %s', id, extract(epoch FROM created_at), body), 'UTF8'));
+        -- A concurrent repeat waits here. The idle update keeps the key from expiring meanwhile.
+        INSERT INTO fanline.idempotency_keys AS used (author_id, key, post_id, event_id, fingerprint)
+        VALUES (author_id, idempotency_key, post_id, event_id, fingerprint)
+        ON CONFLICT ON CONSTRAINT idempotency_keys_pkey DO UPDATE SET key = used.key WHERE false;
+        IF NOT FOUND THEN
+            SELECT used.post_id, (SELECT post.created_at FROM fanline.posts post
+                                  WHERE post.id = used.post_id),
+                   used.event_id, used.fingerprint = fingerprint
+            INTO STRICT post_id, posted_at, event_id, same_request
+            FROM fanline.idempotency_keys used
+            WHERE used.author_id = author_id AND used.key = idempotency_key;
+            IF NOT same_request THEN
+                PERFORM fanline.refuse(
+                    422, 'This idempotency key was used for a different post. Send a new key.');
+            END IF;
+            RETURN;
+        END IF;
+    END IF;
+
+    LOOP
+        INSERT INTO fanline.posts (id, author_id, created_at, pulled, body)
+        VALUES (post_id, author_id, posted_at,
+                EXISTS (SELECT FROM fanline.celebrities WHERE user_id = author_id), body)
+        ON CONFLICT DO NOTHING;
+        EXIT WHEN FOUND;
+        IF id IS NOT NULL THEN
+            PERFORM fanline.refuse(
+                409, format('The post id %s is taken. Send another, or none.', id));
+        END IF;
+        -- Another caller chose the id that was drawn.
+        post_id := fanline.next_post_id();
+        UPDATE fanline.idempotency_keys used SET post_id = post_id
+        WHERE used.author_id = author_id AND used.key = idempotency_key;
+    END LOOP;
+
+    INSERT INTO fanline.outbox (event_id, event_type, payload, occurred_at, vip)
+    VALUES (
+        event_id, 'post.created',
+        CASE WHEN created_at IS NULL
+            THEN json_build_object('post_id', post_id::text, 'author_id', author_id::text)
+            ELSE json_build_object(
+                'post_id', post_id::text, 'author_id', author_id::text,
+                'created_at', to_char(created_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'))
+        END,
+        CASE WHEN created_at IS NULL THEN posted_at ELSE clock_timestamp() END,
+        EXISTS (SELECT FROM fanline.users author WHERE author.id = author_id AND author.verified)
+    );
+END
+$$;
+
+-- Returns the post's id.
+CREATE OR REPLACE FUNCTION fanline.create_post(
+    author_id bigint, body text, id bigint DEFAULT NULL, created_at timestamptz DEFAULT NULL,
+    idempotency_key text DEFAULT NULL
+) RETURNS bigint LANGUAGE sql AS $$
+    SELECT (fanline.submit_post(author_id, body, id, created_at, idempotency_key)).post_id
+$$;
+
+-- Returns whether there was such a post to delete.
+CREATE OR REPLACE FUNCTION fanline.delete_post(post_id bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    author bigint;
+BEGIN
+    UPDATE fanline.posts SET deleted_at = now(), body = ''
+    WHERE id = post_id AND deleted_at IS NULL RETURNING author_id INTO author;
+    IF FOUND THEN
+        INSERT INTO fanline.outbox (event_type, payload, vip)
+        VALUES ('post.deleted',
+                json_build_object('post_id', post_id::text, 'author_id', author::text),
+                EXISTS (SELECT FROM fanline.users WHERE id = author AND verified));
+    END IF;
+    RETURN FOUND;
+END
+$$;
+
+-- Returns how many it removed. Call it again while that is `at_most`.
+CREATE OR REPLACE FUNCTION fanline.expire_idempotency_keys(
+    older_than interval DEFAULT '24 hours', at_most integer DEFAULT 10000
+) RETURNS bigint LANGUAGE sql AS $$
+    WITH expired AS (
+        DELETE FROM fanline.idempotency_keys WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM fanline.idempotency_keys WHERE used_at < now() - older_than
+            ORDER BY used_at LIMIT at_most FOR UPDATE SKIP LOCKED))
+        RETURNING 1
+    )
+    SELECT count(*) FROM expired
+$$;
+
+-- Whether a post has to wait. A repeat of one that was stored gets its answer all the same.
+CREATE OR REPLACE FUNCTION fanline.sheds_post(author bigint, idempotency_key text) RETURNS boolean
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM fanline.shedding WHERE only_row AND level = 3 AND until > now()) THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM fanline.users WHERE id = author AND verified)
+       AND NOT EXISTS (
+           SELECT FROM fanline.idempotency_keys WHERE author_id = author AND key = idempotency_key);
+END
+$$;
+
+-- `submit_post` for a JSON array of posts. One that is shed, refused or held up by a lock gives
+-- nulls and leaves no trace, so that it delays no other and its caller can send it alone.
+CREATE OR REPLACE FUNCTION fanline.submit_posts(posts json)
+RETURNS TABLE (post_id bigint, posted_at timestamptz, event_id text)
+LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
+DECLARE
+    given record;
+BEGIN
+    FOR given IN SELECT * FROM json_to_recordset(posts)
+        AS (author_id bigint, body text, id bigint, created_at timestamptz, key text)
+    LOOP
+        BEGIN
+            SELECT * INTO post_id, posted_at, event_id
+            FROM fanline.submit_post(given.author_id, given.body, given.id, given.created_at, given.key)
+            WHERE NOT fanline.sheds_post(given.author_id, given.key);
+        EXCEPTION WHEN OTHERS THEN
+            SELECT NULL, NULL, NULL INTO post_id, posted_at, event_id;
+        END;
+        RETURN NEXT;
+    END LOOP;
+END
+$$;

@@ -1,0 +1,3 @@
+from fanline.cli.app import main
+
+main()

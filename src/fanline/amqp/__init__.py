@@ -1,0 +1,1 @@
+"""Talks to RabbitMQ: the connection, the publisher, subscriptions and the management API."""

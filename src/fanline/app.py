@@ -1,0 +1,121 @@
+"""Loads the consumers that FANLINE_APP names: built-in names, modules and `.py` files."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from dotenv import dotenv_values
+
+from fanline import Consumer
+from fanline.django import connections as django_support
+from fanline.errors import UsageError
+from fanline.text import one_line
+
+BUILT_IN = ("timeline", "push", "analytics")
+_DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
+_NAMES_SETTINGS = re.compile(rf"""{_DJANGO_SETTINGS}["'],\s*["']([\w.]+)["']""")
+
+
+def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
+    consumers: dict[str, Consumer] = {}
+    for entry in entries:
+        found = [value for value in vars(_load(entry)).values() if isinstance(value, Consumer)]
+        if not found:
+            raise UsageError(
+                f"FANLINE_APP names {entry}, which has no consumer. Create one at its top level: "
+                'billing = Consumer("billing").'
+            )
+        for consumer in found:
+            if consumers.setdefault(consumer.name, consumer) is not consumer:
+                raise UsageError(
+                    f"FANLINE_APP has two consumers named {consumer.name!r}. Rename the one in "
+                    f"{entry}."
+                )
+    for consumer in consumers.values():
+        if not consumer.handlers:
+            raise UsageError(
+                f"Consumer {consumer.name!r} has no handler. Give it one, or add the module that "
+                "has its handlers to FANLINE_APP."
+            )
+    return consumers
+
+
+def _load(entry: str) -> ModuleType:
+    if entry in BUILT_IN:
+        return importlib.import_module(f"fanline.consumers.{entry}")
+    if entry.endswith(".py") and not Path(entry).is_file():
+        raise UsageError(
+            f"FANLINE_APP names {entry}, but there is no {Path(entry).resolve()}. Mend it."
+        )
+    _append_to_path(Path.cwd())
+    try:
+        if entry.endswith(".py"):
+            return _import_file(Path(entry).resolve())
+        _set_up_django(Path.cwd())
+        return importlib.import_module(entry)
+    except Exception as error:
+        raise UsageError(
+            f"FANLINE_APP names {entry}, which fails to load{_place(error)}: "
+            f"{type(error).__name__}: {one_line(error, 500)}"
+        ) from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    """A file in a package is imported as its module, so that relative imports work."""
+    root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
+    _append_to_path(root)
+    _set_up_django(Path.cwd(), root)
+    parts = file.relative_to(root).with_suffix("").parts
+    if root == file.parent or parts[-1] == "__init__" or not all(map(str.isidentifier, parts)):
+        return _load_file(file)
+    return importlib.import_module(".".join(parts))
+
+
+def _set_up_django(*directories: Path) -> None:
+    """The settings are those of DJANGO_SETTINGS_MODULE, or else those that manage.py names."""
+    if django_support.is_set_up() or not importlib.util.find_spec("django"):
+        return
+    if settings := os.environ.get(_DJANGO_SETTINGS) or _find_django_settings(directories):
+        os.environ[_DJANGO_SETTINGS] = settings
+        importlib.import_module("django").setup()
+
+
+def _find_django_settings(directories: Iterable[Path]) -> str | None:
+    if settings := dotenv_values(".env").get(_DJANGO_SETTINGS):
+        return settings
+    for script in (directory / "manage.py" for directory in directories):
+        if script.is_file() and (named := _NAMES_SETTINGS.search(script.read_text("utf-8"))):
+            return named[1]
+    return None
+
+
+def _load_file(file: Path) -> ModuleType:
+    name = f"_fanline_app_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _append_to_path(directory: Path) -> None:
+    if str(directory) not in sys.path:
+        sys.path.append(str(directory))
+
+
+def _place(error: Exception) -> str:
+    """The last line of a user's module that was being run."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

@@ -1,0 +1,57 @@
+from typing import Annotated
+
+import typer
+
+from fanline.cli.output import AsJson, print_json, print_table, progress, say
+from fanline.errors import FanlineError
+from fanline.text import one_line
+
+app = typer.Typer()
+
+
+@app.command()
+def audit(
+    repair: Annotated[bool, typer.Option("--repair", help="Resend what is unaccounted.")] = False,
+    consumer: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    since: Annotated[str | None, typer.Option(help="An ISO time, or how long ago: 2h.")] = None,
+    until: Annotated[str | None, typer.Option(help="Written like --since.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Account for every event in every consumer. Exits with 1 if any has gone missing."""
+    from fanline.cli.running import run
+    from fanline.dead_letters import moment
+    from fanline.maintenance import accounting
+    from fanline.processes.environment import load_settings, migrated_database
+
+    start, end = (None if given is None else moment(given) for given in (since, until))
+    settings = load_settings()
+
+    async def account() -> list[accounting.Account]:
+        async with migrated_database(settings):
+            pass
+        with progress("Consumers") as report:
+            return await accounting.audit(
+                settings,
+                consumers=consumer or (),
+                since=start,
+                until=end,
+                repair=repair,
+                report=report,
+            )
+
+    accounts = run(account())
+    if as_json:
+        print_json(accounts)
+    else:
+        columns = ["consumer", "done", "waiting", "dead", "discarded", "unaccounted"]
+        columns += ["resent"] * repair
+        print_table(columns, [[getattr(each, name) for name in columns] for each in accounts])
+        for each in accounts:
+            if not each.checked:
+                say(f"{each.consumer}: its waiting events could not be checked")
+            if ids := each.unaccounted_ids:
+                more = each.unaccounted - len(ids)
+                rest = f" and {more:,} more" if more else ""
+                say(f"{each.consumer} lost: {' '.join(map(one_line, ids))}{rest}")
+    if not repair and (lost := sum(each.unaccounted for each in accounts)):
+        raise FanlineError(f"Unaccounted events: {lost:,}. `fanline audit --repair` resends them.")

@@ -1,0 +1,102 @@
+from typing import Annotated
+
+import typer
+
+from fanline.cli.output import AsJson, Yes, confirm, note, print_json, print_table, say
+from fanline.cli.running import run_on_database
+
+app = typer.Typer(name="consumers", help="List and steer the consumers.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_(
+    retired: Annotated[bool, typer.Option("--all", help="The retired ones too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show each consumer's state, breaker, workers and event types."""
+    from fanline.maintenance.monitoring import list_consumers
+
+    known = run_on_database(lambda _, db: list_consumers(db, retired=retired))
+    if as_json:
+        print_json(known)
+        return
+    print_table(
+        ("consumer", "state", "breaker", "workers", "importance", "event types"),
+        [
+            (c.name, c.state, c.breaker, len(c.workers), c.importance, ", ".join(c.event_types))
+            for c in known
+        ],
+    )
+
+
+@app.command()
+def pause(name: str, as_json: AsJson = False) -> None:
+    """Stop its workers from taking events, and wait until they have. Its events queue up."""
+    from fanline.dead_letters import current_user
+    from fanline.maintenance import control
+
+    stopped = run_on_database(
+        lambda settings, db: control.pause(settings, db, name, by=current_user())
+    )
+    if as_json:
+        print_json({"consumer": name, "paused": True, "workers_stopped": stopped})
+    else:
+        say(f"Paused {name}. `fanline consumers resume {name}` lets it go on.")
+    if not stopped:
+        note("A worker has not stopped yet: it is finishing a slow event, or it is frozen.")
+
+
+@app.command()
+def resume(name: str, as_json: AsJson = False) -> None:
+    """End a pause."""
+    from fanline.maintenance import control
+
+    changed = run_on_database(lambda _, db: control.resume(db, name))
+    if as_json:
+        print_json({"consumer": name, "paused": False, "changed": changed})
+    else:
+        say(f"Resumed {name}." if changed else f"{name} was not paused.")
+
+
+@app.command()
+def reset(name: str, as_json: AsJson = False) -> None:
+    """Close its breaker now, and not only after the next probe."""
+    from fanline.maintenance import control
+
+    changed = run_on_database(lambda _, db: control.reset_breaker(db, name))
+    if as_json:
+        print_json({"consumer": name, "breaker": "closed", "changed": changed})
+    else:
+        say(f"Closed the breaker of {name}." if changed else f"The breaker of {name} was closed.")
+
+
+@app.command()
+def retire(
+    name: str,
+    event_type: Annotated[
+        str | None, typer.Option("--type", help="Drop only its subscription to this type.")
+    ] = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove its subscriptions, queues and exchanges, with whatever waits in them."""
+    from fanline.maintenance import control
+
+    backlog = run_on_database(
+        lambda settings, db: control.backlog_at_stake(settings, db, name, event_type)
+    )
+    question = f"Unsubscribe {name} from {event_type}" if event_type else f"Retire {name}"
+    confirm(question + (f", and drop its backlog of {backlog:,}?" if backlog else "?"), yes)
+    dropped = run_on_database(
+        lambda settings, db: control.retire(
+            settings, db, name, event_type, drop_backlog=yes or backlog > 0
+        )
+    )
+    if as_json:
+        print_json({"consumer": name, "event_type": event_type, "dropped": dropped})
+    elif event_type:
+        say(f"Unsubscribed {name} from {event_type}. Events dropped: {dropped:,}.")
+        note("A worker that still has the handler goes on using it, and subscribes at its start.")
+    else:
+        say(f"Retired {name}. Events dropped: {dropped:,}.")
+        note("Take it out of FANLINE_APP, or `fanline topology declare` brings it back.")

@@ -1,0 +1,44 @@
+from typing import Annotated
+
+import typer
+
+from fanline.cli.output import AsJson, note, print_json, say
+
+app = typer.Typer()
+
+
+@app.command()
+def migrate(
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Only print the SQL, for psql. It needs no server.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
+    from fanline.cli.running import run
+    from fanline.embedded import Embedded
+    from fanline.migrations import runner
+    from fanline.postgres import database
+    from fanline.processes.environment import load_settings
+    from fanline.settings import Settings
+
+    if sql:
+        if as_json:
+            print_json({"sql": runner.script()})
+        else:
+            typer.echo(runner.script().encode(), nl=False)  # UTF-8, whatever the locale.
+        return
+
+    given = Settings.load()
+    if not given.database_url and not Embedded(given.home).exists:
+        Embedded(given.home).start(report=note)
+
+    async def apply() -> list[str]:
+        async with database.connection(load_settings()) as db:
+            return await runner.migrate(db)
+
+    applied = run(apply())
+    if as_json:
+        print_json({"applied": applied})
+    else:
+        say("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")

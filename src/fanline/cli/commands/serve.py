@@ -1,0 +1,24 @@
+from typing import Annotated
+
+import typer
+
+app = typer.Typer()
+
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+Host = Annotated[
+    str,
+    typer.Option(
+        help="Any but a loopback address needs FANLINE_API_TOKEN and FANLINE_ADMIN_TOKEN."
+    ),
+]
+
+
+@app.command()
+def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
+    """Serve the HTTP API, the admin API and the console."""
+    from functools import partial
+
+    from fanline.cli.running import run_process
+    from fanline.web import server
+
+    run_process("serve", partial(server.serve, host=host, port=port))

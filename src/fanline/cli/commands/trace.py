@@ -1,0 +1,28 @@
+import typer
+
+from fanline.cli.output import AsJson, precise_time, print_json, print_table, say
+from fanline.cli.running import run_on_database
+
+app = typer.Typer()
+
+
+@app.command()
+def trace(event_id: str, as_json: AsJson = False) -> None:
+    """Tell one event's story in every consumer."""
+    from fanline.maintenance import accounting
+    from fanline.text import one_line
+
+    story = run_on_database(lambda _, db: accounting.trace(db, event_id))
+    if as_json:
+        print_json(story)
+        return
+    say(one_line(f"{story.event_id} {story.event_type or ''}", 400), "bold")
+    say("")
+    if story.consumers:
+        standings = [(each.consumer or "all", each.state, each.detail) for each in story.consumers]
+        print_table(("consumer", "state", "detail"), standings)
+    else:
+        say("No consumer was subscribed to it.")
+    say("")
+    steps = [(precise_time(s.at), s.consumer or "all", s.what, s.detail) for s in story.steps]
+    print_table(("time", "consumer", "step", "detail"), steps)

@@ -1,0 +1,202 @@
+"""Draws a status for the terminal: as tables, and as the live picture of the pipeline."""
+
+from collections import defaultdict, deque
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+from rich.tree import Tree
+
+from fanline.cli.output import cell, table
+from fanline.maintenance.monitoring import shedding
+from fanline.maintenance.monitoring.depths import Outbox, QueueDepth
+from fanline.maintenance.monitoring.retention import HoldingBack
+from fanline.maintenance.monitoring.status import ConsumerStatus, Status
+from fanline.text import one_line
+
+_BARS = "▁▂▃▄▅▆▇█"
+_PLOTTED = 24
+_NAMED_TYPES = 5
+
+
+def span(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def tables(status: Status) -> RenderableType:
+    columns = ("consumer", "state", "workers", "backlog", "age", "done/s", "drains in", "dead")
+    rows = [
+        (
+            each.name,
+            _state(each),
+            len(each.workers),
+            each.backlog,
+            None if each.backlog_age_seconds is None else span(each.backlog_age_seconds),
+            round(each.rates.done) if each.rates else None,
+            _drain(each),
+            each.dead_letters,
+        )
+        for each in status.consumers
+    ]
+    parts: list[RenderableType] = [_totals(status), "", table(columns, rows)]
+    parts += [
+        Text.assemble(f"{each.name}: ", why) for each in status.consumers for why in _reasons(each)
+    ]
+    parts += [
+        Text(f"{each.name}: {each.held:,} of its backlog are held until their handler has room")
+        for each in status.consumers
+        if each.held
+    ]
+    if not rows:
+        remedy = "" if status.broker_error else " Run `fanline topology declare`."
+        parts.append(f"There are no consumers yet.{remedy}")
+    if status.queues:
+        parts += ["", table(("queue", "ready"), [(q.name, _ready(q)) for q in status.queues])]
+    return Group(*parts)
+
+
+class Picture:
+    """Remembers each consumer's recent rate, to plot it."""
+
+    def __init__(self) -> None:
+        self._done: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_PLOTTED))
+
+    def draw(self, status: Status) -> RenderableType:
+        flow = Tree(Text.assemble(("outbox  ", "bold"), _outbox(status.outbox)), guide_style="dim")
+        exchange = flow.add(Text("exchange", "bold"))
+        for consumer in status.consumers:
+            exchange.add(self._consumer(consumer))
+        letters = Text.assemble(("dead letters  ", "bold"), _open_letters(status))
+        for queue in status.queues[-2:]:  # The two for dead letters come last.
+            if queue.ready or queue.missing:
+                letters += Text.assemble(f" · {queue.name} ", _ready(queue))
+        return Group(
+            Text.assemble(("fanline", "bold"), "  ", cell(status.at), ("  Ctrl-C ends", "dim")),
+            Text(status.broker_error or "", "red"),
+            flow,
+            letters,
+            Text.assemble(("shedding  ", "bold"), _shedding(status)),
+            *(
+                [Text.assemble(("no subscriber  ", "bold"), _unsubscribed(status))]
+                if status.unsubscribed
+                else []
+            ),
+            *(Text.assemble(("retention  ", "bold"), _kept(each)) for each in status.holding_back),
+        )
+
+    def _consumer(self, consumer: ConsumerStatus) -> RenderableType:
+        workers = f"{len(consumer.workers)} worker{'s' * (len(consumer.workers) != 1)}"
+        title = Text.assemble((consumer.name, "bold cyan"), "  ", _state(consumer))
+        if consumer.workers:
+            title += f" · {workers}, {consumer.in_flight:,} in hand"
+        if consumer.dead_letters:
+            title += Text.assemble(" · ", (f"{consumer.dead_letters:,} dead", "red"))
+        lines = [title]
+        if queues := consumer.queues:
+            lanes = Text.assemble("vip ", _ready(queues.vip), " · normal ", _ready(queues.normal))
+            if consumer.held:
+                lanes += f" · held {consumer.held:,}"
+            if consumer.backlog_age_seconds is not None:
+                lanes += f" · oldest {span(consumer.backlog_age_seconds)}"
+            if drain := _drain(consumer):
+                lanes += f" · drains in {drain}" if consumer.drain_seconds else f" · {drain}"
+            tiers = [
+                Text.assemble((queue.name.rpartition(".")[2] + ":", "dim"), _ready(queue))
+                for queue in queues.retries
+            ]
+            lines += [_labelled("lanes", lanes), _labelled("retry", Text("  ").join(tiers))]
+        if rates := consumer.rates:
+            done = self._done[consumer.name]
+            done.append(rates.done)
+            plot = "".join(_BARS[round(rate / (max(done) or 1) * 7)] for rate in done)
+            failed = (f"{rates.failed:,.1f} failed/s", "yellow" if rates.failed else "")
+            speed = Text.assemble(
+                (plot.ljust(_PLOTTED), "green"), f" {rates.done:,.0f} done/s · ", failed
+            )
+            lines.append(_labelled("rate", speed))
+        return Group(*lines, *(Text("  ") + why for why in _reasons(consumer)))
+
+
+def _labelled(label: str, content: Text) -> Text:
+    return Text.assemble((f"  {label:6}", "dim"), content)
+
+
+def _totals(status: Status) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_row("outbox", _outbox(status.outbox))
+    grid.add_row("dead letters", _open_letters(status))
+    grid.add_row("shedding", _shedding(status))
+    if status.unsubscribed:
+        grid.add_row("no subscriber", _unsubscribed(status))
+    for each in status.holding_back:
+        grid.add_row("retention", _kept(each))
+    return grid
+
+
+def _kept(holder: HoldingBack) -> Text:
+    line = f"{holder.consumer} holds back rows from {cell(holder.since)} on: {holder.why}"
+    return Text(line, "yellow")
+
+
+def _unsubscribed(status: Status) -> Text:
+    lines = [
+        f"{each.events:,} of {one_line(each.event_type, 80)}, the last at {cell(each.last_at)}"
+        for each in status.unsubscribed[:_NAMED_TYPES]
+    ]
+    if more := len(status.unsubscribed) - len(lines):
+        lines.append(f"and {more:,} more types, which --json lists")
+    return Text("\n".join(lines), "yellow")
+
+
+def _outbox(outbox: Outbox) -> str:
+    text = f"{outbox.due:,} due"
+    if outbox.age_seconds is not None:
+        text += f", the oldest for {span(outbox.age_seconds)}"
+    text += f" · {outbox.deferred:,} deferred"
+    if outbox.next_due_seconds is not None:
+        text += f", the next due in {span(outbox.next_due_seconds)}"
+    return text + " (estimated)" * outbox.estimated
+
+
+def _open_letters(status: Status) -> Text:
+    return Text(f"{status.dead_letters:,} open", "red" if status.dead_letters else "")
+
+
+def _shedding(status: Status) -> Text:
+    level = status.shedding_level
+    text = f"level {level}: {shedding.EFFECTS[level]}"
+    return Text(text + " (no monitor runs)" * (not status.monitored), "yellow" if level else "")
+
+
+def _state(consumer: ConsumerStatus) -> Text:
+    problems = [] if consumer.state == "active" else [Text(consumer.state, "yellow")]
+    if consumer.breaker != "closed":
+        problems.append(Text(f"breaker {consumer.breaker}", "red"))
+    if not consumer.workers:
+        problems.append(Text("no worker", "yellow"))
+    return Text(", ").join(problems) or Text("running", "green")
+
+
+def _reasons(consumer: ConsumerStatus) -> list[Text]:
+    reasons = []
+    if consumer.paused_at:
+        by = one_line(consumer.paused_by or "somebody")
+        reasons.append(Text(f"paused by {by} at {cell(consumer.paused_at)}", "yellow"))
+    if consumer.breaker != "closed":
+        since, error = cell(consumer.breaker_opened_at), one_line(consumer.breaker_error or "")
+        reasons.append(Text(f"breaker opened at {since}: {error}", "red"))
+    return reasons
+
+
+def _drain(consumer: ConsumerStatus) -> str | None:
+    if not consumer.backlog or not consumer.rates:
+        return None
+    return span(consumer.drain_seconds) if consumer.drain_seconds else "not draining"
+
+
+def _ready(queue: QueueDepth) -> Text:
+    return Text("missing", "red") if queue.missing else cell(queue.ready)

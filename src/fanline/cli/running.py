@@ -1,0 +1,71 @@
+"""Runs a command's coroutine: once, or as a process that lasts until it is told to stop."""
+
+import asyncio
+import gc
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from fanline.postgres.database import Connection
+    from fanline.settings import Settings
+
+Result = TypeVar("Result")
+
+
+def run(work: Coroutine[Any, Any, Result]) -> Result:
+    import structlog
+
+    from fanline.observability.logs import configure_logs
+
+    if not structlog.is_configured():  # Its default would write among the results.
+        configure_logs("warning", "cli")
+    try:
+        from uvloop import new_event_loop
+    except ImportError:
+        return asyncio.run(work)
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(work)
+
+
+def run_on_database(work: Callable[["Settings", "Connection"], Awaitable[Result]]) -> Result:
+    """Calls `work(settings, db)`, once the schema is known to be current."""
+    from fanline.processes.environment import load_settings, migrated_database
+
+    async def connected() -> Result:
+        async with migrated_database(settings) as db:
+            return await work(settings, db)
+
+    settings = load_settings()
+    return run(connected())
+
+
+def run_process(name: str, serve: Callable[["Settings", asyncio.Event], Awaitable[None]]) -> None:
+    """Calls `serve(settings, stop)`, and sets `stop` on SIGTERM or SIGINT.
+
+    A server that is away at the start is an error, since the likely cause is a wrong setting.
+    Later outages are for `serve` to wait out.
+    """
+    import structlog
+
+    from fanline.observability.logs import configure_logs
+    from fanline.observability.process import observed
+    from fanline.processes.environment import load_settings, migrated_database
+    from fanline.topology import identity
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with migrated_database(settings) as db:
+            await identity.check_unless_away(settings, db)
+        await serve(settings, stop)
+        structlog.get_logger().info("Stopped")
+
+    settings = load_settings()
+    configure_logs(settings.log_level, name)
+    with observed(settings, name):
+        # A batch allocates thousands of short-lived objects, none of them in a cycle.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        run(main())

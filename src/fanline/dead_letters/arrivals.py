@@ -1,0 +1,140 @@
+"""Turns any message at all into a row that PostgreSQL takes. No I/O."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from fanline.dead_letters.bodies import Shape, shape_of
+from fanline.event import MAX_INLINE_BYTES, is_name
+from fanline.retry_state import (
+    DEATH_HEADER,
+    FIRST_DELIVERY,
+    JOURNEY_HEADER,
+    REPLAY_HEADER,
+    read_death,
+    read_journey,
+)
+from fanline.text import clip, printable
+from fanline.topology.layout import Layout
+
+_MAX_CONSUMER_BYTES = 255
+_EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
+_CLOCK_SKEW = timedelta(days=1)
+# These differ between deliveries of one message.
+_PER_DELIVERY = ("x-delivery-count", "x-acquired-count")
+_PROPERTIES = (
+    "content_type", "content_encoding", "priority", "correlation_id", "reply_to", "expiration",
+    "message_id", "timestamp", "type", "user_id", "app_id",
+)  # fmt: skip
+
+
+class Arrival(Shape, kw_only=True):
+    """A row of `dead_letters`, without its body."""
+
+    consumer: str | None = None
+    vip: bool = False
+    reason: str = "unknown"
+    error_type: str = "Unknown"
+    error: str = "It came to the dead-letter queue with no record of a failure."
+    place: str = ""
+    traceback: str = ""
+    attempts: int = 0
+    history: list[dict[str, Any]] = []  # noqa: RUF012
+    dead_at: datetime | None = None
+    replay_id: int | None = None
+    headers: dict[str, Any] = {}  # noqa: RUF012
+    properties: dict[str, Any] = {}  # noqa: RUF012
+    fingerprint: str | None = None
+
+    @property
+    def referenced_bytes(self) -> int:
+        return max(self.reference.bytes, MAX_INLINE_BYTES) if self.reference else 0
+
+
+def arrival_of(layout: Layout, routing_key: object, properties: Any, body: bytes) -> Arrival:
+    headers = {k: v for k, v in (properties.headers or {}).items() if k not in _PER_DELIVERY}
+    arrival = Arrival(*msgspec.structs.astuple(shape_of(body)))
+    lane, consumer = routing_key, None
+
+    if (journey := read_journey(headers)) is not FIRST_DELIVERY:
+        del headers[JOURNEY_HEADER]
+        arrival.attempts = journey.attempt
+        arrival.history = [
+            {"attempt": failure.attempt, "at": failure.at, "error": clip(failure.error, 800)}
+            for failure in journey.history
+        ]
+    if death := read_death(headers):
+        del headers[DEATH_HEADER]
+        consumer, arrival.reason, arrival.dead_at = death.consumer, death.reason, _time(death.at)
+        arrival.error_type, arrival.error = clip(death.error_type, 200), clip(death.error, 2000)
+        arrival.place = clip(death.place, 400, keep_end=True)
+        arrival.traceback = clip(death.traceback, 8000, keep_end=True)
+    elif record := _latest_x_death(headers):
+        # The routing key is the publisher's own here, and so names no lane.
+        lane, why = record.get("queue"), clip(str(record.get("reason")), 40)
+        arrival.reason, arrival.error_type = "broker", why
+        arrival.error = f"RabbitMQ dead-lettered it from {clip(str(lane), 255)}: {why}."
+        arrival.dead_at = _time(record.get("time"))
+
+    if isinstance(lane, str) and (owner := layout.owner(lane)):
+        consumer, arrival.vip = consumer or owner[0], owner[1]
+    if is_name(consumer, _MAX_CONSUMER_BYTES):
+        arrival.consumer = consumer
+    replay = headers.get(REPLAY_HEADER)
+    if isinstance(replay, str) and replay.isascii() and replay.isdigit() and len(replay) < 19:
+        arrival.replay_id = int(replay)
+    arrival.headers = _storable(headers)
+    arrival.properties = {
+        name: _storable(value)
+        for name in _PROPERTIES
+        if (value := getattr(properties, name)) is not None
+    }
+    if arrival.event_id is None:
+        digest = hashlib.sha256(msgspec.json.encode(arrival))
+        digest.update(body)
+        arrival.fingerprint = digest.hexdigest()
+    return arrival
+
+
+def _latest_x_death(headers: Mapping[Any, Any]) -> Mapping[Any, Any] | None:
+    match headers.get("x-death"):
+        case [dict() as latest, *_]:
+            return latest
+    return None
+
+
+def _time(claimed: object) -> datetime | None:
+    """None for one that cannot be true. The time of archiving then stands in."""
+    if not isinstance(claimed, datetime):
+        return None
+    aware = claimed if claimed.tzinfo else claimed.replace(tzinfo=UTC)
+    return aware.astimezone(UTC) if _EARLIEST < aware < datetime.now(UTC) + _CLOCK_SKEW else None
+
+
+def _storable(value: Any) -> Any:
+    """jsonb takes no NUL and no bytes, so those become `{"base64": ...}`."""
+    match value:
+        case str() if "\0" in value:
+            return _storable(value.encode())
+        case bytes():
+            return {"base64": base64.b64encode(value).decode()}
+        case dict():
+            return {_key(name): _storable(item) for name, item in value.items()}
+        case list():
+            return [_storable(item) for item in value]
+        case None | bool() | str() | float():
+            return value
+        case int():
+            return int(value)
+        case datetime():
+            return value.isoformat()
+        case _:
+            return str(value)
+
+
+def _key(name: str | bytes) -> str:
+    return printable(name if isinstance(name, str) else name.decode(errors="backslashreplace"))

@@ -1,0 +1,1 @@
+"""What fanline does for a Django project."""

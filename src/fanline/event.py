@@ -1,0 +1,115 @@
+"""An event as a handler sees it, and its envelope on the wire."""
+
+import hashlib
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any, Generic
+
+import msgspec
+
+from fanline.producers.ids import MAX_ID
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Data = TypeVar("Data", default=Any)
+else:
+    from typing import TypeVar
+
+    Data = TypeVar("Data")
+
+MAX_ID_BYTES = 128
+MAX_TYPE_BYTES = 255
+MAX_PAYLOAD_BYTES = 32 * 1024 * 1024
+MAX_INLINE_BYTES = 1024 * 1024
+"""A larger payload stays in PostgreSQL and travels as a reference."""
+
+
+class Event(msgspec.Struct, Generic[Data], frozen=True):
+    event_id: str
+    event_type: str
+    occurred_at: datetime
+    data: Data
+    attempt: int = 1
+    vip: bool = False
+    """Whether it came by the vip lane. Pass it on to what you emit in consequence."""
+    id_scope: str = ""
+    """Keeps the follow-up ids of one consumer apart from another's."""
+
+    def follow_up_id(self, step: object) -> str:
+        """An id for an event that this one causes: the same however often the handler runs."""
+        named = f"{self.event_id}\0{step}".encode()
+        digest = hashlib.blake2b(named, digest_size=12, key=self.id_scope.encode()).hexdigest()
+        # The parent's first characters keep time-ordered ids close together in an index.
+        return f"{self.event_id[:18]}+{digest}"
+
+
+class Malformed(Exception):
+    """A message body is no envelope."""
+
+
+class InvalidData(Exception):
+    """An event's data is not what its handler declared."""
+
+
+class PayloadReference(msgspec.Struct, frozen=True):
+    """Names the outbox row, later the event log's row, that holds a large payload."""
+
+    row: Annotated[int, msgspec.Meta(ge=0, le=MAX_ID)]
+    bytes: Annotated[int, msgspec.Meta(ge=0, le=MAX_PAYLOAD_BYTES)]
+
+
+class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
+    """`data` stays undecoded JSON until a handler wants it."""
+
+    event_id: str
+    event_type: str
+    occurred_at: datetime | None = None
+    data: msgspec.Raw = msgspec.Raw()
+    data_ref: PayloadReference | None = None
+
+
+encode_envelope = msgspec.json.Encoder().encode
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
+_scan_json = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def decode_envelope(body: bytes) -> Envelope:
+    """Raises `Malformed`, and nothing else, whatever the bytes."""
+    try:
+        envelope = _decode_envelope(body)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Malformed(f"The body is no event envelope: {error}") from None
+    except RecursionError:
+        raise Malformed("The body is nested too deeply.") from None
+    if not is_name(envelope.event_id, MAX_ID_BYTES):
+        raise Malformed(f"event_id must be 1 to {MAX_ID_BYTES} bytes of text, without NUL.")
+    if not is_name(envelope.event_type, MAX_TYPE_BYTES):
+        raise Malformed(f"event_type must be 1 to {MAX_TYPE_BYTES} bytes of text, without NUL.")
+    if not envelope.data and envelope.data_ref is None:
+        raise Malformed("The body is no event envelope: the field `data` is missing.")
+    if len(envelope.data) > MAX_PAYLOAD_BYTES:
+        raise Malformed(f"The payload is above the limit of {MAX_PAYLOAD_BYTES} bytes.")
+    if envelope.occurred_at is not None and envelope.occurred_at.tzinfo is None:
+        envelope.occurred_at = envelope.occurred_at.replace(tzinfo=UTC)
+    return envelope
+
+
+def flaw_of(payload: str) -> str:
+    """Why JSON that PostgreSQL accepts would make its envelope malformed; empty if it would not."""
+    try:
+        _scan_json(payload)
+    except msgspec.DecodeError as error:  # Half of a surrogate pair, as in a cut emoji.
+        return str(error)
+    except RecursionError:
+        return "it is nested too deeply"
+    return ""
+
+
+def is_name(text: object, max_bytes: int) -> bool:
+    """Whether PostgreSQL can store and index this as an id or a type."""
+    if not isinstance(text, str) or "\0" in text:
+        return False
+    try:
+        return 0 < len(text if text.isascii() else text.encode()) <= max_bytes
+    except UnicodeError:
+        return False

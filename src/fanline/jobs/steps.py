@@ -1,0 +1,151 @@
+"""Makes a job an ordinary handler, which keeps the run's row in `job_runs` true as it goes."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC
+from functools import partial
+from typing import Any
+
+import psycopg
+
+from fanline.errors import NotNow, Permanent
+from fanline.event import Event
+from fanline.handler import Handler, is_async, name_of, runner
+from fanline.jobs import Job, JobRun, Store, checkpoint_json
+from fanline.payload import payload_decoder
+from fanline.postgres.database import Pool, hint_relay
+from fanline.retry import RetryRules
+from fanline.retry_state import summary
+from fanline.worker.threads import Threads
+from fanline.worker.transactions.base import Transaction
+
+# Well within the time that the worker gives a cancelled handler to end.
+_REPORT_SECONDS = 3
+
+_START = "SELECT * FROM fanline.start_job_step(%s, %s, %s)"
+# `attempts` fences off a call that was given up on and is still running.
+_SAVE = """
+    UPDATE fanline.job_runs SET checkpoint = %s::json, changed_at = now()
+    WHERE event_id = %s AND attempts = %s
+"""
+_FAIL = """
+    UPDATE fanline.job_runs SET status = 'retrying', error = %s, changed_at = now()
+    WHERE event_id = %s AND attempts = %s AND status = 'running'
+"""
+_FINISH = "SELECT fanline.finish_job_step(%(event_id)s, %(checkpoint)s::json, %(continues)s)"
+
+
+class Steps:
+    """Runs one step of the job for each of its events."""
+
+    _pool: Pool
+
+    def __init__(self, job: Job, timeout: float) -> None:
+        self._job = job
+        self._timeout = timeout
+        self._threads = None if is_async(job.function) else Threads(name_of(job.function))
+
+    @asynccontextmanager
+    async def lifespan(self, pool: Pool) -> AsyncIterator[None]:
+        self._pool = pool
+        yield
+
+    def handler(self, retry: RetryRules) -> Handler:
+        async def external(event: Event) -> None:
+            await self._run(event, None)
+
+        async def transactional(events: list[Event], transaction: Transaction) -> None:
+            for event in events:
+                await self._run(event, transaction)
+
+        step = transactional if self._job.transactional else external
+        step.__qualname__ = self._job.name  # For the worker's messages.
+        return Handler(
+            function=step,
+            transactional=self._job.transactional,
+            capacity=1,
+            timeout=self._timeout,
+            retry=retry,
+            decode=payload_decoder(Any),
+            run=step,
+            threads=self._threads,
+            broadcast=False,
+        )
+
+    async def _run(self, event: Event, transaction: Transaction | None) -> None:
+        # Outside the transaction: others must see that it runs, and a rollback must not undo that.
+        async with self._pool.connection() as own:
+            cursor = await own.execute(_START, [event.event_id, socket.gethostname(), os.getpid()])
+            [(verdict, tick, step, attempts, checkpoint)] = await cursor.fetchall()
+        if verdict == "over":
+            return
+        if verdict == "busy":
+            raise NotNow(f"Another run of {self._job.name} is unfinished.")
+        this_call = [event.event_id, attempts]
+        store = self._store(this_call)
+        run = JobRun(self._job.name, tick.astimezone(UTC), checkpoint, event.attempt, step, store)
+        call = runner(self._job.function, self._job.transactional, self._threads)
+        began = time.monotonic()
+        try:
+            if transaction:
+                await call(run, transaction)
+                await _check_commit(transaction)
+                await transaction.execute(_FINISH, _ending(event, run))
+            else:
+                await call(run)
+                async with self._pool.connection() as own:
+                    await own.execute(_FINISH, _ending(event, run))
+                    await hint_relay(own)
+        except BaseException as error:
+            await self._report(this_call, self._explain(error, time.monotonic() - began))
+            raise
+
+    def _store(self, this_call: list[Any]) -> Store:
+        if self._job.transactional:
+            return _refuse_save
+        save, loop = partial(self._save, this_call), asyncio.get_running_loop()
+        if self._threads:
+            return lambda stored: asyncio.run_coroutine_threadsafe(save(stored), loop).result()
+        return save
+
+    async def _save(self, this_call: list[Any], checkpoint: str) -> None:
+        async with self._pool.connection() as own:
+            await own.execute(_SAVE, [checkpoint, *this_call])
+
+    async def _report(self, this_call: list[Any], error: str) -> None:
+        # The job's own error decides the outcome, and the next attempt mends the row.
+        with suppress(psycopg.Error, TimeoutError):
+            async with asyncio.timeout(_REPORT_SECONDS), self._pool.connection() as own:
+                await own.execute(_FAIL, [error, *this_call])
+
+    def _explain(self, error: BaseException, seconds: float) -> str:
+        """The worker ends an overdue handler with something that is no Exception."""
+        if not isinstance(error, Exception) and seconds > self._timeout / 2:
+            return f"It was stopped after {seconds:.1f} s; its time limit is {self._timeout:g} s."
+        return summary(error)
+
+
+def _ending(event: Event, run: JobRun) -> dict[str, object]:
+    checkpoint = None if run.checkpoint is None else checkpoint_json(run.checkpoint)
+    return {"event_id": event.event_id, "checkpoint": checkpoint, "continues": run.continues}
+
+
+async def _check_commit(transaction: Transaction) -> None:
+    """Fails now where the worker's commit would, so that the run gets the error."""
+    if transaction.ended:
+        raise RuntimeError(
+            "The job left its transaction aborted or ended. Let database errors propagate, or "
+            "catch them outside `async with db.transaction():`."
+        )
+    await transaction.execute("SET CONSTRAINTS ALL IMMEDIATE", {})
+
+
+def _refuse_save(_checkpoint: str) -> None:
+    raise Permanent(
+        "A transactional job cannot `save`: a crash would undo the work and keep the checkpoint. "
+        "Call `run.continue_with(checkpoint)` and return, which commits both."
+    )

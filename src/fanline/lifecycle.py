@@ -1,0 +1,81 @@
+"""What every long-running process needs: waits that a stop ends, reconnecting, and chores."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+import structlog
+
+from fanline.errors import ServerAway
+
+log = structlog.get_logger()
+_LONGEST_PAUSE = 2.0
+_HEALTHY_AFTER = 5.0
+
+
+async def wait_any(*events: asyncio.Event, timeout: float | None = None) -> None:
+    """Returns when one of the events is set, or after the timeout."""
+    if any(event.is_set() for event in events):
+        return
+    waiters = [asyncio.ensure_future(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waiters, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for waiter in waiters:
+            waiter.cancel()
+
+
+async def keep_running(session: Callable[[], Awaitable[None]], stop: asyncio.Event) -> None:
+    """Runs `session` until it returns, starting it anew after `ServerAway` unless `stop` is set."""
+    pause = 0.0
+    while True:
+        began = time.monotonic()
+        try:
+            return await session()
+        except ServerAway as error:
+            if stop.is_set():
+                return
+            log.warning("Waiting for a server", error=str(error))
+        was_healthy = time.monotonic() - began > _HEALTHY_AFTER
+        pause = 0.1 if was_healthy or not pause else min(pause * 2, _LONGEST_PAUSE)
+        await wait_any(stop, timeout=pause)
+
+
+async def repeat(
+    chore: Callable[[], Awaitable[float | None]], every: float, stop: asyncio.Event | None = None
+) -> None:
+    """The one periodic loop: runs `chore` now and then `every` seconds, until a stop or a cancel.
+
+    A chore may return the seconds until its next run. One that raises `ServerAway` is tried again.
+    """
+    stop = stop or asyncio.Event()
+
+    async def session() -> None:
+        while not stop.is_set():
+            pause = await chore()
+            await wait_any(stop, timeout=every if pause is None else pause)
+
+    await keep_running(session, stop)
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A TaskGroup that raises its first failure plainly, so that `except` clauses apply."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except BaseExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+
+
+@asynccontextmanager
+async def in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs the coroutines for as long as the block does. Their failure is the block's."""
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in work]
+        yield
+        for task in tasks:
+            task.cancel()

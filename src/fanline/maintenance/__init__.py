@@ -1,0 +1,1 @@
+"""What keeps an installation well: audit, expiry, monitor, alerts and the operator's controls."""

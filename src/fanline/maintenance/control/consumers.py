@@ -1,0 +1,80 @@
+"""Pauses, resumes and resets a consumer. Its workers learn of it within a second."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from fanline.amqp.connection import connected
+from fanline.errors import ServerAway
+from fanline.maintenance.monitoring.consumers import find_consumer
+from fanline.maintenance.monitoring.depths import read_queues
+from fanline.postgres.database import Connection
+from fanline.settings import Settings
+from fanline.text import one_line
+from fanline.topology.layout import Layout
+
+STOP_SECONDS = 10
+_POLL_SECONDS = 0.1
+
+_NOW = "SELECT clock_timestamp()"
+_PAUSE = """
+    UPDATE fanline.consumers SET paused_at = now(), paused_by = %s
+    WHERE name = %s AND paused_at IS NULL
+"""
+_RESUME = """
+    UPDATE fanline.consumers SET paused_at = NULL, paused_by = NULL
+    WHERE name = %s AND paused_at IS NOT NULL
+"""
+_CLOSE_BREAKER = """
+    UPDATE fanline.consumers
+    SET breaker_open_until = NULL, breaker_opened_at = NULL, breaker_probes = 0,
+        breaker_reset_at = now(), drill_until = NULL
+    WHERE name = %s AND breaker_open_until IS NOT NULL
+"""
+
+
+async def pause(
+    settings: Settings, db: Connection, name: str, *, by: str, wait: float = STOP_SECONDS
+) -> bool:
+    """Whether all its workers stopped in time. If so, none handles what is emitted from now on."""
+    await find_consumer(db, name)
+    await db.execute(_PAUSE, [one_line(by, 100), name])
+    return await workers_stopped(settings, db, name, wait)
+
+
+async def resume(db: Connection, name: str) -> bool:
+    """Whether it was paused."""
+    await find_consumer(db, name)
+    return bool((await db.execute(_RESUME, [name])).rowcount)
+
+
+async def reset_breaker(db: Connection, name: str) -> bool:
+    """Closes its breakers, and tells whether one was open. A lasting outage opens it again."""
+    await find_consumer(db, name)
+    return bool((await db.execute(_CLOSE_BREAKER, [name])).rowcount)
+
+
+async def workers_informed(db: Connection, name: str, wait: float = STOP_SECONDS) -> bool:
+    """Waits until each worker that is not silent has read what was committed before this call."""
+    [(changed_at,)] = await (await db.execute(_NOW)).fetchall()
+    deadline = time.monotonic() + wait
+    while True:
+        consumer = await find_consumer(db, name, retired=True)
+        if all(worker.seen_at > changed_at for worker in consumer.workers):
+            return True
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def workers_stopped(settings: Settings, db: Connection, name: str, wait: float) -> bool:
+    deadline = time.monotonic() + wait
+    # The broker alone is not enough: a worker that is just starting may attach a moment later.
+    informed = await workers_informed(db, name, wait)
+    with suppress(ServerAway):
+        async with connected(settings) as broker:
+            while (await read_queues(broker, Layout(settings.prefix), name)).attached:
+                if time.monotonic() > deadline:
+                    return False
+                await asyncio.sleep(_POLL_SECONDS)
+    return informed

@@ -1,0 +1,61 @@
+"""Whether a relay, workers and an archiver seem to be running. None of them has to be."""
+
+from collections.abc import AsyncIterator
+
+from fanline.amqp.connection import Broker
+from fanline.maintenance.doctor.finding import Finding
+from fanline.maintenance.monitoring import list_consumers
+from fanline.maintenance.monitoring.depths import read_outbox
+from fanline.postgres.database import OUTBOX_CHANNEL, Connection, is_pooled
+from fanline.topology.layout import Layout
+
+_LATE_SECONDS = 30
+
+# A relay's listening connection shows its LISTEN, and after that the bare SELECT that tests it.
+_RELAYS = """
+    SELECT count(*) FROM pg_stat_activity
+    WHERE datname = current_database() AND query IN ('LISTEN ' || %s, 'SELECT')
+      AND application_name = current_setting('application_name')
+"""
+
+
+async def check_relay(db: Connection) -> AsyncIterator[Finding]:
+    [(relays,)] = await (await db.execute(_RELAYS, [OUTBOX_CHANNEL])).fetchall()
+    age = (await read_outbox(db)).age_seconds or 0
+    late = f" The oldest event has waited {age:,.0f} s." if age > _LATE_SECONDS else ""
+    if not (relays or late) and await is_pooled(db):
+        yield Finding("relay", "ok", "No event is late. The relays are not seen through a pooler.")
+    elif not relays:
+        yield _absent("relay", "relay", late)
+    elif late:
+        yield Finding("relay", "warning", f"{relays} running.{late} Read the relay's log.")
+    else:
+        yield Finding("relay", "ok", f"{relays} running.")
+
+
+async def check_workers(db: Connection) -> AsyncIterator[Finding]:
+    for consumer in await list_consumers(db):
+        name, workers = consumer.name, len(consumer.workers)
+        check = f"workers.{name}"
+        if consumer.state == "paused":
+            yield Finding(check, "warning", f"It is paused. Run `fanline consumers resume {name}`.")
+        elif not workers:
+            yield _absent(check, f"consume {name}")
+        elif consumer.breaker != "closed":
+            yield Finding(check, "warning", "Its breaker is open. `fanline status` shows why.")
+        else:
+            yield Finding(check, "ok", f"{workers} running.")
+
+
+async def check_archiver(broker: Broker, layout: Layout) -> AsyncIterator[Finding]:
+    waiting, archivers = await broker.inspect(layout.dead) or (0, 0)
+    if archivers:
+        yield Finding("archiver", "ok", f"{archivers} running.")
+    else:
+        backlog = f" Dead letters that wait in {layout.dead}: {waiting:,}." if waiting else ""
+        yield _absent("archiver", "dlq archive", backlog)
+
+
+def _absent(check: str, command: str, consequence: str = "") -> Finding:
+    detail = f"None seems to be running.{consequence} Run `fanline {command}`, or `fanline up`."
+    return Finding(check, "warning", detail)

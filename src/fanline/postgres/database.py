@@ -1,0 +1,219 @@
+"""Connections to PostgreSQL. They are in autocommit: open a transaction where you need one."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import psycopg
+from psycopg import AsyncConnection
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import AsyncConnectionPool
+
+from fanline import tls
+from fanline.errors import FanlineError, ServerAway, UsageError
+from fanline.postgres.pool_connection import PoolConnection
+from fanline.settings import Settings
+from fanline.text import one_line
+
+Connection = AsyncConnection[Any]
+Pool = AsyncConnectionPool[Connection]
+
+OUTBOX_CHANNEL = "fanline_outbox"
+"""A notification here wakes the relays before their next poll."""
+
+# Connection failures, exhausted resources, a server that shuts down, a standby, an idle limit.
+_AWAY_SQLSTATES = ("08", "53100", "53300", "57P", "58030", "25006", "25P03")
+# A statement or lock timeout, a cancel, no memory, a conflict: the same statement may work later.
+_GIVEN_UP_SQLSTATES = ("57014", "55P03", "53200", "40001", "40P01")
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+    "application_name": "fanline",
+}
+# A pooler tells its client a process id of its own making.
+_BACKEND_PID = "SELECT pg_backend_pid()"
+_FIRST_ANSWER_SECONDS = 15
+
+
+async def connect(settings: Settings) -> Connection:
+    with explained(settings):
+        db = await AsyncConnection.connect(**_options(settings))
+    try:
+        async with deadline(settings, _FIRST_ANSWER_SECONDS):
+            await _suit_pooler(db)
+    except BaseException:
+        await db.close()
+        raise
+    return db
+
+
+def connect_blocking(options: dict[str, Any]) -> psycopg.Connection[Any]:
+    """For a handler's thread, with a pool's options. It alone is not in autocommit."""
+    db = psycopg.Connection.connect(**options)
+    try:
+        if db.execute(_BACKEND_PID).fetchone() != (db.info.backend_pid,):
+            db.prepare_threshold = None
+        db.autocommit = False
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+async def is_pooled(db: Connection) -> bool:
+    """Whether a pooler such as PgBouncer stands between, so that no session state lasts."""
+    cursor = await db.execute(_BACKEND_PID, prepare=False)
+    return await cursor.fetchone() != (db.info.backend_pid,)
+
+
+async def _suit_pooler(db: Connection) -> None:
+    if await is_pooled(db):
+        db.prepare_threshold = None
+
+
+@asynccontextmanager
+async def connection(settings: Settings) -> AsyncIterator[Connection]:
+    """One connection for a command. Losing it inside the block raises `ServerAway`."""
+    db = await connect(settings)
+    try:
+        with explained(settings):
+            yield db
+    finally:
+        await db.close()
+
+
+@asynccontextmanager
+async def pool(
+    settings: Settings, *, size: int, writable: bool = False, keep_idle: bool = True
+) -> AsyncIterator[Pool]:
+    """Opens at once, also while the server is away; it grows to `size` on demand.
+
+    writable: refuse a session that begins read-only, since it would stay so for ever.
+    keep_idle: whether connections stay open between uses.
+    """
+    # The pool would log every failed attempt. Its users report an outage once.
+    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
+    opened: Pool = AsyncConnectionPool(
+        connection_class=PoolConnection,
+        kwargs=({"target_session_attrs": "read-write"} if writable else {}) | _options(settings),
+        configure=_suit_pooler,
+        min_size=1 if keep_idle else 0,
+        max_idle=600 if keep_idle else 2,
+        max_size=size,
+        timeout=5,
+        reconnect_timeout=2,  # Its backoff has no cap, so begin anew often.
+        open=False,
+    )
+    await opened.open()
+    try:
+        yield opened
+    finally:
+        await opened.close(timeout=1)
+
+
+def is_away(error: BaseException) -> bool:
+    """Whether a psycopg error is about the server or the connection, and not the statement."""
+    if not isinstance(error, psycopg.Error):
+        return False
+    if error.sqlstate is None:
+        return isinstance(error, psycopg.OperationalError)
+    return error.sqlstate.startswith(_AWAY_SQLSTATES)
+
+
+@contextmanager
+def explained(settings: Settings) -> Iterator[None]:
+    """Gives the psycopg errors that an operator can mend their cause and remedy."""
+    try:
+        yield
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise FanlineError(
+            f"PostgreSQL refused: {one_line(error.diag.message_primary)}. Grant that to the role "
+            "in FANLINE_DATABASE_URL."
+        ) from error
+    except psycopg.Error as error:
+        if is_away(error):
+            cause = str(error).partition("\n")[0].rpartition("failed: ")[2]
+            raise away(settings, cause) from error
+        if error.sqlstate in _GIVEN_UP_SQLSTATES:
+            raise ServerAway(
+                f"PostgreSQL gave up a statement: {one_line(error.diag.message_primary or error)}. "
+                "Try again, or raise the role's timeouts."
+            ) from error
+        raise
+
+
+@asynccontextmanager
+async def deadline(settings: Settings, seconds: float) -> AsyncIterator[None]:
+    """`explained`, for work in which a silent server counts as one that is away."""
+    try:
+        with explained(settings):
+            async with asyncio.timeout(seconds):
+                yield
+    except TimeoutError as error:
+        raise away(settings, f"no answer in {seconds:g} s") from error
+
+
+def away(settings: Settings, cause: str) -> ServerAway:
+    options = _options(settings)
+    return ServerAway(
+        f"Cannot reach PostgreSQL at {options.get('host', 'its socket')}:"
+        f"{options.get('port', 5432)}: {one_line(cause).rstrip('.')}. "
+        + tls.remedy(cause, "FANLINE_DATABASE_URL")
+    )
+
+
+class RelayHint:
+    """Wakes the relays after a commit. Many nudges become one NOTIFY, outside any transaction."""
+
+    def __init__(self, connections: Pool) -> None:
+        self._pool = connections
+        self._wanted = asyncio.Event()
+
+    def nudge(self) -> None:
+        self._wanted.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            with suppress(psycopg.Error):  # The relays poll as well.
+                async with self._pool.connection() as db:
+                    await hint_relay(db)
+            await asyncio.sleep(0.002)
+
+
+async def hint_relay(db: Connection) -> None:
+    """Call it after the commit: a NOTIFY inside a transaction serialises all commits."""
+    await db.execute(f"NOTIFY {OUTBOX_CHANNEL}")
+
+
+def _options(settings: Settings) -> dict[str, Any]:
+    try:
+        given = conninfo_to_dict(settings.database_url)
+    except psycopg.ProgrammingError:
+        given = None  # libpq's message can quote the password.
+    if given is None or _has_misread_password(given):
+        raise UsageError(
+            "FANLINE_DATABASE_URL must look like postgresql://user:password@host:port/database, "
+            "with special characters in the password percent-encoded."
+        )
+    prepare_threshold = 5 if settings.prepare_statements else None
+    return {
+        **_CONNECTION_DEFAULTS,
+        **given,
+        **tls.postgres_options(given, settings.ca_file),
+        "autocommit": True,
+        "client_encoding": "utf8",
+        "prepare_threshold": prepare_threshold,
+    }
+
+
+def _has_misread_password(given: dict[str, Any]) -> bool:
+    """After a bare `/` or `@` libpq takes a part of it for the address, which errors then show."""
+    host, port, name = (str(given.get(key, "")) for key in ("host", "port", "dbname"))
+    return "@" in host[1:] or "@" in name or bool(port.strip("0123456789,"))

@@ -1,0 +1,62 @@
+"""Finds the servers that a command works on: the user's own, or else the embedded ones."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+from fanline.embedded import Embedded
+from fanline.errors import FanlineError
+from fanline.migrations.runner import require_current
+from fanline.postgres import database
+from fanline.settings import Settings
+
+
+def load_settings() -> Settings:
+    """Settings with all the URLs filled in."""
+    settings = Settings.load()
+    embedded = Embedded(settings.home)
+    if not settings.database_url:
+        if not embedded.exists:
+            raise FanlineError(
+                "There are no servers yet. Run `fanline embedded start`, or set "
+                "FANLINE_DATABASE_URL, FANLINE_AMQP_URL and FANLINE_REDIS_URL."
+            )
+        return on_embedded(settings, embedded)
+    if not settings.management_url and embedded.exists:
+        broker, ours = urlsplit(settings.amqp_urls[0]), urlsplit(embedded.urls.amqp)
+        if broker.netloc == ours.netloc:  # The URLs came from `fanline embedded env`.
+            return settings.model_copy(update={"management_url": embedded.urls.management})
+    return settings
+
+
+def on_embedded(settings: Settings, embedded: Embedded) -> Settings:
+    urls = embedded.urls
+    return settings.model_copy(
+        update={
+            "database_url": urls.database,
+            "amqp_url": urls.amqp,
+            "redis_url": urls.redis,
+            "management_url": urls.management,
+        }
+    )
+
+
+def as_environment(settings: Settings) -> dict[str, str]:
+    """The variables that give a child process these servers and consumers."""
+    return {
+        "FANLINE_DATABASE_URL": settings.database_url,
+        "FANLINE_AMQP_URL": settings.amqp_url,
+        "FANLINE_REDIS_URL": settings.redis_url,
+        "FANLINE_MANAGEMENT_URL": settings.management_url,
+        "FANLINE_CA_FILE": str(settings.ca_file or ""),
+        "FANLINE_NAMESPACE": settings.namespace,
+        "FANLINE_APP": ",".join(settings.app),
+        "FANLINE_RETRY_DELAYS": ",".join(settings.retry_delays),
+    }
+
+
+@asynccontextmanager
+async def migrated_database(settings: Settings) -> AsyncIterator[database.Connection]:
+    async with database.connection(settings) as db:
+        await require_current(db)
+        yield db

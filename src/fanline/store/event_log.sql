@@ -1,0 +1,64 @@
+-- A subscription that began after the pass did is not owed its events, so they are counted too.
+-- The types go in sorted, so that two relays cannot deadlock.
+CREATE OR REPLACE FUNCTION fanline.move_to_log(places tid[]) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    unwanted text[];
+BEGIN
+    WITH sent AS (DELETE FROM fanline.outbox WHERE ctid = ANY (places) RETURNING *),
+    logged AS (
+        INSERT INTO fanline.event_log
+            (id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers)
+        SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers FROM sent
+    )
+    SELECT ARRAY(
+        SELECT event_type FROM sent
+        WHERE target IS NULL AND event_type <> ALL (ARRAY(
+            SELECT event_type FROM fanline.subscriptions WHERE since <= now()))
+    ) INTO unwanted;
+    IF unwanted <> '{}' THEN
+        INSERT INTO fanline.unsubscribed AS known
+        SELECT type, count(*), now(), now() FROM unnest(unwanted) type GROUP BY 1 ORDER BY 1
+        ON CONFLICT (event_type) DO UPDATE
+        SET events = known.events + excluded.events,
+            first_at = least(known.first_at, now()), last_at = greatest(known.last_at, now());
+    END IF;
+END
+$$;
+
+-- A message can arrive before the relay has committed its move, so this looks in both tables.
+CREATE OR REPLACE FUNCTION fanline.referenced_payload(row_id bigint, of_event text) RETURNS json
+LANGUAGE sql STABLE AS $$
+    SELECT payload FROM fanline.event_log
+    WHERE id = row_id AND bytes > 1048576 AND event_id = of_event
+    UNION ALL
+    SELECT payload FROM fanline.outbox
+    WHERE id = row_id AND bytes > 1048576 AND event_id = of_event
+    LIMIT 1
+$$;
+
+-- What was published for a consumer and is neither done, dead, withdrawn nor back in the outbox.
+-- An event that was published several times has several rows.
+CREATE OR REPLACE FUNCTION fanline.outstanding(of_consumer text) RETURNS SETOF fanline.event_log
+LANGUAGE sql STABLE AS $$
+    SELECT log.*
+    FROM fanline.event_log log
+    JOIN fanline.subscriptions wanted
+      ON wanted.consumer = of_consumer AND wanted.event_type = log.event_type
+    WHERE (log.target = of_consumer OR log.target IS NULL AND log.published_at >= wanted.since)
+      AND NOT EXISTS (
+          SELECT FROM fanline.inbox
+          WHERE consumer = of_consumer AND event_id = log.event_id
+            AND coalesce(event_type = log.event_type, true))
+      AND NOT EXISTS (
+          SELECT FROM fanline.dead_letters
+          WHERE consumer = of_consumer AND event_id = log.event_id
+            AND coalesce(event_type = log.event_type, true) AND state = 'open')
+      AND NOT EXISTS (
+          SELECT FROM fanline.withdrawn
+          WHERE consumer = of_consumer AND event_id = log.event_id AND event_type = log.event_type)
+      AND NOT EXISTS (
+          SELECT FROM fanline.outbox
+          WHERE coalesce(target, of_consumer) = of_consumer AND event_id = log.event_id
+            AND event_type = log.event_type)
+$$;

@@ -1,0 +1,56 @@
+-- Adds distinct ids, given as a JSON array, and returns those that were there already. They go in
+-- sorted, so that two workers with copies of the same events cannot deadlock. `other_types` has,
+-- by id, the types that are not `of_type`.
+CREATE OR REPLACE FUNCTION fanline.add_to_inbox(
+    of_consumer text, id_list text, of_type text = NULL, other_types text = '{}'
+) RETURNS SETOF text
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+    types jsonb := other_types::jsonb;
+    ids text[] COLLATE "C" := ARRAY(
+        SELECT id FROM json_array_elements_text(id_list::json) id ORDER BY id COLLATE "C");
+BEGIN
+    -- Repeats are rare, and ON CONFLICT searches the index twice for every row.
+    INSERT INTO fanline.inbox (consumer, event_id, event_type)
+    SELECT of_consumer, id, coalesce(types ->> id, of_type) FROM (SELECT unnest(ids) AS id) given;
+EXCEPTION WHEN unique_violation THEN
+    RETURN QUERY
+    WITH added AS (
+        INSERT INTO fanline.inbox (consumer, event_id, event_type)
+        SELECT of_consumer, id, coalesce(types ->> id, of_type) FROM unnest(ids) id
+        ON CONFLICT DO NOTHING RETURNING event_id
+    )
+    SELECT unnest(ids) EXCEPT ALL SELECT event_id FROM added;
+END
+$$;
+
+-- What the guard of `open_batch` runs.
+CREATE OR REPLACE FUNCTION fanline.refuse_commit() RETURNS boolean LANGUAGE plpgsql VOLATILE AS $$
+BEGIN
+    RAISE invalid_transaction_termination USING MESSAGE =
+        'A transactional handler must not commit: fanline commits when the handler returns.';
+END
+$$;
+
+-- The first statement of a handler's transaction: `add_to_inbox`, and a guard. While the cursor is
+-- open a COMMIT has to run it, and so fails; after a ROLLBACK it is gone. A handler thus cannot end
+-- the transaction unnoticed. The timeout frees the locks of a frozen worker.
+CREATE OR REPLACE FUNCTION fanline.open_batch(
+    of_consumer text, id_list text, idle_limit text, of_type text = NULL, other_types text = '{}'
+) RETURNS SETOF text LANGUAGE plpgsql AS $$
+BEGIN
+    idle_limit := set_config('idle_in_transaction_session_timeout', idle_limit, true);
+    EXECUTE 'DECLARE fanline_guard CURSOR WITH HOLD FOR SELECT fanline.refuse_commit()';
+    RETURN QUERY SELECT fanline.add_to_inbox(of_consumer, id_list, of_type, other_types);
+END
+$$;
+
+-- The last statement. Returns whether the handler may have emitted an event.
+CREATE OR REPLACE FUNCTION fanline.close_batch() RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    guard refcursor := 'fanline_guard';
+BEGIN
+    CLOSE guard;
+    RETURN pg_stat_get_xact_tuples_inserted('fanline.outbox'::regclass) > 0;
+END
+$$;

@@ -1,0 +1,66 @@
+"""Events that a test makes up, and those that its code has emitted."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from uuid_utils import uuid7
+
+from fanline.consumer import check_event_type
+from fanline.event import Event
+from fanline.postgres import drivers
+from fanline.testing.savepoints import savepoint
+
+_OUTBOX = """
+    SELECT event_id, event_type, payload::text, target, vip, available_at
+    FROM fanline.outbox ORDER BY id
+"""
+
+
+@dataclass(frozen=True)
+class Emitted:
+    event_id: str
+    event_type: str
+    data: Any
+    """As JSON gives it back."""
+    target: str | None
+    vip: bool
+    available_at: datetime
+
+    def as_event(self) -> Event:
+        """To run a handler on."""
+        return make_event(self.event_type, self.data, event_id=self.event_id, vip=self.vip)
+
+
+def make_event(
+    event_type: str,
+    data: object,
+    *,
+    event_id: str | None = None,
+    occurred_at: datetime | None = None,
+    attempt: int = 1,
+    vip: bool = False,
+) -> Event:
+    """`data` is whatever `emit` takes."""
+    check_event_type(event_type)
+    when = occurred_at or datetime.now(UTC)
+    return Event(event_id or str(uuid7()), event_type, when, data, attempt, vip)
+
+
+def emitted(db: object) -> list[Emitted]:
+    """What is in the outbox as `db` sees it, oldest first. A running relay empties it."""
+    with savepoint(db):
+        return _from_rows(drivers.execute(db, _OUTBOX, {}))
+
+
+async def emitted_async(db: object) -> list[Emitted]:
+    async with savepoint(db):
+        return _from_rows(await drivers.execute_async(db, _OUTBOX, {}))
+
+
+def _from_rows(rows: drivers.Rows) -> list[Emitted]:
+    return [
+        Emitted(event_id, event_type, msgspec.json.decode(payload), *options)
+        for event_id, event_type, payload, *options in rows
+    ]

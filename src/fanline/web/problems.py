@@ -1,0 +1,135 @@
+"""Turns every error into an RFC 9457 problem document."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import psycopg
+import structlog
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from psycopg_pool import PoolTimeout
+from starlette.exceptions import HTTPException
+from starlette.routing import Match
+
+from fanline.errors import FanlineError, ServerAway
+from fanline.postgres import database
+from fanline.text import one_line
+from fanline.web.routing import Problem
+
+MEDIA_TYPE = "application/problem+json"
+_REFUSAL = "RF"  # The SQLSTATE class of `fanline.refuse`; an HTTP status follows it.
+# A deadlock or a serialisation failure; a lock's or a statement's time limit.
+_CONTENTION = ("40", "55P03", "57014")
+_SOON = {"Retry-After": "1"}
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+_MAX_FAULTS = 10
+
+log = structlog.get_logger()
+
+
+def problem_response(problem: Problem, **extensions: object) -> Response:
+    document = {
+        "type": "about:blank",
+        "title": HTTPStatus(problem.status).phrase,
+        "status": problem.status,
+        "detail": problem.detail,
+        **extensions,
+    }
+    return JSONResponse(document, problem.status, problem.headers, MEDIA_TYPE)
+
+
+async def _raised(request: Request, problem: Problem) -> Response:
+    return problem_response(problem)
+
+
+async def _http_error(request: Request, error: HTTPException) -> Response:
+    detail, headers = str(error.detail), dict(error.headers or {})
+    if error.status_code == 404 and "route" not in request.scope:
+        detail = "There is no such route. /docs lists them."
+    elif error.status_code == 405:
+        headers["Allow"] = ", ".join(_allowed_methods(request))
+        detail = f"This route takes {headers['Allow']}."
+    elif error.status_code == 400 and error.__cause__:
+        detail = "The body cannot be read. Send JSON in UTF-8, without deep nesting."
+    return problem_response(Problem(error.status_code, detail, headers))
+
+
+def _allowed_methods(request: Request) -> list[str]:
+    """Starlette names only those of the first route that has the path."""
+    return [
+        method
+        for method in _METHODS
+        if any(
+            route.matches({**request.scope, "method": method})[0] is Match.FULL
+            for route in request.app.routes
+        )
+    ]
+
+
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    if isinstance(error.body, bytes):
+        return problem_response(
+            Problem(415, "Send the body as JSON, with `Content-Type: application/json`.")
+        )
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        where = f"{first['ctx']['error']}, at character {first['loc'][-1]}"
+        return problem_response(Problem(400, f"The body is not valid JSON: {where}."))
+    faults = [_fault(fault) for fault in error.errors()[:_MAX_FAULTS]]
+    detail = "; ".join(f"{fault['field']}: {fault['detail']}" for fault in faults) + "."
+    return problem_response(Problem(422, detail), errors=faults)
+
+
+def _fault(fault: Mapping[str, Any]) -> dict[str, str]:
+    """Leaves out the value, which may be large or a secret."""
+    place, *names = fault["loc"]
+    return {
+        "field": one_line(".".join(map(str, names)) or f"the request's {place}", 100),
+        "detail": one_line(fault["msg"].removeprefix("Value error, ")).rstrip("."),
+    }
+
+
+async def _database_error(request: Request, error: psycopg.Error) -> Response:
+    state = error.sqlstate or ""
+    if state.startswith(_REFUSAL):
+        problem = Problem(int(state.removeprefix(_REFUSAL)), str(error.diag.message_primary))
+    elif state.startswith(_CONTENTION):
+        problem = Problem(503, "Another transaction was in the way. Send the request again.", _SOON)
+    elif database.is_away(error):
+        return await _away(request, error)
+    else:
+        raise error
+    return problem_response(problem)
+
+
+async def _away(request: Request, error: Exception) -> Response:
+    """Addresses go to the log alone, since /readyz answers without the token."""
+    log.warning("PostgreSQL is away", error=one_line(error))
+    cause = error.__cause__ if isinstance(error, ServerAway) else error
+    if not isinstance(cause, PoolTimeout | TimeoutError):
+        # The other connections broke with this one, and each would fail a request of its own.
+        await request.app.state.pool.drain()
+    detail = "PostgreSQL does not answer. Try again, and send a post with an Idempotency-Key."
+    return problem_response(Problem(503, detail, _SOON))
+
+
+async def _not_set_up(request: Request, error: FanlineError) -> Response:
+    return problem_response(Problem(503, str(error)))
+
+
+async def _bug(request: Request, error: Exception) -> Response:
+    """Starlette raises the error again afterwards, and uvicorn logs it."""
+    return problem_response(Problem(500, "The request failed. The server's log has the cause."))
+
+
+HANDLERS: dict[int | type[Exception], Callable[[Request, Any], Coroutine[Any, Any, Response]]] = {
+    Problem: _raised,
+    HTTPException: _http_error,
+    RequestValidationError: _invalid,
+    psycopg.Error: _database_error,
+    ServerAway: _away,
+    FanlineError: _not_set_up,
+    Exception: _bug,
+}

@@ -1,0 +1,90 @@
+"""A message from the moment it arrives until it is acknowledged."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fanline.diagnosis import Diagnosis, diagnose
+from fanline.event import Envelope
+from fanline.retry_state import DEATH_HEADER, JOURNEY_HEADER, Journey, as_header
+from fanline.topology.layout import TIER_HEADER
+from fanline.worker.lane import Lane
+
+_FOREIGN_HEADER_BYTES = 1200
+# RabbitMQ acts on CC, BCC and its own x- headers. The others are written anew.
+_NOT_CARRIED = ("CC", "BCC", TIER_HEADER, JOURNEY_HEADER, DEATH_HEADER)
+_BROKER_PREFIXES = ("x-death", "x-first-death", "x-last-death", "x-delivery", "x-acquired")
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    lane: Lane
+    tag: int
+    body: bytes
+    headers: Mapping[Any, Any] | None
+    journey: Journey
+    suspect: bool
+    """It has been delivered before, so it may be what killed a process."""
+    envelope: Envelope
+    event_id: str
+    size: int
+    """The memory that handling it takes, in bytes of JSON."""
+    arrived: float = 0
+    """On the monotonic clock."""
+
+    def headers_with(self, journey: Journey) -> dict[str, Any]:
+        """For its next copy: the publisher's simple headers, as far as they fit. Trace first."""
+        carried: dict[str, Any] = {}
+        room = _FOREIGN_HEADER_BYTES
+        for name, value in sorted((self.headers or {}).items(), key=_trace_first):
+            if _is_carried(name, value):
+                size = len(name.encode()) + len(str(value).encode()) + 14
+                if size <= room:
+                    carried[name], room = value, room - size
+        return carried | {JOURNEY_HEADER: as_header(journey)}
+
+
+class Failed(NamedTuple):
+    delivery: Delivery
+    error: BaseException
+    diagnosis: Diagnosis
+    began: float | None
+    """When the batch began in which the handler failed on it. None if it did not get that far."""
+
+
+@dataclass
+class Results:
+    """What became of some deliveries. One that is in no list goes back to its queue."""
+
+    done: list[Delivery] = field(default_factory=list)
+    duplicate: list[Delivery] = field(default_factory=list)
+    repeated: list[Delivery] = field(default_factory=list)
+    """Further copies of events that are in the same batch, and not done yet."""
+    ignored: list[Delivery] = field(default_factory=list)
+    failed: list[Failed] = field(default_factory=list)
+
+    def fail(self, deliveries: Iterable[Delivery], error: BaseException) -> None:
+        """For a failure that is not the handler's."""
+        if deliveries := list(deliveries):
+            diagnosis = diagnose(error)
+            self.failed += [Failed(delivery, error, diagnosis, None) for delivery in deliveries]
+
+
+def ids_by_type(deliveries: Iterable[Delivery]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for delivery in deliveries:
+        try:
+            grouped[delivery.envelope.event_type].append(delivery.event_id)
+        except KeyError:
+            grouped[delivery.envelope.event_type] = [delivery.event_id]
+    return grouped
+
+
+def _trace_first(header: tuple[Any, Any]) -> bool:
+    return bool(header[0] != "traceparent")
+
+
+def _is_carried(name: object, value: object) -> bool:
+    if not isinstance(name, str) or name in _NOT_CARRIED or name.startswith(_BROKER_PREFIXES):
+        return False
+    return isinstance(value, str | bytes) or (isinstance(value, int) and abs(value) < 2**63)

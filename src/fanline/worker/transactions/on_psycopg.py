@@ -1,0 +1,150 @@
+"""Transactions on fanline's own connections.
+
+A handler's `commit()` and `rollback()` raise. Autocommit is off, so that what it writes after a
+textual ROLLBACK is never committed.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, cast
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+
+from fanline.postgres.database import Pool, connect_blocking
+from fanline.postgres.drivers import Parameters, Rows
+from fanline.postgres.pool_connection import PoolConnection
+from fanline.postgres.scripts import run_script
+from fanline.worker.transactions.base import Hook
+
+_OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+
+class Pooled:
+    """For `async def`. BEGIN and COMMIT share a round trip with the worker's statements."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._taken: PoolConnection | None = None
+
+    @property
+    def ended(self) -> bool:
+        return _has_ended(self._db)
+
+    async def begin(self, query: str, parameters: Mapping[str, str]) -> list[str]:
+        self._db = self._taken = cast(PoolConnection, await self._pool.getconn())
+        await self._db.set_autocommit(False)
+        self._db.lent = True
+        _, rows = await run_script(self._db, f"BEGIN; {query}", parameters)
+        return [row.decode() for row in rows]
+
+    async def execute(self, statement: str, parameters: Parameters) -> Rows:
+        cursor = self._db.cursor(row_factory=tuple_row)
+        await cursor.execute(statement.encode(), parameters)
+        return [] if cursor.rownumber is None else await cursor.fetchall()
+
+    async def call(self, function: Callable[..., Any], first: object) -> None:
+        await function(first, self._db)
+
+    async def commit(self, question: str) -> tuple[bool, Sequence[Hook]]:
+        answer, _ = await run_script(self._db, f"{question}; COMMIT", {})
+        return answer == [b"t"], ()
+
+    async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
+        if (db := self._taken) is None:
+            return
+        try:
+            if in_use or reconnect:
+                await db.close()
+            db.lent = False
+            if db.pgconn.transaction_status in _OPEN:
+                await db.rollback()
+        finally:
+            if db.pgconn.transaction_status == TransactionStatus.IDLE:
+                await db.set_autocommit(True)
+            else:
+                await db.close()
+            db.row_factory = tuple_row
+            await self._pool.putconn(db)
+
+
+class Connections:
+    """A plain handler's. It has several while events run side by side, and keeps one after that."""
+
+    def __init__(self) -> None:
+        self._idle: list[psycopg.Connection[Any]] = []
+        self._in_use = 0
+        self._lock = threading.Lock()
+
+    def take(self, options: dict[str, Any]) -> psycopg.Connection[Any]:
+        with self._lock:
+            db = self._idle.pop() if self._idle else None
+        db = db or connect_blocking(options)
+        with self._lock:
+            self._in_use += 1
+        return db
+
+    def give_back(self, db: psycopg.Connection[Any] | None) -> None:
+        """None for one that cannot be used again."""
+        with self._lock:
+            self._in_use -= 1
+            if db:
+                self._idle.append(db)
+            while len(self._idle) > self._in_use + 1:
+                self._idle.pop(0).close()
+
+
+class PsycopgUnit:
+    """For plain `def`."""
+
+    db: Any = None
+
+    def __init__(self, pool: Pool, connections: Connections) -> None:
+        self._options = cast(dict[str, Any], pool.kwargs)
+        self._connections = connections
+        self._detached = False
+        self._block = ExitStack()
+
+    @property
+    def ended(self) -> bool:
+        return _has_ended(self.db)
+
+    def begin(self) -> Any:
+        self.db = self._connections.take(self._options)
+        self._ending = self._block.enter_context(self.db.transaction(force_rollback=True))
+        return self.db
+
+    def flush(self) -> None:
+        """psycopg holds nothing back."""
+
+    def detach(self) -> None:
+        if self.db is not None:
+            self._detached = True
+            self._connections.give_back(None)
+
+    def commit(self) -> Sequence[Hook]:
+        self._ending.force_rollback = False
+        self._block.close()
+        return ()
+
+    def close(self, reconnect: bool = False) -> None:
+        db, self.db = self.db, None
+        if db is None:
+            return
+        try:
+            self._block.close()
+            db.rollback()  # Raises if the connection is lost.
+        except psycopg.Error:
+            reconnect = True
+        if reconnect or self._detached:
+            db.close()
+        db.row_factory = tuple_row
+        if not self._detached:
+            self._connections.give_back(None if db.closed else db)
+
+
+def _has_ended(db: psycopg.BaseConnection[Any]) -> bool:
+    """A connection that broke is an outage, which the next statement brings out."""
+    return not db.broken and db.pgconn.transaction_status != TransactionStatus.INTRANS

@@ -1,0 +1,111 @@
+import asyncio
+import json
+from datetime import timedelta
+
+import pytest
+from structlog.testing import capture_logs
+
+from fanline.errors import UsageError
+from fanline.maintenance.alerts.watch import alert_once
+from fanline.maintenance.alerts.webhook import AlertSettings
+from fanline.maintenance.monitoring import samples
+from fanline.postgres import database
+from tests.support.observing import receiver
+
+OPEN = "UPDATE fanline.consumers SET breaker_open_until = now() + '1h', breaker_error = %s"
+CLOSE = "UPDATE fanline.consumers SET breaker_open_until = NULL"
+AGE = "UPDATE fanline.alerts SET since = since - interval '10 minutes'"
+STUCK = "INSERT INTO fanline.outbox (event_type, available_at) VALUES ('a', now() - interval '2m')"
+
+
+@pytest.fixture
+def chat():
+    with receiver() as server:
+        yield server
+
+
+@pytest.fixture
+async def look(pipeline, chat):
+    """Runs that many monitors at once, and returns the messages that they sent."""
+    pipeline.configure(app=("analytics",))
+    await pipeline.declare()
+    settings = pipeline.settings
+
+    async def monitor():
+        async with database.connection(settings) as turn, database.connection(settings) as db:
+            await alert_once(settings, turn, db, f"{chat.url}/hidden-path")
+
+    async def look(monitors=1):
+        chat.bodies.clear()
+        await asyncio.gather(*(monitor() for _ in range(monitors)))
+        return [json.loads(body) for body in chat.bodies]
+
+    return look
+
+
+def names(message):
+    return [alert["labels"]["alertname"].removeprefix("Fanline") for alert in message["alerts"]]
+
+
+async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, look):
+    assert await look() == []
+    await db.execute(OPEN, ["<!channel> `x` @here & <http://a|b>"])
+    await db.execute(STUCK)
+    await db.execute(
+        "INSERT INTO fanline.dead_letters (consumer, reason, error, body) "
+        "VALUES ('analytics', 'permanent', 'No.', ''), ('<any name>', 'permanent', 'No.', '');"
+        "INSERT INTO fanline.jobs VALUES ('report', 'analytics', '* * * * *', 'UTC', '{}', false);"
+        "INSERT INTO fanline.job_runs (job, tick, consumer, parents, status) "
+        "VALUES ('report', now(), 'analytics', '{}', 'failed')"
+    )
+    [(now,)] = await pipeline.rows("SELECT now()")
+    figures = {"analytics": samples.Figures(10, 0, 0, 0)}
+    await samples.record(db, samples.Sample(now - timedelta(minutes=3), 0, 0, figures))
+    await pipeline.publish(*[b"{}"] * 1001)
+    await pipeline.publish(b"{}", exchange="posts.dlq")
+
+    [at_once] = await look(monitors=3)
+    assert names(at_once) == ["JobFailed", "NewDeadLetters", "NewDeadLetters", "OutboxStuck"]
+    subjects = [alert["labels"].get("consumer") for alert in at_once["alerts"][1:3]]
+    assert subjects == [None, "analytics"]
+    assert await look() == []
+
+    await db.execute(AGE)
+    [lasting] = await look(monitors=3)
+    assert names(lasting) == ["ArchiverBehind", "BacklogGrowing", "BreakerOpen", "NoWorker"]
+    assert "`&lt;!channel&gt; 'x' @\u200bhere &amp; &lt;http://a|b&gt;`" in lasting["text"]
+
+    await db.execute(f"{CLOSE}; DELETE FROM fanline.outbox")
+    [over] = await look(monitors=3)
+    assert (over["status"], names(over)) == ("resolved", ["BreakerOpen", "OutboxStuck"])
+    assert await look() == []
+
+    await db.execute("UPDATE fanline.alerts SET told_at = told_at - interval '5 hours'")
+    [reminder] = await look()
+    assert len(reminder["alerts"]) == 6
+
+
+async def test_a_passing_condition_is_not_told(db, look):
+    for statement, parameters in ((OPEN, ["Away"]), (CLOSE, None), (AGE, None), (OPEN, ["Away"])):
+        await db.execute(statement, parameters)
+        assert await look() == []
+
+
+async def test_news_waits_for_a_receiver_that_is_down(db, look, chat):
+    await db.execute(STUCK)
+    chat.status = 503
+    with capture_logs() as logged:
+        assert await look() == []
+    assert [line["error"] for line in logged] == ["HTTP 503"]
+    assert "hidden-path" not in str(logged)
+    chat.status = 200
+    [message] = await look()
+    assert (message["status"], names(message)) == ("firing", ["OutboxStuck"])
+
+
+@pytest.mark.parametrize("url", ["hidden", "ftp://hidden", "http://[hidden", "http:///hidden"])
+def test_a_wrong_url_is_refused_and_not_repeated(monkeypatch, url):
+    monkeypatch.setenv("FANLINE_ALERT_WEBHOOK_URL", url)
+    with pytest.raises(UsageError, match="FANLINE_ALERT_WEBHOOK_URL") as refusal:
+        AlertSettings.load()
+    assert "hidden" not in str(refusal.value)

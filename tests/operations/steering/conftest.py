@@ -1,1 +1,0 @@
-from tests.consumers.runtime.conftest import shop  # noqa: F401

@@ -1,0 +1,205 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fanline.retry_state import Journey
+from fanline.worker.breaker import Breaker, BreakerState, Opening
+from tests.support.waiting import eventually
+from tests.worker.apps import BOTH_KINDS
+
+
+class Story:
+    """A breaker whose clock moves a millisecond each time that it is read."""
+
+    def __init__(self):
+        self.now = 1000
+        self.breaker = Breaker(self.clock, lambda: None)
+
+    def clock(self):
+        self.now += 0.001
+        return self.now
+
+    def tell(self, *batches):
+        """A letter fails for the first time, a digit again, `+` succeeds, `!` meets a bug."""
+        for calls in batches:
+            with self.breaker.batch() as began:
+                for call in calls:
+                    if call == "+":
+                        self.breaker.succeeded()
+                    elif call == "!":
+                        self.breaker.met_fault()
+                    else:
+                        self.breaker.met_outage("503", {call: began} if call.isalpha() else {})
+        return self.breaker
+
+    def probe(self, calls):
+        self.now += self.breaker.seconds_to_probe
+        assert self.breaker.position == "half-open"
+        self.tell(calls).probed()
+        return self.breaker.position
+
+
+@pytest.mark.parametrize(
+    ("batches", "position"),
+    [
+        ("a b c d", "closed"),
+        ("a b c d e", "open"),
+        ("abcde", "open"),
+        ("+ a b ! c d e", "open"),
+        ("a a a a a a", "closed"),
+        ("a 1 2 3 4 5 6", "closed"),
+        ("a b c d + e f g h", "closed"),
+        ("abcdefgh+", "closed"),
+        ("+abcdefgh", "closed"),
+        ("a b c d e +", "closed"),
+        ("! ! ! ! ! !", "closed"),
+    ],
+)
+def test_it_opens_on_a_run_of_first_failures(batches, position):
+    assert Story().tell(*batches.split()).position == position
+
+
+def test_evidence_does_not_age():
+    story = Story()
+    for event in "abcde":
+        story.now += 3600
+        story.tell(event)
+    assert story.breaker.position == "open"
+
+
+@pytest.mark.parametrize(("ending", "position"), [("+", "closed"), ("", "open")])
+def test_a_call_that_still_runs_may_speak_for_those_beside_it(ending, position):
+    story = Story()
+    with story.breaker.batch():
+        assert story.tell(*"abcdef").position == "closed"
+        story.tell(ending)
+    assert story.breaker.position == position
+
+
+@pytest.mark.parametrize(
+    ("calls", "position"),
+    [
+        ("f", "open"),
+        ("1", "open"),
+        ("f!", "open"),
+        ("f+", "closed"),
+        ("!", "closed"),
+        ("", "half-open"),
+    ],
+)
+def test_a_round_of_probes_decides(calls, position):
+    story = Story()
+    story.tell("abcde")
+    assert story.probe(calls) == position
+
+
+def test_probes_begin_with_one_and_widen():
+    story, widths = Story(), []
+    story.tell("abcde")
+    for _ in range(11):
+        widths.append(story.breaker.probe_width)
+        assert story.breaker.seconds_to_probe <= 10
+        story.probe("1")
+    assert widths == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 512]
+
+
+def test_after_a_reset_the_next_first_failure_opens_it_again():
+    story = Story()
+    story.tell("abcde").adopt(BreakerState(closed_at=story.clock()))
+    assert story.tell("123456").position == "closed"
+    assert story.tell("f").position == "open"
+
+
+@pytest.mark.parametrize(
+    ("before", "since_its_last_try", "others"),
+    [
+        ("a", "", "fine"),
+        ("a b", "", "failing"),
+        ("b a", "", "failing"),
+        ("b + a", "", "fine"),
+        ("a", "+ b", "fine"),
+        ("a b c d e", "", "outage"),
+    ],
+)
+def test_an_event_is_judged_by_the_others(before, since_its_last_try, others):
+    story = Story()
+    story.tell(*before.split())
+    journey = Journey(attempt=7, failed_at=story.clock())
+    story.tell(*since_its_last_try.split())
+    assert story.breaker.others("a", journey, began=story.clock()) == others
+
+
+def test_a_call_that_began_in_an_outage_is_excused_after_its_end():
+    story = Story()
+    story.tell("a", "b")
+    journey, began = Journey(attempt=7, failed_at=story.clock()), story.clock()
+    assert story.tell("+").others("a", journey, began) == "failing"
+    assert story.breaker.others("a", journey, story.clock()) == "fine"
+
+
+def test_a_short_run_elsewhere_excuses_no_event_that_failed_among_successes():
+    story = Story()
+    journey = Journey(attempt=7, failed_at=story.clock())
+    story.tell("+")
+    began = story.clock()
+    assert story.tell("b", "c", "+").others("a", journey, began) == "fine"
+
+
+def test_calls_that_hang_among_many_that_fail_do_not_keep_it_closed():
+    story = Story()
+    first, second = story.breaker.batch(), story.breaker.batch()
+    first.__enter__()
+    story.tell(*"abcde")
+    with second:
+        story.tell(*"f" * 3000)
+        first.__exit__(None, None, None)
+        assert story.breaker.position != "closed"
+
+
+times = st.integers(0, 12).map(float)
+openings = st.builds(Opening, times, st.integers(0, 2), times, st.just(""))
+runs = st.dictionaries(st.sampled_from("abcdefgh"), times, max_size=5)
+states = st.builds(
+    BreakerState, times, st.tuples(times, times), times, runs, st.just(""), st.none() | openings
+)
+
+
+@given(states, states)
+def test_workers_agree_whoever_writes_first(one, other):
+    agreed = one.merged(other)
+    assert agreed == other.merged(one) == agreed.merged(agreed)
+    assert agreed.merged(one).run == agreed.run
+
+
+@pytest.mark.parametrize("kind", BOTH_KINDS)
+async def test_an_outage_spends_nothing_and_the_backlog_then_drains(shop, pipeline, kind):
+    outage = pipeline.directory / "outage"
+    outage.touch()
+    await shop.declare("retry=Retry.never()", only=kind)
+    ids = await shop.queue_up(kind, *[{"down_while": str(outage)}] * 300)
+    pipeline.start("consume", "shop")
+    pipeline.start("consume", "shop")
+
+    await pipeline.until("SELECT breaker_probes >= 1 FROM fanline.consumers", True)
+    await eventually(lambda: pipeline.depth("shop.worker"), 300)
+    outage.unlink()
+
+    await shop.has_effects(ids)
+    await eventually(shop.breaker, "closed")
+    assert {call.attempt for batch in shop.batches() for call in batch} == {1}
+    assert await pipeline.depth("posts.dlq") == 0
+
+
+async def test_one_destination_that_is_down_holds_up_nothing_else(shop, pipeline):
+    outage = pipeline.directory / "outage"
+    outage.touch()
+    await shop.open("retry=Retry.never()")
+    down = {"down_while": str(outage), "destination": "a.example"}
+    waiting = await pipeline.emit("order.shipped", *[down] * 20)
+    await eventually(lambda: len(shop.calls(waiting[0])) > 8)
+
+    others = await pipeline.emit("order.shipped", {})
+    await shop.has_effects(others)
+    assert await pipeline.value("SELECT breaker_error FROM fanline.consumers") is None
+    outage.unlink()
+    await shop.has_effects(others + waiting)
