@@ -33,7 +33,8 @@ async def keep_running(session: Callable[[], Awaitable[None]], stop: asyncio.Eve
     while True:
         began = time.monotonic()
         try:
-            return await session()
+            await session()
+            return
         except ServerAway as error:
             if stop.is_set():
                 return
