@@ -4,7 +4,7 @@ from importlib.resources import files
 import httpx
 
 from fanline.settings import Settings
-from fanline.web import create_app
+from fanline.web.app import create_app
 
 
 async def test_every_file_is_linked_and_served_under_the_policy():

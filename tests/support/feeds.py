@@ -111,7 +111,7 @@ class Feeds:
 @asynccontextmanager
 async def api_client(settings):
     """A client of the app, in this process."""
-    from fanline.web import create_app
+    from fanline.web.app import create_app
 
     app = create_app(settings)
     transport = httpx.ASGITransport(app)

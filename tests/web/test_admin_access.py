@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from fanline.settings import Settings
-from fanline.web import create_app
+from fanline.web.app import create_app
 from fanline.web.guard import MAX_ADMIN_REQUEST_BYTES
 
 LOCAL = ("127.0.0.1", 1)
