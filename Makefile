@@ -1,12 +1,15 @@
 # Every target sets up what it needs: a virtual environment here, and the servers on first use.
 PYTHON ?= python3
 BIN := .venv/bin
+PRODUCT := .venv/.product
 INSTALLED := .venv/.installed
 RIVALS := .venv/.rivals
+# Python compiles a module at its first import, and most are never imported.
+INSTALL := $(BIN)/pip install --no-compile --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test test-containers test-browser test-compatibility test-slow test-soak test-versions lint chaos bench backlog constraints
+.PHONY: demo test test-containers test-browser test-compatibility test-slow test-soak test-versions lint docs chaos bench backlog constraints
 
-demo: $(INSTALLED)
+demo: $(PRODUCT)
 	$(BIN)/fanline demo $(ARGS)
 
 # Two test processes, each with servers of its own.
@@ -42,6 +45,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds the manual into site/, and fails on a broken link or anchor.
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
+
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
@@ -55,13 +62,18 @@ backlog: $(INSTALLED)
 constraints: $(RIVALS)
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fanline needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	@echo "Installing the Python packages, which takes about a minute."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+
+$(PRODUCT): pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
 	@touch $@
 
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@ $(PRODUCT)
+
 $(RIVALS): $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
+	$(INSTALL) '.[dev,bench]'
 	@touch $@

@@ -21,6 +21,8 @@ def test_relative_links_and_anchors_exist(source):
     assert [link for link in source.links if not leads_somewhere(source, link)] == []
 
 
-def test_the_readme_lists_every_page():
-    listed = {urlsplit(link).path for link in page("README.md").links}
-    assert {each.name for each in PAGES if each.name.startswith("docs/")} - listed == set()
+def test_the_index_lists_every_page():
+    listed = {f"docs/{urlsplit(link).path}" for link in page("docs/index.md").links}
+    assert {each.name for each in PAGES if each.name.startswith("docs/")} - listed == {
+        "docs/index.md"
+    }
