@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Any, TypeVar
 
 import structlog
 
 from fanline.errors import ServerAway
 
 log = structlog.get_logger()
+Held = TypeVar("Held")
 _LONGEST_PAUSE = 2.0
 _HEALTHY_AFTER = 5.0
 
@@ -51,12 +52,23 @@ async def repeat(
 
     A chore may return the seconds until its next run. One that raises `ServerAway` is tried again.
     """
+    await repeat_with(nullcontext, lambda _: chore(), every, stop)
+
+
+async def repeat_with(
+    connect: Callable[[], AbstractAsyncContextManager[Held]],
+    chore: Callable[[Held], Awaitable[float | None]],
+    every: float,
+    stop: asyncio.Event | None = None,
+) -> None:
+    """`repeat` for a chore that keeps a connection between runs. An outage makes a new one."""
     stop = stop or asyncio.Event()
 
     async def session() -> None:
-        while not stop.is_set():
-            pause = await chore()
-            await wait_any(stop, timeout=every if pause is None else pause)
+        async with connect() as held:
+            while not stop.is_set():
+                pause = await chore(held)
+                await wait_any(stop, timeout=every if pause is None else pause)
 
     await keep_running(session, stop)
 
