@@ -37,16 +37,21 @@ LANGUAGE sql STABLE AS $$
     LIMIT 1
 $$;
 
--- What was published for a consumer and is neither done, dead, withdrawn nor back in the outbox.
+-- The log's rows that a consumer is owed. The planner inlines this, and `outstanding` too.
+CREATE OR REPLACE FUNCTION fanline.owed(of_consumer text) RETURNS SETOF fanline.event_log
+LANGUAGE sql STABLE AS $$
+    SELECT log.* FROM fanline.event_log log
+    JOIN fanline.subscriptions wanted
+      ON wanted.consumer = of_consumer AND wanted.event_type = log.event_type
+    WHERE coalesce(log.target = of_consumer, log.published_at >= wanted.since)
+$$;
+
+-- What is owed and is neither done, dead, withdrawn nor back in the outbox.
 -- An event that was published several times has several rows.
 CREATE OR REPLACE FUNCTION fanline.outstanding(of_consumer text) RETURNS SETOF fanline.event_log
 LANGUAGE sql STABLE AS $$
-    SELECT log.*
-    FROM fanline.event_log log
-    JOIN fanline.subscriptions wanted
-      ON wanted.consumer = of_consumer AND wanted.event_type = log.event_type
-    WHERE (log.target = of_consumer OR log.target IS NULL AND log.published_at >= wanted.since)
-      AND NOT EXISTS (
+    SELECT * FROM fanline.owed(of_consumer) log
+    WHERE NOT EXISTS (
           SELECT FROM fanline.inbox
           WHERE consumer = of_consumer AND event_id = log.event_id
             AND coalesce(event_type = log.event_type, true))

@@ -3,30 +3,20 @@
 Their statements are unprepared, since a plan made for an empty table would scan a full one.
 """
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, LiteralString
+from typing import Any
 
 from fanline import dead_letters
 from fanline.maintenance.housekeeping.lanes import note_how_far_lanes_are
 from fanline.postgres import database
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
+from fanline.store import expiry
+from fanline.store.expiry import Expiry as Expiry
+from fanline.store.expiry import Step, until_none_left
+from fanline.store.expiry import deleting as deleting
 
-STEP_ROWS = 10_000
 STEP_PAGES = 10_000
-
-
-@dataclass(frozen=True)
-class Step:
-    removed: int
-    resume: Any = None
-    """The next step's `after`, as plain JSON. None when the table is done."""
-
-
-Expiry = Callable[[Connection, datetime, Any], Awaitable[Step]]
-"""Called with the cutoff, and with where the last step ended or None."""
 
 # Stricter than `fanline.outstanding`: a row also stays while its event is dead or back in the
 # outbox, since a message in a queue may still refer to this row for its payload. A done
@@ -161,7 +151,7 @@ async def event_log(settings: Settings, db: Connection, cutoff: datetime, after:
     if after is None:  # The first step of a run. The inbox's rule reads the result too.
         await note_how_far_lanes_are(settings)
     at, row_id = after or ("-infinity", 0)
-    where = {"at": at, "id": row_id, "cutoff": cutoff, "rows": STEP_ROWS}
+    where = {"at": at, "id": row_id, "cutoff": cutoff, "rows": expiry.STEP_ROWS}
     [(removed, last)] = await (await db.execute(_EVENT_LOG, where, prepare=False)).fetchall()
     return Step(removed, last)
 
@@ -169,20 +159,25 @@ async def event_log(settings: Settings, db: Connection, cutoff: datetime, after:
 async def inbox(db: Connection, cutoff: datetime, after: Any) -> Step:
     after = after or "(0,0)"
     end_page = int(after[1:].partition(",")[0]) + STEP_PAGES
-    where = {"after": after, "before": f"({end_page},0)", "cutoff": cutoff, "rows": STEP_ROWS}
+    where = {
+        "after": after,
+        "before": f"({end_page},0)",
+        "cutoff": cutoff,
+        "rows": expiry.STEP_ROWS,
+    }
     # A sequential scan may begin in the middle of the table, beside another one.
     await db.execute("SET LOCAL enable_seqscan = off")
     cursor = await db.execute(_INBOX, where, prepare=False)
     [(removed, met, last, pages)] = await cursor.fetchall()
     await db.execute("SET LOCAL enable_seqscan TO DEFAULT")
-    if met == STEP_ROWS:
+    if met == expiry.STEP_ROWS:
         return Step(removed, last)
     return Step(removed, where["before"] if end_page < pages else None)
 
 
 async def attempts(db: Connection, cutoff: datetime, after: Any) -> Step:
     consumer, event_id = after or ("", "")
-    where = {"consumer": consumer, "event_id": event_id, "cutoff": cutoff, "rows": STEP_ROWS}
+    where = {"consumer": consumer, "event_id": event_id, "cutoff": cutoff, "rows": expiry.STEP_ROWS}
     [(removed, last)] = await (await db.execute(_ATTEMPTS, where, prepare=False)).fetchall()
     return Step(removed, last)
 
@@ -192,34 +187,19 @@ async def resolved_letters(
 ) -> Step:
     # It takes the archiver's turn, which must not last until the job's step commits.
     async with database.connection(settings) as own:
-        return _until_none_left(await dead_letters.expire(own, cutoff, limit=STEP_ROWS))
+        return until_none_left(await dead_letters.expire(own, cutoff, limit=expiry.STEP_ROWS))
 
 
 async def idempotency_keys(db: Connection, cutoff: datetime, _after: Any) -> Step:
-    cursor = await db.execute(_IDEMPOTENCY_KEYS, {"cutoff": cutoff, "rows": STEP_ROWS})
+    cursor = await db.execute(_IDEMPOTENCY_KEYS, {"cutoff": cutoff, "rows": expiry.STEP_ROWS})
     [(removed,)] = await cursor.fetchall()
-    return _until_none_left(removed)
+    return until_none_left(removed)
 
 
 async def uncounted_follows(db: Connection, _cutoff: datetime, _after: Any) -> Step:
     """What an import that was killed has left."""
     [(counted,)] = await (await db.execute("SELECT fanline.count_uncounted_follows()")).fetchall()
     return Step(int(counted), resume=counted or None)
-
-
-def deleting(statement: LiteralString, *, keep_at_least: timedelta = timedelta()) -> Expiry:
-    """For a statement that removes at most `rows` rows older than `cutoff`, and counts them."""
-
-    async def step(db: Connection, cutoff: datetime, _after: Any) -> Step:
-        [(now,)] = await (await db.execute("SELECT now()")).fetchall()
-        where = {"cutoff": min(cutoff, now - keep_at_least), "rows": STEP_ROWS}
-        return _until_none_left((await db.execute(statement, where, prepare=False)).rowcount)
-
-    return step
-
-
-def _until_none_left(removed: int) -> Step:
-    return Step(removed, True if removed >= STEP_ROWS else None)
 
 
 letter_actions = deleting(_LETTER_ACTIONS)
