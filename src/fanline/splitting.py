@@ -24,7 +24,7 @@ def suspect_among(events: Sequence[Event], error: BaseException) -> int | None:
     return None
 
 
-def split(batch: list[Item], suspect: int | None) -> list[tuple[list[Item], bool]]:
+def split(batch: list[Item], suspect: int | None = None) -> list[tuple[list[Item], bool]]:
     """The parts, and for each whether its failure is worth a guess.
 
     If the events before the suspect fail, the guess was wrong, and halving is the shorter way.

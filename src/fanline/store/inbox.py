@@ -1,22 +1,38 @@
-"""The inbox: one row for each event that a consumer is done with.
+"""The writer of `inbox`, which has a row for each event that a consumer is done with.
 
 Ids travel as a JSON array, which costs a fraction of any driver's adaptation of a list.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from itertools import chain
+from typing import Any
 
 import msgspec
 
-from fanline.errors import IdReused
 from fanline.postgres.database import Connection
-from fanline.worker.delivery import Delivery, Results, ids_by_type
-from fanline.worker.transactions.base import Transaction
 
-_ADD = "SELECT fanline.add_to_inbox(%(consumer)s, %(ids)s, %(type)s, %(other_types)s)"
-_OPEN_BATCH = """
-    SELECT fanline.open_batch(%(consumer)s, %(ids)s, %(idle_limit)s, %(type)s, %(other_types)s)
+_ROWS = "%(consumer)s, %(ids)s, %(type)s, %(other_types)s"
+OPEN_BATCH = f"SELECT fanline.open_batch({_ROWS}, %(idle_limit)s)"
+"""Adds `rows(...)` in a handler's transaction, and returns the ids that were there already."""
+CLOSE_BATCH = "SELECT fanline.close_batch()"
+
+# In the workers' order, so that the two cannot deadlock. If a worker was first, the event is done.
+DISCARD = """
+    INSERT INTO fanline.inbox (consumer, event_id, event_type, discarded)
+    SELECT consumer, event_id, event_type, true FROM barred ORDER BY consumer, event_id
+    ON CONFLICT DO NOTHING
 """
+"""For a statement that has `barred (consumer, event_id, event_type)`."""
+FREE_IDS = """
+    DELETE FROM fanline.inbox USING replayed
+    WHERE (inbox.consumer, inbox.event_id) = (replayed.consumer, replayed.event_id)
+      AND discarded AND inbox.event_type <> replayed.event_type
+    RETURNING inbox.*
+"""
+"""Takes the ids of `replayed` away from discarded events of another type."""
+
+_FORGET = "DELETE FROM fanline.inbox WHERE consumer = %s AND event_id = ANY(%s) AND done_at < %s"
 # Lateral, so that a plan made for an empty inbox still uses the key when it has millions of rows.
 # For a row without a type, the log tells which one came first.
 _FIND = """
@@ -30,48 +46,89 @@ _FIND = """
         WHERE consumer = %(consumer)s AND event_id = given.id LIMIT 1
     ) found
 """
+# The inbox has no index on its age, so this reads its pages in order. A row guards against a
+# second effect for as long as anything could send the event again, or a copy may be on its way.
+# Another publisher's copy is in no table, so the retention counts from where the lanes have got to.
+# EXCEPT reads the outbox once, whatever the planner believes its size to be.
+_EXPIRE = """
+    WITH met AS MATERIALIZED (
+        SELECT ctid AS place, consumer, event_id, done_at FROM fanline.inbox
+        WHERE ctid > %(after)s::tid AND ctid < %(before)s::tid AND done_at < %(cutoff)s
+        LIMIT %(rows)s
+    ), reached AS MATERIALIZED (
+        SELECT name AS consumer,
+               min(coalesce(passed_at, 'epoch')) - (now() - %(cutoff)s) AS cutoff
+        FROM fanline.consumers LEFT JOIN fanline.watermarks ON consumer = name
+        WHERE retired_at IS NULL GROUP BY name
+    ), forgotten AS MATERIALIZED (
+        SELECT place, event_id FROM met LEFT JOIN reached USING (consumer)
+        WHERE (done_at >= cutoff) IS NOT TRUE
+          AND (consumer, event_id) NOT IN (
+              SELECT consumer, json_array_elements_text(report -> 'held') COLLATE "C"
+              FROM fanline.workers, json_array_elements(answer) report)
+          AND NOT EXISTS (
+              SELECT FROM fanline.expected
+              WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)
+          AND NOT EXISTS (
+              SELECT FROM fanline.held
+              WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)
+          AND NOT EXISTS (SELECT FROM fanline.event_log WHERE event_id = met.event_id OFFSET 0)
+          AND NOT EXISTS (SELECT FROM fanline.dead_letters WHERE event_id = met.event_id OFFSET 0)
+    ), unsent AS MATERIALIZED (
+        SELECT event_id FROM forgotten
+        EXCEPT SELECT event_id FROM fanline.outbox WHERE EXISTS (SELECT FROM forgotten)
+    ), removed AS (
+        DELETE FROM fanline.inbox WHERE ctid = ANY(ARRAY(
+            SELECT place FROM forgotten WHERE (event_id IN (SELECT * FROM unsent)) IS TRUE))
+        RETURNING 1
+    )
+    SELECT (SELECT count(*) FROM removed), count(*), max(place)::text,
+           pg_relation_size('fanline.inbox') / current_setting('block_size')::integer
+    FROM met
+"""
 
 
-async def add(db: Connection, consumer: str, deliveries: Sequence[Delivery]) -> None:
-    """Their ids must be distinct."""
-    await db.execute(_ADD, _rows(consumer, deliveries))
-
-
-async def begin_with(
-    transaction: Transaction, consumer: str, deliveries: Sequence[Delivery], idle_seconds: float
-) -> set[str]:
-    """Begins a handler's transaction with `add`, and returns the ids that were there already."""
-    given = _rows(consumer, deliveries) | {"idle_limit": f"{idle_seconds:.3f}s"}
-    return set(await transaction.begin(_OPEN_BATCH, given))
-
-
-async def leave_out_known(
-    db: Connection, consumer: str, deliveries: Sequence[Delivery], results: Results
-) -> list[Delivery]:
-    """Returns those whose id the inbox lacks. The others are duplicates, or reuse an id."""
-    where = {"consumer": consumer, "ids": _as_json([each.event_id for each in deliveries])}
-    known = dict(await (await db.execute(_FIND, where, prepare=False)).fetchall())
-    fresh = []
-    for delivery in deliveries:
-        if delivery.event_id not in known:
-            fresh.append(delivery)
-        elif (first := known[delivery.event_id]) in (None, delivery.envelope.event_type):
-            results.duplicate.append(delivery)
-        else:
-            why = f"Give it a new id with `fanline dlq edit`: a {first} event has this one."
-            results.fail([delivery], IdReused(why))
-    return fresh
-
-
-def _rows(consumer: str, deliveries: Sequence[Delivery]) -> dict[str, str]:
-    grouped = ids_by_type(deliveries)
-    usual, *others = sorted(grouped, key=lambda event_type: -len(grouped[event_type]))
+def rows(consumer: str, ids_by_type: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """The parameters for adding these events. Their ids must be distinct."""
+    usual, *others = sorted(ids_by_type, key=lambda event_type: -len(ids_by_type[event_type]))
     return {
         "consumer": consumer,
-        "ids": _as_json(list(chain(*grouped.values()))),
+        "ids": _as_json(list(chain(*ids_by_type.values()))),
         "type": usual,
-        "other_types": _as_json({id_: other for other in others for id_ in grouped[other]}),
+        "other_types": _as_json({id_: other for other in others for id_ in ids_by_type[other]}),
     }
+
+
+async def add(db: Connection, consumer: str, ids_by_type: Mapping[str, Sequence[str]]) -> None:
+    await db.execute(f"SELECT fanline.add_to_inbox({_ROWS})", rows(consumer, ids_by_type))
+
+
+async def find(db: Connection, consumer: str, ids: list[str]) -> dict[str, str | None]:
+    """The ids that have a row, each with its event's type if that is known."""
+    cursor = await db.execute(_FIND, {"consumer": consumer, "ids": _as_json(ids)}, prepare=False)
+    return dict(await cursor.fetchall())
+
+
+async def forget(db: Connection, consumer: str, ids: list[str], done_before: datetime) -> None:
+    """Lets these events run again."""
+    await db.execute(_FORGET, [consumer, ids, done_before], prepare=False)
+
+
+async def expire(
+    db: Connection, cutoff: datetime, after: Any, rows: int, pages: int
+) -> tuple[int, str | None]:
+    """One step, in a transaction. Returns how many it removed, and the next `after` or None."""
+    after = after or "(0,0)"
+    end_page = int(after[1:].partition(",")[0]) + pages
+    where = {"after": after, "before": f"({end_page},0)", "cutoff": cutoff, "rows": rows}
+    # A sequential scan may begin in the middle of the table, beside another one.
+    await db.execute("SET LOCAL enable_seqscan = off")
+    cursor = await db.execute(_EXPIRE, where, prepare=False)
+    [(removed, met, last, all_pages)] = await cursor.fetchall()
+    await db.execute("SET LOCAL enable_seqscan TO DEFAULT")
+    if met == rows:
+        return removed, last
+    return removed, where["before"] if end_page < all_pages else None
 
 
 def _as_json(value: object) -> str:

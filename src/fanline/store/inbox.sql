@@ -36,7 +36,7 @@ $$;
 -- open a COMMIT has to run it, and so fails; after a ROLLBACK it is gone. A handler thus cannot end
 -- the transaction unnoticed. The timeout frees the locks of a frozen worker.
 CREATE OR REPLACE FUNCTION fanline.open_batch(
-    of_consumer text, id_list text, idle_limit text, of_type text = NULL, other_types text = '{}'
+    of_consumer text, id_list text, of_type text, other_types text, idle_limit text
 ) RETURNS SETOF text LANGUAGE plpgsql AS $$
 BEGIN
     idle_limit := set_config('idle_in_transaction_session_timeout', idle_limit, true);

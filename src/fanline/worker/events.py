@@ -5,9 +5,11 @@ from datetime import UTC, datetime
 import msgspec
 
 from fanline import Event
-from fanline.errors import NotNow, ServerAway
+from fanline.errors import IdReused, NotNow, ServerAway
 from fanline.event import InvalidData, Malformed
 from fanline.handler import Handler
+from fanline.postgres.database import Connection
+from fanline.store import inbox
 from fanline.worker.context import Context
 from fanline.worker.delivery import Delivery, Results, ids_by_type
 
@@ -101,3 +103,20 @@ def decode(
                 name if since is None or since <= (envelope.occurred_at or _LONG_AGO) else "",
             )
     return events
+
+
+async def leave_out_known(
+    db: Connection, consumer: str, deliveries: list[Delivery], results: Results
+) -> list[Delivery]:
+    """Returns those whose id the inbox lacks. The others are duplicates, or reuse an id."""
+    known = await inbox.find(db, consumer, [each.event_id for each in deliveries])
+    fresh = []
+    for delivery in deliveries:
+        if delivery.event_id not in known:
+            fresh.append(delivery)
+        elif (first := known[delivery.event_id]) in (None, delivery.envelope.event_type):
+            results.duplicate.append(delivery)
+        else:
+            why = f"Give it a new id with `fanline dlq edit`: a {first} event has this one."
+            results.fail([delivery], IdReused(why))
+    return fresh

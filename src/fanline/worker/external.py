@@ -68,7 +68,7 @@ class External:
             return {}
         try:
             async with context.connection() as db:
-                fresh = await inbox.leave_out_known(db, context.consumer.name, leased, skipped)
+                fresh = await events.leave_out_known(db, context.consumer.name, leased, skipped)
                 if any(delivery.suspect for delivery in fresh):
                     await context.marks.set(db, fresh, alone=self._slots.is_alone)
         except ServerAway as error:
@@ -101,7 +101,7 @@ class External:
         async def write() -> None:
             nonlocal recorded
             async with context.connection() as db:
-                await inbox.add(db, context.consumer.name, finished.done)
+                await inbox.add(db, context.consumer.name, ids_by_type(finished.done))
             recorded = True
 
         if not recorded:

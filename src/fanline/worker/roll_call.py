@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from fanline.errors import ServerAway
+from fanline.store.workers import Arrival, LaneReport
 from fanline.worker.context import Context
 from fanline.worker.lane import Lane
-from fanline.worker.roll_call_reply import Arrival, LaneReport
 
 _DEPTHS_KEPT = 100
 

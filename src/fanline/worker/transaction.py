@@ -17,7 +17,7 @@ from fanline.store import inbox
 from fanline.worker import events
 from fanline.worker.attempts import attempt
 from fanline.worker.context import Context
-from fanline.worker.delivery import Delivery, Results
+from fanline.worker.delivery import Delivery, Results, ids_by_type
 from fanline.worker.time_limit import Abandoned
 from fanline.worker.transactions.base import BrokenTransaction, Hook, Transaction
 
@@ -57,7 +57,8 @@ async def transact(
     try:
         async with database.deadline(context.settings, seconds):
             name, deliveries = context.consumer.name, list(tried.events)
-            known = await inbox.begin_with(transaction, name, deliveries, seconds)
+            rows = inbox.rows(name, ids_by_type(deliveries)) | {"idle_limit": f"{seconds:.3f}s"}
+            known = set(await transaction.begin(inbox.OPEN_BATCH, rows))
             if side_by_side:  # One that hangs may hold a lock, and must not make the others fail.
                 wait = min(handler.timeout / 4, _LONGEST_LOCK_WAIT_SECONDS)
                 await transaction.execute(_LIMIT_LOCK_WAITS, {"limit": f"{wait:.3f}s"})

@@ -15,7 +15,6 @@ from fanline.handler import Handler
 from fanline.lifecycle import task_group
 from fanline.retry_state import summary
 from fanline.splitting import split, suspect_among
-from fanline.store import inbox
 from fanline.worker import events
 from fanline.worker.attempts import blame
 from fanline.worker.breaker import RUN_THAT_OPENS
@@ -145,7 +144,7 @@ class Transactional:
         if tried.known:
             try:
                 async with context.connection() as db:
-                    gone = await inbox.leave_out_known(
+                    gone = await events.leave_out_known(
                         db, context.consumer.name, tried.known, results
                     )
                 results.fail(gone, NotNow("Its inbox row was removed meanwhile."))

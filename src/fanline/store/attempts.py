@@ -1,0 +1,90 @@
+"""The writer of `attempts`, which has a row for each failure of an event."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+
+from fanline.postgres.database import Connection
+from fanline.store import expected
+
+NOTE_LOST = """
+    INSERT INTO fanline.attempts AS known (consumer, event_id, attempt, outcome, next_try_at, error)
+    SELECT DISTINCT ON (event_id) %(name)s, event_id, attempt, 'lost', greatest(due_at, now()),
+           'It was in no queue, and was sent again.'
+    FROM lost ORDER BY event_id
+    ON CONFLICT (consumer, event_id, replay_id, attempt, outcome) DO UPDATE
+    SET times = known.times + 1, last_at = now(), next_try_at = excluded.next_try_at
+"""
+"""For a statement that has `lost (event_id, attempt, due_at)`."""
+
+# A lost row costs a needless resend at most, so it is not worth a flush to disk.
+_RECORD = f"""
+    WITH failed AS MATERIALIZED (
+        SELECT * FROM json_to_recordset(%(rows)s::json) AS (
+            event_id text, vip boolean, replay_id bigint, attempt integer, outcome text,
+            error text, at float, next_try float, journey text)
+    ), recorded AS (
+        INSERT INTO fanline.attempts AS known
+            (consumer, event_id, replay_id, attempt, outcome, first_at, last_at, next_try_at, error)
+        SELECT DISTINCT ON (event_id, replay_id, attempt, outcome)
+               %(name)s, event_id, replay_id, attempt, outcome, to_timestamp(at),
+               to_timestamp(at), to_timestamp(next_try), error
+        FROM failed ORDER BY event_id, replay_id, attempt, outcome, at DESC
+        ON CONFLICT (consumer, event_id, replay_id, attempt, outcome) DO UPDATE
+        SET times = known.times + 1, last_at = excluded.last_at,
+            next_try_at = excluded.next_try_at, error = excluded.error
+    ), due AS (
+        SELECT DISTINCT ON (event_id) event_id, vip, to_timestamp(coalesce(next_try, at)), journey
+        FROM failed ORDER BY event_id, at DESC
+    ), awaited AS ({expected.SET_DUE})
+    SELECT set_config('synchronous_commit', 'off', true)
+"""
+_EXPIRE = """
+    WITH met AS MATERIALIZED (
+        SELECT ctid AS place, consumer, event_id, last_at FROM fanline.attempts
+        WHERE (consumer, event_id) > (%(consumer)s, %(event_id)s)
+        ORDER BY consumer, event_id FETCH FIRST %(rows)s ROWS WITH TIES
+    ), removed AS (
+        DELETE FROM fanline.attempts WHERE ctid = ANY(ARRAY(
+            SELECT place FROM met WHERE last_at < %(cutoff)s AND NOT EXISTS (
+                SELECT FROM fanline.event_log WHERE event_id = met.event_id
+                UNION ALL SELECT FROM fanline.dead_letters WHERE event_id = met.event_id
+                UNION ALL SELECT FROM fanline.inbox
+                WHERE consumer = met.consumer AND event_id = met.event_id
+                UNION ALL SELECT FROM fanline.expected
+                WHERE consumer = met.consumer AND event_id = met.event_id
+                UNION ALL SELECT FROM fanline.held
+                WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)))
+        RETURNING 1
+    )
+    SELECT (SELECT count(*) FROM removed), (
+        SELECT json_build_array(consumer, event_id) FROM met
+        ORDER BY consumer, event_id OFFSET %(rows)s - 1 LIMIT 1)
+"""
+
+
+class Attempt(msgspec.Struct, gc=False):
+    event_id: str
+    vip: bool
+    replay_id: int
+    attempt: int
+    outcome: Literal["retried", "parked", "dead"]
+    error: str
+    at: float
+    next_try: float | None
+    journey: str
+
+
+async def record(db: Connection, consumer: str, attempts: Sequence[Attempt]) -> None:
+    """Also notes in `expected` when each event is due back."""
+    await db.execute(_RECORD, {"name": consumer, "rows": msgspec.json.encode(attempts).decode()})
+
+
+async def expire(db: Connection, cutoff: datetime, after: Any, rows: int) -> tuple[int, Any]:
+    """One step. Returns how many rows it removed, and the next step's `after` or None."""
+    consumer, event_id = after or ("", "")
+    where = {"consumer": consumer, "event_id": event_id, "cutoff": cutoff, "rows": rows}
+    [(removed, last)] = await (await db.execute(_EXPIRE, where, prepare=False)).fetchall()
+    return removed, last

@@ -1,0 +1,32 @@
+"""The writer of `crash_marks`: which workers began a redelivered event and never settled it."""
+
+from collections.abc import Iterable
+
+from fanline.postgres.database import Connection
+
+EXPIRE = """
+    DELETE FROM fanline.crash_marks WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM fanline.crash_marks WHERE marked_at < %(cutoff)s
+        LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
+"""
+_ADD = """
+    INSERT INTO fanline.crash_marks (consumer, event_id, worker, alone)
+    SELECT %s, unnest(%s::text[]), %s, %s ON CONFLICT DO NOTHING
+"""
+_CLEAR = """
+    DELETE FROM fanline.crash_marks WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM fanline.crash_marks
+        WHERE consumer = %s AND event_id = ANY(%s) AND (worker = %s OR event_id = ANY(%s))
+        FOR UPDATE SKIP LOCKED))
+"""
+
+
+async def add(db: Connection, consumer: str, worker: str, ids: list[str], alone: bool) -> None:
+    await db.execute(_ADD, [consumer, ids, worker, alone])
+
+
+async def clear(
+    db: Connection, consumer: str, worker: str, ids: Iterable[str], innocent: Iterable[str]
+) -> None:
+    """Removes this worker's marks on `ids`, and every worker's on the innocent among them."""
+    await db.execute(_CLEAR, [consumer, list(ids), worker, list(innocent)])

@@ -1,0 +1,113 @@
+"""The writer of `workers` and `outcome_counts`, and the definition of a live worker."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from os import getpid
+from socket import gethostname
+from typing import NamedTuple
+
+import msgspec
+
+from fanline.postgres.database import Connection
+
+SILENT_SECONDS = 5
+LIVE = f"seen_at > now() - interval '{SILENT_SECONDS} seconds'"
+"""The condition for a live worker's row. A worker rewrites its row every second."""
+LONGEST_SILENCE = timedelta(seconds=75)
+"""After this a worker is surely dead. Until then a handler may be blocking its heartbeat."""
+
+_LONG_DEAD = "seen_at < now() - interval '1 hour'"
+EXPIRE = f"""
+    DELETE FROM fanline.workers WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM fanline.workers WHERE {_LONG_DEAD} LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
+"""
+# The last column: a lost heartbeat is not worth a flush to disk.
+_BEAT = """
+    WITH seen AS (
+        INSERT INTO fanline.workers (id, consumer, host, pid, in_flight)
+        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(in_flight)s)
+        ON CONFLICT (id) DO UPDATE SET seen_at = now(), in_flight = excluded.in_flight
+    ), counted AS (
+        INSERT INTO fanline.outcome_counts AS total (consumer, outcome, count)
+        SELECT %(name)s, * FROM unnest(%(outcomes)s::text[], %(counts)s::bigint[]) ORDER BY 2
+        ON CONFLICT (consumer, outcome) DO UPDATE SET count = total.count + excluded.count
+    )
+    SELECT retired_at IS NOT NULL,
+           paused_at IS NOT NULL OR (greatest(shed_until, drill_until) > now()) IS TRUE,
+           concat_ws(':', current_database(), extract(epoch FROM pg_postmaster_start_time()),
+                     (SELECT oid FROM pg_database WHERE datname = current_database()),
+                     pg_relation_filenode('fanline.inbox'), generation),
+           scoped_ids_since, roll_call_at, fanline.held_types(name),
+           extract(epoch FROM clock_timestamp())::float,
+           (SELECT coalesce(json_object_agg(handler, state), '{}')::text FROM fanline.breakers
+            WHERE consumer = name),
+           coalesce(extract(epoch FROM breaker_reset_at), 0)::float,
+           coalesce(extract(epoch FROM breaker_open_until), 0)::float,
+           set_config('synchronous_commit', 'off', true)
+    FROM fanline.consumers WHERE name = %(name)s
+"""
+_REPORT = """
+    UPDATE fanline.workers SET answered_call = %s, answer = %s::json WHERE id = %s
+    RETURNING set_config('synchronous_commit', 'off', true)
+"""
+
+
+class ConsumerRow(NamedTuple):
+    """What a heartbeat reads. Floats are seconds since the epoch, on PostgreSQL's clock."""
+
+    retired: bool
+    paused: bool
+    inbox_stamp: str
+    """Changes when the inbox may have lost rows: a restart, a restore, a TRUNCATE."""
+    scoped_ids_since: datetime | None
+    report_asked_at: datetime | None
+    held_types: list[str]
+    now: float
+    breakers: str
+    """Each handler's state, as a JSON object."""
+    breaker_reset_at: float
+    breaker_open_until: float
+
+
+class Arrival(msgspec.Struct, frozen=True, array_like=True):
+    """A first delivery. The broker hands out returned messages first, so none waited then."""
+
+    event_id: str
+    at: float
+    due: float | None
+    """For a retry or a released event, the earliest that it can have entered the lane."""
+
+
+class LaneReport(msgspec.Struct, frozen=True):
+    """What a worker tells the accounting about a lane. A list of them is `workers.answer`."""
+
+    vip: bool
+    ready: int
+    """The lane's depth, read on its own channel: all that left it earlier has arrived."""
+    attached: int
+    held: list[str]
+    """The events that the worker has not acknowledged."""
+    arrivals: list[Arrival]
+    """The latest few, oldest first."""
+    passed: float | None
+    """The worker has received as many messages as the lane had at this earlier report."""
+
+
+async def beat(
+    db: Connection, worker: str, consumer: str, in_flight: int, counts: Mapping[str, int]
+) -> ConsumerRow | None:
+    """Marks the worker as live, and adds its counts by outcome. None if the consumer is gone."""
+    values = {"id": worker, "name": consumer, "host": gethostname(), "pid": getpid()}
+    counted = {"in_flight": in_flight, "outcomes": list(counts), "counts": list(counts.values())}
+    row = await (await db.execute(_BEAT, values | counted)).fetchone()
+    return None if row is None else ConsumerRow(*row[:-1])
+
+
+async def report(
+    db: Connection, worker: str, asked_at: datetime | None, lanes: list[LaneReport]
+) -> None:
+    await db.execute(_REPORT, [asked_at, msgspec.json.encode(lanes).decode(), worker])
+
+
+async def leave(db: Connection, worker: str) -> None:
+    await db.execute(f"DELETE FROM fanline.workers WHERE id = %s OR {_LONG_DEAD}", [worker])
