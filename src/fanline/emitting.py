@@ -13,16 +13,10 @@ from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_ID_BYTES, is_name
 from fanline.payload import encode_payload, is_model
 from fanline.postgres import drivers
+from fanline.store import outbox
 
 MAX_BATCH_BYTES = 256 * 1024 * 1024
 _UNDEFINED_TABLE = "42P01"
-
-_INSERT = """
-    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at, headers)
-    SELECT event.id, %(type)s, event.payload::json, %(target)s, %(vip)s,
-           clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb
-    FROM unnest(%(ids)b::text[], %(payloads)b::text[]) AS event (id, payload)
-"""
 
 
 def emit(
@@ -79,7 +73,7 @@ def emit_many(
     """`emit` for each item of `data`, in one statement."""
     ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay)
     with _explaining_a_missing_schema():
-        drivers.execute(conn, _INSERT, parameters)
+        drivers.execute(conn, outbox.INSERT, parameters)
     return ids
 
 
@@ -96,7 +90,7 @@ async def emit_many_async(
     """`emit_many` for an asynchronous connection."""
     ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay)
     with _explaining_a_missing_schema():
-        await drivers.execute_async(conn, _INSERT, parameters)
+        await drivers.execute_async(conn, outbox.INSERT, parameters)
     return ids
 
 

@@ -1,3 +1,19 @@
+-- Adds an event for each payload, and returns how many. Null, as `array_agg` gives for no rows, is
+-- none. Call it once for a set: each call pays for the start of an INSERT.
+CREATE OR REPLACE FUNCTION fanline.emit_many(
+    event_type text, payloads json[], event_ids text[] DEFAULT NULL, target text DEFAULT NULL,
+    vip boolean DEFAULT false, occurred_at timestamptz DEFAULT NULL,
+    available_at timestamptz DEFAULT NULL
+) RETURNS integer LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, occurred_at, available_at)
+    SELECT coalesce(id, fanline.uuid7()), event_type, payload, target, vip,
+           coalesce(occurred_at, clock_timestamp()), coalesce(available_at, clock_timestamp())
+    FROM (SELECT unnest(event_ids), unnest(payloads)) AS event (id, payload);
+    RETURN coalesce(cardinality(payloads), 0);
+END
+$$;
+
 -- Begins a relay's pass, and claims each lane's due rows from its mark on, as JSON arrays in the
 -- order of the relay's `_Row`. SKIP LOCKED lets several relays share the table. Each lane has its
 -- own limits, so neither starves, and its own targets to pass over, where '' stands for no target.
@@ -34,6 +50,14 @@ BEGIN
         ) locked
     ) due
     WHERE bytes_before < lane_bytes;
+END
+$$;
+
+-- Removes rows that this transaction has claimed.
+CREATE OR REPLACE FUNCTION fanline.delete_claimed(places tid[]) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    DELETE FROM fanline.outbox WHERE ctid = ANY (places);
 END
 $$;
 
