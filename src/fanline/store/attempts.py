@@ -1,13 +1,13 @@
 """The writer of `attempts`, which has a row for each failure of an event."""
 
 from collections.abc import Sequence
-from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from fanline.postgres.database import Connection
 from fanline.store import expected
+from fanline.store.expiry import walking
 
 NOTE_LOST = """
     INSERT INTO fanline.attempts AS known (consumer, event_id, attempt, outcome, next_try_at, error)
@@ -63,6 +63,7 @@ _EXPIRE = """
         SELECT json_build_array(consumer, event_id) FROM met
         ORDER BY consumer, event_id OFFSET %(rows)s - 1 LIMIT 1)
 """
+expire = walking(_EXPIRE, consumer="", event_id="")
 
 
 class Attempt(msgspec.Struct, gc=False):
@@ -80,11 +81,3 @@ class Attempt(msgspec.Struct, gc=False):
 async def record(db: Connection, consumer: str, attempts: Sequence[Attempt]) -> None:
     """Also notes in `expected` when each event is due back."""
     await db.execute(_RECORD, {"name": consumer, "rows": msgspec.json.encode(attempts).decode()})
-
-
-async def expire(db: Connection, cutoff: datetime, after: Any, rows: int) -> tuple[int, Any]:
-    """One step. Returns how many rows it removed, and the next step's `after` or None."""
-    consumer, event_id = after or ("", "")
-    where = {"consumer": consumer, "event_id": event_id, "cutoff": cutoff, "rows": rows}
-    [(removed, last)] = await (await db.execute(_EXPIRE, where, prepare=False)).fetchall()
-    return removed, last

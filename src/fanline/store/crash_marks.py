@@ -1,14 +1,14 @@
 """The writer of `crash_marks`: which workers began a redelivered event and never settled it."""
 
 from collections.abc import Iterable
+from datetime import timedelta
 
 from fanline.postgres.database import Connection
+from fanline.store.expiry import old_rows
 
-EXPIRE = """
-    DELETE FROM fanline.crash_marks WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM fanline.crash_marks WHERE marked_at < %(cutoff)s
-        LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
-"""
+# However short the retention, a mark may belong to work that is still going on.
+expire = old_rows("crash_marks", "marked_at < %(cutoff)s", keep_at_least=timedelta(days=1))
+
 _ADD = """
     INSERT INTO fanline.crash_marks (consumer, event_id, worker, alone)
     SELECT %s, unnest(%s::text[]), %s, %s ON CONFLICT DO NOTHING

@@ -11,6 +11,9 @@ from typing import Any
 import msgspec
 
 from fanline.postgres.database import Connection
+from fanline.store import expiry
+
+STEP_PAGES = 10_000
 
 _ROWS = "%(consumer)s, %(ids)s, %(type)s, %(other_types)s"
 OPEN_BATCH = f"SELECT fanline.open_batch({_ROWS}, %(idle_limit)s)"
@@ -114,21 +117,18 @@ async def forget(db: Connection, consumer: str, ids: list[str], done_before: dat
     await db.execute(_FORGET, [consumer, ids, done_before], prepare=False)
 
 
-async def expire(
-    db: Connection, cutoff: datetime, after: Any, rows: int, pages: int
-) -> tuple[int, str | None]:
-    """One step, in a transaction. Returns how many it removed, and the next `after` or None."""
-    after = after or "(0,0)"
-    end_page = int(after[1:].partition(",")[0]) + pages
+async def expire(db: Connection, cutoff: datetime, after: Any) -> expiry.Step:
+    after, rows = after or "(0,0)", expiry.STEP_ROWS
+    end_page = int(after[1:].partition(",")[0]) + STEP_PAGES
     where = {"after": after, "before": f"({end_page},0)", "cutoff": cutoff, "rows": rows}
     # A sequential scan may begin in the middle of the table, beside another one.
     await db.execute("SET LOCAL enable_seqscan = off")
     cursor = await db.execute(_EXPIRE, where, prepare=False)
-    [(removed, met, last, all_pages)] = await cursor.fetchall()
+    [(removed, met, last, pages)] = await cursor.fetchall()
     await db.execute("SET LOCAL enable_seqscan TO DEFAULT")
     if met == rows:
-        return removed, last
-    return removed, where["before"] if end_page < all_pages else None
+        return expiry.Step(removed, last)
+    return expiry.Step(removed, where["before"] if end_page < pages else None)
 
 
 def _as_json(value: object) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from fanline.postgres.database import Connection
+from fanline.store.expiry import old_rows
 
 SILENT_SECONDS = 5
 LIVE = f"seen_at > now() - interval '{SILENT_SECONDS} seconds'"
@@ -17,10 +18,8 @@ LONGEST_SILENCE = timedelta(seconds=75)
 """After this a worker is surely dead. Until then a handler may be blocking its heartbeat."""
 
 _LONG_DEAD = "seen_at < now() - interval '1 hour'"
-EXPIRE = f"""
-    DELETE FROM fanline.workers WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM fanline.workers WHERE {_LONG_DEAD} LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
-"""
+expire = old_rows("workers", _LONG_DEAD)
+
 # The last column: a lost heartbeat is not worth a flush to disk.
 _BEAT = """
     WITH seen AS (
