@@ -86,7 +86,7 @@ async def declare(
     async with replacements.none_beginning(db) as unfinished:
         known = await registry.active(db)
         wanted = [consumer for consumer in known if only in (None, consumer.name)]
-        parts = registry.parts(layout, wanted)
+        parts = layout.parts(wanted)
         losses, bound = await _losses(broker, api, [part.without(unfinished) for part in parts])
         damaged = {consumer.name for consumer in known} if losses[0] else set()
         # The queue of a delay that is new never held anything, so its absence lost nothing.
@@ -102,12 +102,14 @@ async def declare(
     grown = [replace(c, tiers_ms=c.tiers_ms.union(added.get(c.name, ()))) for c in wanted]
     async with replacements.none_beginning(db) as unfinished:
         found = []
-        for part in registry.parts(layout, grown):
+        for part in layout.parts(grown):
             found += await _declare_part(broker, part.without(unfinished), bound)
         for before, consumer in zip(wanted, grown, strict=True):
             if consumer != before:
                 await registry.add_tiers(db, consumer.name, consumer.tiers_ms)
-            await registry.bound_repair(db, consumer.name, begun_here=consumer.name in damaged)
+            await registry.request_repair(
+                db, consumer.name, only_if_begun=consumer.name not in damaged
+            )
     return found
 
 
@@ -116,7 +118,7 @@ async def is_whole(db: database.Connection, layout: Layout, api: Management) -> 
 
     A queue or an exchange that is deleted takes its bindings with it.
     """
-    parts = registry.parts(layout, await registry.active(db))
+    parts = layout.parts(await registry.active(db))
     wanted = [await identity.proof(db, layout)]
     wanted += [binding for part in parts for binding in part.bindings]
     wanted += [Binding("", queue.name, key=queue.name) for part in parts for queue in part.queues]
@@ -173,7 +175,7 @@ async def _in_full(
 ) -> list[Mismatch]:
     """Every argument that differs, where the API can tell, and not only each one's first."""
     layout, api = Layout(settings.prefix), Management(settings)
-    parts = registry.parts(layout, await registry.active(db))
+    parts = layout.parts(await registry.active(db))
     things = {(thing.noun, thing.name): thing for part in parts for thing in part.things}
     full = []
     for first in found:

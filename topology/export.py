@@ -11,7 +11,7 @@ def definitions(
     layout: Layout, consumers: Iterable[registry.Registration], vhost: str
 ) -> dict[str, Any]:
     """The virtual host itself is left out: importing it would reset an existing one's settings."""
-    parts = registry.parts(layout, consumers)
+    parts = layout.parts(consumers)
     lasting = {"vhost": vhost, "durable": True, "auto_delete": False}
     return {
         "exchanges": [

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from fanline.durations import spell
+from fanline.store.consumers import Registration
 
 VIP_KEY = "vip"
 TIER_HEADER = "retry-tier"  # A headers exchange skips names that start with "x-".
@@ -129,6 +130,11 @@ class Layout:
         """With the keys that clients bind by default, for when no API can list the real ones."""
         lanes = [self.lane(consumer, vip=vip) for vip in (True, False)]
         return [Binding(self.events, lane, key=key) for lane in lanes for key in ("", "#", lane)]
+
+    def parts(self, consumers: Iterable[Registration]) -> list[Part]:
+        """What all share, and then each consumer's own."""
+        own = [self.of(each.name, each.tiers_ms, broadcast=each.broadcast) for each in consumers]
+        return [self.shared(), *own]
 
     def shared(self) -> Part:
         onward = {**_dead_lettering(""), "x-dead-letter-routing-key": self.undecodable}

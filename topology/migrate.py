@@ -232,12 +232,14 @@ async def _require_movable(site: Site, queue: Queue, holding: Holding) -> None:
 async def _request_repair(db: database.Connection, target: _Target) -> None:
     for consumer in await registry.active(db):
         if target.consumer in (None, consumer.name):
-            await registry.bound_repair(db, consumer.name, begun_here=True)
+            await registry.request_repair(db, consumer.name)
 
 
 async def _targets(db: database.Connection, layout: Layout) -> dict[tuple[str, str], _Target]:
     parts: dict[str | None, Part] = {None: layout.shared()}
-    parts.update((consumer.name, consumer.part(layout)) for consumer in await registry.active(db))
+    parts.update(
+        (consumer.name, layout.parts([consumer])[1]) for consumer in await registry.active(db)
+    )
     bindings = [binding for part in parts.values() for binding in part.bindings]
     return {
         (thing.noun, thing.name): _Target(

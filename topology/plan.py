@@ -73,7 +73,7 @@ async def plan(
     registered, retired = await registry.active(db), await registry.retired(db)
     consumers = registry.combined(registered, app, settings.default_retry)
     unfinished = await replacements.unfinished(db)
-    whole = registry.parts(layout, consumers)
+    whole = layout.parts(consumers)
     parts = [part.without(unfinished) for part in whole]
     things = [thing for part in parts for thing in part.things]
     present = [thing for thing in things if await exists(broker, thing)]

@@ -78,6 +78,9 @@ class Channel:
         self._broker.raw.consumers[self.raw.channel_number] = (self.raw, on_delivery)
         return str((await self.call(self.raw.basic_consume, queue, on_message)).consumer_tag)
 
+    def deliver_fast(self, on_delivery: OnDelivery) -> None:
+        self._broker.raw.consumers[self.raw.channel_number] = (self.raw, on_delivery)
+
     def publish(self, messages: Iterable[Outgoing]) -> None:
         """Only buffers them. On a closed channel it does nothing, and `ended` tells why."""
         if self.raw.is_open:
@@ -161,7 +164,16 @@ class Broker:
             self._spare = await self.channel()
         return await self._spare.call(getattr(self._spare.raw, method), *arguments, **options)
 
-    async def inspect(self, queue: str) -> tuple[int, int] | None:
+    async def ping(self, exchange: str) -> None:
+        await self.call("exchange_declare", exchange, passive=True)
+
+    async def delete(self, entity: Any) -> None:
+        await self.call(f"{entity.noun}_delete", entity.name)
+
+    async def purge(self, queue: str) -> int:
+        return int((await self.call("queue_purge", queue)).message_count)
+
+    async def inspect(self, queue: str, *, wait_for_leader: bool = False) -> tuple[int, int] | None:
         """Its ready messages and its consumers, or None if there is no such queue."""
         try:
             reply = await self.call("queue_declare", queue, passive=True)
@@ -169,6 +181,13 @@ class Broker:
             if refusal.code != NOT_FOUND:
                 raise
             return None
+        if wait_for_leader and not (reply.message_count or reply.consumer_count):
+            channel, taken = await self.channel(), []
+            if channel.raw.is_open:
+                channel.raw.basic_get(queue, lambda *_: taken.append(True))
+            reply = await channel.call(channel.raw.queue_declare, queue, passive=True)
+            channel.close()
+            return reply.message_count + len(taken), reply.consumer_count
         return reply.message_count, reply.consumer_count
 
     async def close(self) -> None:

@@ -1,17 +1,93 @@
-"""The consumers and their subscriptions, kept in PostgreSQL so that no command needs their code.
+"""The tables `consumers` and `subscriptions`, which let commands work without a consumer's code.
 
 Registering only ever adds. An older worker that starts during a rolling upgrade therefore cannot
 take away a type or a delay that a newer one has.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import structlog
 
 from fanline import Consumer
 from fanline.postgres.database import Connection
 from fanline.retry import Retry
-from fanline.topology.layout import Layout, Part
-from fanline.topology.unsubscribed import hand_to_first_subscribers
+from fanline.store.unsubscribed import END_SUBSCRIBED
+
+log = structlog.get_logger()
+
+_SET = "UPDATE fanline.consumers SET"
+_UNPAUSED = "paused_at = NULL, paused_by = NULL"
+_CLOSED = "breaker_open_until = NULL, breaker_opened_at = NULL"
+_REGISTER = """
+    INSERT INTO fanline.consumers AS known (name, retry_tiers_ms, importance, broadcast)
+    VALUES (%s, '{}', %s, %s)
+    ON CONFLICT (name) DO UPDATE
+    SET importance = excluded.importance,
+        broadcast = known.broadcast OR excluded.broadcast,
+        -- It is subscribed a moment before it is bound.
+        repair_until = CASE WHEN excluded.broadcast AND NOT known.broadcast THEN 'infinity'
+                            ELSE known.repair_until END,
+        retired_at = CASE WHEN NOT %s THEN known.retired_at END
+    RETURNING retired_at IS NULL
+"""
+_SUBSCRIBE = """
+    INSERT INTO fanline.subscriptions (consumer, event_type)
+    SELECT %s, unnest(%s::text[]) ON CONFLICT DO NOTHING
+"""
+# Nothing before `first_at` is handed over, since an earlier subscriber may have been owed it.
+# The consumers of one registration have the same `since`. They are locked in the order in which
+# they register. Whoever declares their queues next ends the 'infinity', and the relay resends.
+_HAND_OVER = f"""
+    WITH ended AS ({END_SUBSCRIBED}), first AS (
+        SELECT name, event_type, first_at, last_at,
+               least(since, greatest(first_at, since - interval '1 hour')) AS owed_since
+        FROM ended JOIN fanline.subscriptions wanted USING (event_type)
+        JOIN fanline.consumers ON name = consumer
+        WHERE since = (SELECT min(since) FROM fanline.subscriptions
+                       WHERE event_type = wanted.event_type)
+        ORDER BY name FOR NO KEY UPDATE OF consumers
+    ), set_back AS (
+        UPDATE fanline.subscriptions wanted SET since = least(since, owed_since) FROM first
+        WHERE consumer = name AND wanted.event_type = first.event_type AND last_at >= owed_since
+    ), repaired AS (
+        {_SET} repair_until = 'infinity'
+        WHERE name IN (SELECT name FROM first WHERE last_at >= owed_since)
+    )
+    SELECT name, event_type, first_at, first_at < owed_since FROM first
+"""
+_ADD_TIERS = f"""
+    {_SET} retry_tiers_ms = ARRAY(SELECT DISTINCT unnest(retry_tiers_ms || %(tiers)s::bigint[]))
+    WHERE name = %(name)s AND NOT retry_tiers_ms @> %(tiers)s::bigint[]
+"""
+_RETIRE = f"""
+    WITH unsubscribed AS (DELETE FROM fanline.subscriptions WHERE consumer = %(name)s)
+    {_SET} retired_at = coalesce(retired_at, now()), {_UNPAUSED}, {_CLOSED} WHERE name = %(name)s
+"""
+_SHOW_BREAKER = f"""
+    {_SET} breaker_opened_at = to_timestamp(%(since)s), breaker_probes = coalesce(%(probes)s, 0),
+        breaker_open_until = to_timestamp(%(until)s),
+        breaker_error = coalesce(%(error)s, breaker_error)
+    WHERE name = %(name)s AND coalesce(breaker_reset_at < to_timestamp(%(since)s), true)
+      AND (drill_until > now()) IS NOT TRUE
+"""
+_RESET_BREAKER = f"""
+    {_SET} {_CLOSED}, breaker_probes = 0, breaker_reset_at = now(), drill_until = NULL
+    WHERE name = %s AND breaker_open_until IS NOT NULL
+"""
+_BEGIN_DRILL = f"""
+    {_SET} drill_until = ends_at, breaker_open_until = ends_at, breaker_opened_at = now(),
+        breaker_probes = 0, breaker_error = %s
+    FROM (SELECT now() + %s * interval '1 second' AS ends_at) drill
+    WHERE name = %s AND breaker_open_until IS NULL
+    RETURNING breaker_open_until
+"""
+_SHED = f"""
+    {_SET} shed_until = (SELECT until FROM fanline.shedding WHERE importance = ANY(%(held)s))
+    WHERE name <> ALL(%(protected)s) AND (importance = ANY(%(held)s) OR shed_until IS NOT NULL)
+"""
 
 
 @dataclass(frozen=True)
@@ -22,83 +98,25 @@ class Registration:
     broadcast: bool
     """Whether it gets a copy of every event that has no target."""
 
-    def part(self, layout: Layout) -> Part:
-        return layout.of(self.name, self.tiers_ms, broadcast=self.broadcast)
-
-
-_REGISTER = """
-    INSERT INTO fanline.consumers AS known (name, retry_tiers_ms, importance, broadcast)
-    VALUES (%(name)s, '{}', %(importance)s, %(broadcast)s)
-    ON CONFLICT (name) DO UPDATE
-    SET importance = excluded.importance,
-        broadcast = known.broadcast OR excluded.broadcast,
-        -- It is subscribed a moment before it is bound.
-        repair_until = CASE WHEN excluded.broadcast AND NOT known.broadcast THEN 'infinity'
-                            ELSE known.repair_until END,
-        retired_at = CASE WHEN NOT %(revive)s THEN known.retired_at END
-    RETURNING retired_at IS NULL
-"""
-_SUBSCRIBE = """
-    INSERT INTO fanline.subscriptions (consumer, event_type)
-    SELECT %s, unnest(%s::text[]) ON CONFLICT DO NOTHING
-"""
-_ADD_TIERS = """
-    UPDATE fanline.consumers
-    SET retry_tiers_ms = ARRAY(SELECT DISTINCT unnest(retry_tiers_ms || %(tiers)s::bigint[]))
-    WHERE name = %(name)s AND NOT retry_tiers_ms @> %(tiers)s::bigint[]
-"""
-_ACTIVE = """
-    SELECT name, retry_tiers_ms, broadcast FROM fanline.consumers
-    WHERE retired_at IS NULL ORDER BY name
-"""
-_RETIRED = "SELECT name FROM fanline.consumers WHERE retired_at IS NOT NULL"
-_SUBSCRIPTIONS = """
-    SELECT consumer, array_agg(event_type) FROM fanline.subscriptions GROUP BY consumer
-"""
-_BEGIN_REPAIR = "UPDATE fanline.consumers SET repair_until = 'infinity' WHERE name = %s"
-_UNBOUNDED_REPAIRS = """
-    SELECT FROM fanline.consumers WHERE repair_until = 'infinity' AND retired_at IS NULL
-"""
-_BOUND_REPAIR = """
-    UPDATE fanline.consumers SET repair_until = clock_timestamp()
-    WHERE name = %s AND (%s OR repair_until = 'infinity')
-"""
-
-
-async def register(db: Connection, consumers: Iterable[Consumer], *, revive: bool) -> None:
-    """All at once, so that no event is published when only some of them are subscribed."""
-    async with db.transaction():
-        for consumer in sorted(consumers, key=lambda consumer: consumer.name):
-            row = {
-                "name": consumer.name,
-                "importance": consumer.importance,
-                "broadcast": any(handler.broadcast for handler in consumer.handlers.values()),
-                "revive": revive,
-            }
-            if await (await db.execute(_REGISTER, row)).fetchone() == (True,):
-                await db.execute(_SUBSCRIBE, [consumer.name, sorted(consumer.handlers)])
-    await hand_to_first_subscribers(db)
-
 
 async def active(db: Connection) -> list[Registration]:
     """The consumers that are not retired."""
-    rows = await (await db.execute(_ACTIVE)).fetchall()
-    return [Registration(name, frozenset(tiers), broadcast) for name, tiers, broadcast in rows]
+    rows = await db.execute(
+        "SELECT name, retry_tiers_ms, broadcast FROM fanline.consumers "
+        "WHERE retired_at IS NULL ORDER BY name"
+    )
+    return [Registration(name, frozenset(tiers), flag) async for name, tiers, flag in rows]
 
 
 async def retired(db: Connection) -> set[str]:
-    return {name for (name,) in await (await db.execute(_RETIRED)).fetchall()}
+    rows = await db.execute("SELECT name FROM fanline.consumers WHERE retired_at IS NOT NULL")
+    return {name async for (name,) in rows}
 
 
 async def subscriptions(db: Connection) -> dict[str, set[str]]:
     """Each consumer's event types."""
-    rows = await (await db.execute(_SUBSCRIPTIONS)).fetchall()
-    return {consumer: set(event_types) for consumer, event_types in rows}
-
-
-def parts(layout: Layout, consumers: Iterable[Registration]) -> list[Part]:
-    """What all share, and then each consumer's own."""
-    return [layout.shared(), *(consumer.part(layout) for consumer in consumers)]
+    sql = "SELECT consumer, array_agg(event_type) FROM fanline.subscriptions GROUP BY consumer"
+    return {consumer: set(event_types) async for consumer, event_types in await db.execute(sql)}
 
 
 def combined(
@@ -108,28 +126,132 @@ def combined(
     merged = {known.name: known for known in registered}
     for consumer in app:
         known = merged.get(consumer.name, Registration(consumer.name, frozenset(), False))
-        merged[consumer.name] = Registration(
-            consumer.name,
-            known.tiers_ms.union(consumer.retry_tiers_ms(default)),
-            known.broadcast or any(handler.broadcast for handler in consumer.handlers.values()),
-        )
+        tiers = known.tiers_ms.union(consumer.retry_tiers_ms(default))
+        broadcast = known.broadcast or _broadcast(consumer)
+        merged[known.name] = Registration(known.name, tiers, broadcast)
     return [merged[name] for name in sorted(merged)]
 
 
-async def add_tiers(db: Connection, consumer: str, tiers_ms: Iterable[int]) -> None:
-    await db.execute(_ADD_TIERS, {"name": consumer, "tiers": sorted(tiers_ms)})
+async def register(db: Connection, consumers: Iterable[Consumer], *, revive: bool) -> None:
+    """All at once, so that no event is published when only some of them are subscribed."""
+    async with db.transaction():
+        for consumer in sorted(consumers, key=lambda consumer: consumer.name):
+            row = [consumer.name, consumer.importance, _broadcast(consumer), revive]
+            if await (await db.execute(_REGISTER, row)).fetchone() == (True,):
+                await db.execute(_SUBSCRIBE, [consumer.name, sorted(consumer.handlers)])
+    await hand_to_first_subscribers(db)
 
 
-async def begin_repair(db: Connection, consumer: str) -> None:
+async def hand_to_first_subscribers(db: Connection) -> bool:
+    """Makes a type's first subscribers owed its last hour. Returns whether there were any."""
+    handed = await (await db.execute(_HAND_OVER)).fetchall()
+    for consumer, event_type, first_at, some_are_older in handed:
+        if some_are_older:
+            log.warning(
+                "A new subscriber gets only the last hour of the events that nobody subscribed to",
+                consumer=consumer,
+                event_type=event_type,
+                remedy=f"For the rest run `fanline rewind {consumer} --type {event_type} "
+                f"--since {first_at.isoformat()}`.",
+            )
+    return bool(handed)
+
+
+async def add_tiers(db: Connection, name: str, tiers_ms: Iterable[int]) -> None:
+    await db.execute(_ADD_TIERS, {"name": name, "tiers": sorted(tiers_ms)})
+
+
+async def unsubscribe(db: Connection, name: str, event_type: str) -> None:
+    sql = "DELETE FROM fanline.subscriptions WHERE consumer = %s AND event_type = %s"
+    await db.execute(sql, [name, event_type])
+
+
+async def retire(db: Connection, name: str) -> None:
+    await db.execute(_RETIRE, {"name": name})
+
+
+async def pause(db: Connection, name: str, by: str) -> None:
+    """Somebody else's pause stays theirs."""
+    sql = f"{_SET} paused_at = now(), paused_by = %s WHERE name = %s AND paused_at IS NULL"
+    await db.execute(sql, [by, name])
+
+
+async def resume(db: Connection, name: str) -> bool:
+    """Whether it was paused."""
+    sql = f"{_SET} {_UNPAUSED} WHERE name = %s AND paused_at IS NOT NULL"
+    return bool((await db.execute(sql, [name])).rowcount)
+
+
+async def resume_paused_by(db: Connection, by: str) -> None:
+    await db.execute(f"{_SET} {_UNPAUSED} WHERE paused_by = %s", [by])
+
+
+async def shed(db: Connection, importances: list[str], protected: list[str]) -> None:
+    """Holds those consumers for as long as the shedding level lasts, and releases the others."""
+    await db.execute(_SHED, {"held": importances, "protected": protected})
+
+
+async def show_breaker(db: Connection, name: str, opening: Mapping[str, Any]) -> None:
+    """For `status` and the alerts: `since`, `until`, `probes` and `error`, all None if closed."""
+    await db.execute(_SHOW_BREAKER, {**opening, "name": name})
+
+
+async def reset_breaker(db: Connection, name: str) -> bool:
+    """Whether it was open."""
+    return bool((await db.execute(_RESET_BREAKER, [name])).rowcount)
+
+
+async def begin_drill(db: Connection, name: str, seconds: float, error: str) -> datetime | None:
+    """Opens the breaker and returns until when, or None if it is open already."""
+    row = await (await db.execute(_BEGIN_DRILL, [error, seconds, name])).fetchone()
+    return row[0] if row else None
+
+
+async def end_due_drills(db: Connection, error: str) -> None:
+    sql = f"{_SET} {_CLOSED} WHERE breaker_error = %s AND breaker_open_until <= now()"
+    await db.execute(sql, [error])
+
+
+async def new_generation(db: Connection, name: str) -> None:
+    """Voids the consumer's `processed:` keys in Redis."""
+    await db.execute(f"{_SET} generation = generation + 1 WHERE name = %s", [name])
+
+
+async def request_reports(db: Connection, name: str, at: datetime) -> None:
+    """Asks its workers to tell the accounting what they hold."""
+    await db.execute(
+        f"{_SET} roll_call_at = greatest(roll_call_at, %s) WHERE name = %s", [at, name]
+    )
+
+
+async def note_requeue(db: Connection, name: str) -> None:
+    """A worker has returned deliveries to the lanes, out of their order."""
+    await db.execute(f"{_SET} gave_back_at = clock_timestamp() WHERE name = %s", [name])
+
+
+async def begin_repair(db: Connection, name: str) -> None:
     """Before declaring what was missing, so that a crash cannot hide that it was."""
-    await db.execute(_BEGIN_REPAIR, [consumer])
+    await db.execute(f"{_SET} repair_until = 'infinity' WHERE name = %s", [name])
 
 
 async def is_declaring(db: Connection) -> bool:
-    """Whether somebody has begun a repair and not bounded it, perhaps because of a crash."""
-    return bool((await db.execute(_UNBOUNDED_REPAIRS)).rowcount)
+    """Whether somebody has begun a repair and not requested it, perhaps because of a crash."""
+    sql = "SELECT FROM fanline.consumers WHERE repair_until = 'infinity' AND retired_at IS NULL"
+    return bool((await db.execute(sql)).rowcount)
 
 
-async def bound_repair(db: Connection, consumer: str, *, begun_here: bool) -> None:
-    """After declaring: what is published from now on is safe, and the relay resends the rest."""
-    await db.execute(_BOUND_REPAIR, [consumer, begun_here])
+async def request_repair(db: Connection, name: str, *, only_if_begun: bool = False) -> None:
+    """The relay resends what was published until now and is not in the inbox."""
+    where = "WHERE name = %s AND (NOT %s OR repair_until = 'infinity')"
+    await db.execute(f"{_SET} repair_until = clock_timestamp() {where}", [name, only_if_begun])
+
+
+async def finish_repair(db: Connection, name: str, until: datetime) -> None:
+    """A request that was renewed meanwhile stays."""
+    sql = f"{_SET} repair_until = NULL WHERE name = %s AND repair_until = %s"
+    await db.execute(sql, [name, until])
+
+
+def _broadcast(consumer: Consumer) -> bool:
+    """Whether any of its handlers takes events that have no target."""
+    return any(handler.broadcast for handler in consumer.handlers.values())

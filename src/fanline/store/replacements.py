@@ -50,6 +50,15 @@ async def try_to_begin(db: Connection, thing: Exchange | Queue, bindings: list[B
     return True
 
 
+async def begin(db: Connection, kind: str, name: str, bindings: str = "[]") -> bool:
+    """False while somebody is declaring."""
+    async with db.transaction():
+        if await (await db.execute(_TRY_LOCK)).fetchone() != (True,):
+            return False
+        await db.execute(_BEGIN, [kind, name, bindings])
+    return True
+
+
 async def saved_bindings(db: Connection, thing: Exchange | Queue) -> list[Binding] | None:
     """None if its replacement has not begun."""
     row = await (await db.execute(_SAVED, [thing.noun, thing.name])).fetchone()

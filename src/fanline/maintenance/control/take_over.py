@@ -106,7 +106,7 @@ async def _queues(settings: Settings, db: Connection, app: Collection[Consumer])
     """In the order in which a message travels. The app's consumers may be newer than the dump."""
     layout = Layout(settings.prefix)
     consumers = registry.combined(await registry.active(db), app, settings.default_retry)
-    queues = [queue for part in registry.parts(layout, consumers) for queue in part.queues]
+    queues = [queue for part in layout.parts(consumers) for queue in part.queues]
     names = [queue.name for queue in reversed(queues) if queue.name != layout.undecodable]
     return [each for name in names for each in (layout.holding(name).name, name)]
 

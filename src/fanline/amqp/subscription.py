@@ -1,0 +1,127 @@
+"""The one way that fanline consumes a queue: a channel with one consumer, and its acks."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+from fanline.amqp.connection import Broker, Channel
+from fanline.amqp.frames import OnDelivery
+from fanline.errors import FanlineError, ServerAway
+from fanline.lifecycle import wait_any
+
+
+class Received(NamedTuple):
+    tag: int
+    key: str
+    properties: Any
+    body: bytes
+
+
+class Subscription:
+    """Delivery tags die with the channel, so acknowledging on a lost one does nothing."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        queue: str,
+        *,
+        prefetch: int,
+        on_lost: Callable[[FanlineError], None] = lambda error: None,
+    ) -> None:
+        self.channel = channel
+        self.queue = queue
+        self.prefetch = prefetch
+        self.failure: FanlineError | None = None
+        self.received: deque[Received] = deque()
+        self.arrived = asyncio.Event()
+        """Set by each message, unless `on_delivery` takes them, and by a failure."""
+        self._on_lost = on_lost
+        self._consumer_tag = ""
+
+    @property
+    def is_open(self) -> bool:
+        """Otherwise the broker has taken back all that it delivered."""
+        return self.failure is None and bool(self.channel.raw.is_open)
+
+    async def start(
+        self,
+        *,
+        on_delivery: OnDelivery | None = None,
+        on_message: Callable[[Received], None] | None = None,
+    ) -> None:
+        """Messages go to one of the callbacks, or else to `received`.
+
+        `on_delivery` is the fast path: it gets no routing key and no property but the headers.
+        """
+        channel, receive = self.channel, on_message or self.received.append
+
+        def on_general_path(_: object, method: Any, properties: Any, body: bytes) -> None:
+            if on_delivery:
+                on_delivery(method.delivery_tag, method.redelivered, properties.headers, body)
+            else:
+                receive(Received(method.delivery_tag, method.routing_key, properties, body))
+                self.arrived.set()
+
+        cancelled = ServerAway(f"RabbitMQ cancelled the consumer of {self.queue}.")
+        channel.raw.add_on_cancel_callback(lambda _: self.fail(cancelled))
+        channel.ended.add_done_callback(lambda ended: self.fail(ended.result()))
+        await channel.call(channel.raw.basic_qos, prefetch_count=self.prefetch)
+        if on_delivery:
+            channel.deliver_fast(on_delivery)
+        reply = await channel.call(channel.raw.basic_consume, self.queue, on_general_path)
+        self._consumer_tag = reply.consumer_tag
+
+    async def stop(self) -> None:
+        """Its reply proves that the broker has processed the acknowledgements before it."""
+        if self.failure:
+            raise self.failure
+        await self.channel.call(self.channel.raw.basic_cancel, self._consumer_tag)
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether `received` has a message within that time."""
+        if not (self.received or self.failure):
+            self.arrived.clear()
+            await wait_any(self.arrived, timeout=seconds)
+        if self.failure:
+            raise self.failure
+        return bool(self.received)
+
+    def ack(self, tag: int, *, multiple: bool = False) -> None:
+        if self.is_open:
+            self.channel.raw.basic_ack(tag, multiple)
+
+    def requeue(self, tag: int) -> None:
+        if self.is_open:
+            self.channel.raw.basic_nack(tag, requeue=True)
+
+    async def inspect(self) -> tuple[int, int]:
+        """The queue's ready messages and consumers, in order with this channel's deliveries."""
+        reply = await self.channel.call(self.channel.raw.queue_declare, self.queue, passive=True)
+        return reply.message_count, reply.consumer_count
+
+    def fail(self, error: FanlineError) -> None:
+        """From now on nothing is acknowledged. The first error is the one that is kept."""
+        if self.failure is None:
+            self.failure = error
+            self.arrived.set()
+            self._on_lost(error)
+
+
+@asynccontextmanager
+async def subscribed(
+    broker: Broker,
+    queue: str,
+    *,
+    prefetch: int,
+    on_message: Callable[[Received], None] | None = None,
+) -> AsyncIterator[Subscription]:
+    """What the block has not acknowledged returns to the queue."""
+    subscription = Subscription(await broker.channel(), queue, prefetch=prefetch)
+    try:
+        await subscription.start(on_message=on_message)
+        yield subscription
+        await subscription.stop()
+    finally:
+        subscription.channel.close()
