@@ -28,26 +28,14 @@ if TYPE_CHECKING:
     from fanline.jobs import JobRun
     from fanline.retry import Retry
 else:
-    # Loaded on first use, since every pytest run imports this package for its plugin.
-    _MODULES = {
-        "Consumer": "consumer",
-        "Event": "event",
-        "JobRun": "jobs",
-        "Permanent": "errors",
-        "Retry": "retry",
-        "RetryAfter": "errors",
-        "Unavailable": "errors",
-        "emit": "emitting",
-        "emit_async": "emitting",
-        "emit_many": "emitting",
-        "emit_many_async": "emitting",
-    }
 
     def __getattr__(name):
-        if name not in _MODULES:
-            raise AttributeError(f"module 'fanline' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"fanline.{_MODULES[name]}"), name)
-        return value
+        """Imports on first use, since every pytest run loads this package for its plugin."""
+        if name in __all__:
+            for module in ("errors", "event", "retry", "emitting", "jobs", "consumer"):
+                if value := getattr(import_module(f"fanline.{module}"), name, None):
+                    return globals().setdefault(name, value)
+        raise AttributeError(f"module 'fanline' has no attribute {name!r}")
 
     def __dir__():
         return __all__

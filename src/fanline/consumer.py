@@ -1,7 +1,6 @@
 """A consumer: a name, and one handler for each event type that it wants."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from fanline.durations import Duration, to_seconds
 from fanline.errors import UsageError
-from fanline.event import MAX_TYPE_BYTES, is_name
+from fanline.event import check_consumer_name, check_event_type
 from fanline.handler import Handler, check_signature, data_type, is_async, name_of, runner
 from fanline.jobs import Job, Parent, define_job
 from fanline.payload import payload_decoder
@@ -33,7 +32,7 @@ THREADS_AT_ONCE = 10
 class Consumer:
     """Receives its own copy of every event of the types that it has handlers for.
 
-    importance: when it yields to the timeline's backlog. A `low` one pauses first, then a
+    importance: when it is held back under overload. A `low` one pauses first, then a
         `normal` one, and a `high` one never. The first two also gather larger batches.
     """
 
@@ -186,23 +185,6 @@ class Consumer:
             self.lifespans.append(handler.threads.lifespan)
         if orm is not None:
             self.lifespans.append(partial(transactions.checked, chosen, handler.name))
-
-
-def check_consumer_name(name: str) -> None:
-    # No dots, so that no consumer's queue can have the name of another's.
-    if not isinstance(name, str) or not re.fullmatch(r"(?!amq$)[A-Za-z][\w-]{0,63}", name, re.A):
-        raise UsageError(
-            f"{name!r:.80} cannot name a consumer. Use up to 64 letters, digits, `-` and `_`, "
-            "starting with a letter."
-        )
-
-
-def check_event_type(event_type: str) -> None:
-    if not is_name(event_type, MAX_TYPE_BYTES):
-        raise UsageError(
-            f"{event_type!r:.80} cannot be an event type. Use text of 1 to {MAX_TYPE_BYTES} "
-            'bytes, such as "order.paid".'
-        )
 
 
 def _check_capacity(option: str, value: int) -> None:

@@ -7,10 +7,9 @@ from uuid import UUID
 from uuid_utils import uuid7
 
 from fanline import tracing
-from fanline.consumer import check_consumer_name, check_event_type
 from fanline.durations import Duration, to_milliseconds
 from fanline.errors import FanlineError, UsageError
-from fanline.event import MAX_ID_BYTES, is_name
+from fanline.event import MAX_ID_BYTES, check_consumer_name, check_event_type, is_name
 from fanline.payload import encode_payload, is_model
 from fanline.postgres import drivers
 from fanline.store import outbox

@@ -67,3 +67,10 @@ class UsageError(FanlineError, ValueError):
 
 class ServerAway(FanlineError):
     """One of fanline's own servers cannot be reached. Long-running processes wait it out."""
+
+
+def connection_remedy(cause: object, setting: str) -> str:
+    """For a connection that failed. The clients share no error class, but do share the word."""
+    if "certificate" in str(cause):
+        return f"Check FANLINE_CA_FILE, and that the certificate names the host in {setting}."
+    return f"Check {setting}, or for the embedded servers run `fanline embedded start`."

@@ -1,12 +1,13 @@
 """An event as a handler sees it, and its envelope on the wire."""
 
 import hashlib
+import re
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic
 
 import msgspec
 
-from fanline.producers.ids import MAX_ID
+from fanline.errors import UsageError
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -17,6 +18,7 @@ else:
 
     Data = TypeVar("Data")
 
+MAX_BIGINT = 2**63 - 1
 MAX_ID_BYTES = 128
 MAX_TYPE_BYTES = 255
 MAX_PAYLOAD_BYTES = 32 * 1024 * 1024
@@ -54,7 +56,7 @@ class InvalidData(Exception):
 class PayloadReference(msgspec.Struct, frozen=True):
     """Names the outbox row, later the event log's row, that holds a large payload."""
 
-    row: Annotated[int, msgspec.Meta(ge=0, le=MAX_ID)]
+    row: Annotated[int, msgspec.Meta(ge=0, le=MAX_BIGINT)]
     bytes: Annotated[int, msgspec.Meta(ge=0, le=MAX_PAYLOAD_BYTES)]
 
 
@@ -103,6 +105,23 @@ def flaw_of(payload: str) -> str:
     except RecursionError:
         return "it is nested too deeply"
     return ""
+
+
+def check_consumer_name(name: str) -> None:
+    # No dots, so that no consumer's queue can have the name of another's.
+    if not isinstance(name, str) or not re.fullmatch(r"(?!amq$)[A-Za-z][\w-]{0,63}", name, re.A):
+        raise UsageError(
+            f"{name!r:.80} cannot name a consumer. Use up to 64 letters, digits, `-` and `_`, "
+            "starting with a letter."
+        )
+
+
+def check_event_type(event_type: str) -> None:
+    if not is_name(event_type, MAX_TYPE_BYTES):
+        raise UsageError(
+            f"{event_type!r:.80} cannot be an event type. Use text of 1 to {MAX_TYPE_BYTES} "
+            'bytes, such as "order.paid".'
+        )
 
 
 def is_name(text: object, max_bytes: int) -> bool:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from fanline.diagnosis import Diagnosis, Kind
 from fanline.retry import Retry, RetryRules
-from fanline.retry_state import Journey, Reason
+from fanline.retry_state import Reason, RetryState
 
 UNAVAILABLE_LIMIT_MS = 24 * 3600 * 1000
 # A lease, or a wait whose length somebody named, is likely to end soon.
@@ -65,7 +65,7 @@ class Policy:
 
 def decide(
     diagnosis: Diagnosis,
-    journey: Journey,
+    state: RetryState,
     policy: Policy,
     others: Others = "fine",
     chance: float = 0.5,
@@ -75,15 +75,15 @@ def decide(
     if kind is Kind.HOPELESS:
         return Dead(diagnosis.reason)
     if kind is Kind.NOT_NOW:
-        return Park(policy.parking(journey.parks // _SHORT_PARKS_PER_STEP, chance))
+        return Park(policy.parking(state.parks // _SHORT_PARKS_PER_STEP, chance))
 
-    waits_ms = policy.rule_for(diagnosis).choices_ms(journey.attempt)
+    waits_ms = policy.rule_for(diagnosis).choices_ms(state.attempt)
     excused = others == "outage" or (others == "failing" and not waits_ms)
     if kind is Kind.ORDINARY or (kind is Kind.UNCLEAR and not excused):
         return Again(waits_ms[int(chance * len(waits_ms))]) if waits_ms else Dead("exhausted")
 
-    if others != "outage" and journey.unavailable_ms >= UNAVAILABLE_LIMIT_MS:
+    if others != "outage" and state.unavailable_ms >= UNAVAILABLE_LIMIT_MS:
         return Dead("unavailable")
-    step = journey.parks // _SHORT_PARKS_PER_STEP if diagnosis.wait_ms else journey.parks
+    step = state.parks // _SHORT_PARKS_PER_STEP if diagnosis.wait_ms else state.parks
     wait_ms = policy.at_least(max(diagnosis.wait_ms, policy.parking(step, chance)))
     return Park(wait_ms, counts_as_unavailable=others != "outage")

@@ -14,7 +14,7 @@ import msgspec
 
 from fanline.text import clip, one_line
 
-JOURNEY_HEADER = "fanline-journey"
+RETRY_STATE_HEADER = "fanline-journey"
 DEATH_HEADER = "fanline-death"
 REPLAY_HEADER = "fanline-replay"
 _HISTORY_LENGTH = 10
@@ -22,7 +22,7 @@ _LIBRARY_PATHS = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Attempt = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
-_Moment = Annotated[float, msgspec.Meta(ge=0, le=10**11)]
+_Timestamp = Annotated[float, msgspec.Meta(ge=0, le=10**11)]
 """Seconds since the epoch, on PostgreSQL's clock."""
 Reason = Literal[
     "exhausted", "permanent", "malformed", "invalid_data", "unavailable", "crash", "unsendable",
@@ -36,7 +36,7 @@ class Failure(msgspec.Struct, frozen=True):
     error: Annotated[str, msgspec.Meta(max_length=200)]
 
 
-class Journey(msgspec.Struct, frozen=True, omit_defaults=True):
+class RetryState(msgspec.Struct, frozen=True, omit_defaults=True):
     attempt: _Attempt = 1
     parks: _Count = 0
     """How often in a row it was parked. The wait grows with it."""
@@ -46,11 +46,11 @@ class Journey(msgspec.Struct, frozen=True, omit_defaults=True):
     """It or its batch took long to fail, so it gets a call of its own."""
     blocked: bool = False
     """That call met a lock, so it runs with no other call of its handler beside it."""
-    batch_began: _Moment | None = None
+    batch_began: _Timestamp | None = None
     """For one that was taken out of a failed batch. Any success since then speaks for it."""
-    failed_at: _Moment | None = None
+    failed_at: _Timestamp | None = None
     """When its handler last failed on it."""
-    due: _Moment | None = None
+    due: _Timestamp | None = None
     """The earliest that it can be back in its lane."""
     suspect: bool = False
     """It was redelivered and then parked, so it may still be what killed a process."""
@@ -81,7 +81,7 @@ class Death(msgspec.Struct, frozen=True):
     def of(cls, consumer: str, reason: Reason, error: BaseException) -> "Death":
         error = _unwrapped(error)
         try:
-            place, trace = _whereabouts(error)
+            place, trace = _place_and_traceback(error)
         except BaseException:  # Formatting runs the error's own code.
             place, trace = "", ""
         return cls(
@@ -95,12 +95,12 @@ class Death(msgspec.Struct, frozen=True):
         )
 
 
-FIRST_DELIVERY = Journey()
-_Carried = TypeVar("_Carried", Journey, Death)
+FIRST_DELIVERY = RetryState()
+_Header = TypeVar("_Header", RetryState, Death)
 
 
-def read_journey(headers: Mapping[Any, Any] | None) -> Journey:
-    return _read(headers, JOURNEY_HEADER, Journey) or FIRST_DELIVERY
+def read_retry_state(headers: Mapping[Any, Any] | None) -> RetryState:
+    return _read(headers, RETRY_STATE_HEADER, RetryState) or FIRST_DELIVERY
 
 
 def read_death(headers: Mapping[Any, Any] | None) -> Death | None:
@@ -108,11 +108,11 @@ def read_death(headers: Mapping[Any, Any] | None) -> Death | None:
     return _read(headers, DEATH_HEADER, Death)
 
 
-def as_header(carried: Journey | Death) -> str:
-    return msgspec.json.encode(carried).decode()
+def as_header(state: RetryState | Death) -> str:
+    return msgspec.json.encode(state).decode()
 
 
-def _read(headers: Mapping[Any, Any] | None, name: str, kind: type[_Carried]) -> _Carried | None:
+def _read(headers: Mapping[Any, Any] | None, name: str, kind: type[_Header]) -> _Header | None:
     if not headers or name not in headers:
         return None
     try:
@@ -139,7 +139,7 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def _whereabouts(error: BaseException) -> tuple[str, str]:
+def _place_and_traceback(error: BaseException) -> tuple[str, str]:
     """The nearest place in the user's code, and the traceback."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     if not frames:
@@ -164,3 +164,8 @@ def _fit(text: str, limit: int, *, keep_end: bool = False) -> str:
     while len(msgspec.json.encode(fitted := clip(text, room, keep_end=keep_end))) > limit + 2:
         room -= room // 8
     return fitted
+
+
+Journey = RetryState
+read_journey = read_retry_state
+JOURNEY_HEADER = RETRY_STATE_HEADER

@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+import os
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+import certifi
 import psycopg
 from psycopg import AsyncConnection
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import AsyncConnectionPool
 
-from fanline import tls
-from fanline.errors import FanlineError, ServerAway, UsageError
+from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
 from fanline.postgres.pool_connection import PoolConnection
 from fanline.settings import Settings
 from fanline.text import one_line
@@ -163,7 +166,7 @@ def away(settings: Settings, cause: str) -> ServerAway:
     return ServerAway(
         f"Cannot reach PostgreSQL at {options.get('host', 'its socket')}:"
         f"{options.get('port', 5432)}: {one_line(cause).rstrip('.')}. "
-        + tls.remedy(cause, "FANLINE_DATABASE_URL")
+        + connection_remedy(cause, "FANLINE_DATABASE_URL")
     )
 
 
@@ -206,11 +209,25 @@ def _options(settings: Settings) -> dict[str, Any]:
     return {
         **_CONNECTION_DEFAULTS,
         **given,
-        **tls.postgres_options(given, settings.ca_file),
+        **tls_options(given, settings.ca_file),
         "autocommit": True,
         "client_encoding": "utf8",
         "prepare_threshold": prepare_threshold,
     }
+
+
+def tls_options(given: dict[str, Any], ca_file: Path | None) -> dict[str, str]:
+    """libpq's `require` takes any certificate at all, so it is read as `verify-full`."""
+    mode = given.get("sslmode") or os.environ.get("PGSSLMODE")
+    named = given.get("sslrootcert") or ca_file or os.environ.get("PGSSLROOTCERT")
+    if mode == "require" or (named and not mode):
+        mode = "verify-full"
+    if mode not in ("verify-ca", "verify-full"):
+        return {}
+    own = os.path.expanduser("~/.postgresql/root.crt")  # noqa: PTH111 - Path raises without a home.
+    # psycopg's bundled OpenSSL would not find the system's file.
+    default = own if os.access(own, os.R_OK) else ssl.get_default_verify_paths().cafile
+    return {"sslmode": mode, "sslrootcert": str(named or default or certifi.where())}
 
 
 def _has_misread_password(given: dict[str, Any]) -> bool:

@@ -5,14 +5,14 @@ Statements are written for psycopg 3, with `%(name)s` or `%(name)b`, and respell
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from fanline.errors import UsageError
 
 Parameters = Mapping[str, object]
 Rows = Sequence[Sequence[Any]]
+_Driver = TypeVar("_Driver")
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)[sb]")
 _PLAIN_CONNECTIONS = (
@@ -27,99 +27,80 @@ _ASYNC_CONNECTIONS = (
 
 def execute(conn: Any, statement: str, parameters: Parameters) -> Rows:
     """Refuses to run outside a transaction."""
-    driver = _driver_for(conn)
-    if driver.execute is None:
-        raise UsageError(
-            f"A {_describe(conn)} is asynchronous. Write `await emit_async(...)` or "
-            "`await emit_many_async(...)`."
-        )
-    return driver.execute(driver.connection_of(conn), statement, parameters)
+    return _driver_for(conn, _PLAIN)(conn, statement, parameters)
 
 
 async def execute_async(conn: Any, statement: str, parameters: Parameters) -> Rows:
-    driver = _driver_for(conn)
-    if driver.execute_async is None:
-        raise UsageError(
-            f"A {_describe(conn)} is not asynchronous. Call `emit` or `emit_many`, without "
-            f"`await`, or pass {_ASYNC_CONNECTIONS}."
-        )
-    return await driver.execute_async(driver.connection_of(conn), statement, parameters)
+    return await _driver_for(conn, _ASYNC)(conn, statement, parameters)
 
 
-def library_of(thing: object) -> str:
-    return type(thing).__module__.partition(".")[0]
-
-
-def _psycopg(conn: Any, statement: str, parameters: Parameters) -> Rows:
+def _psycopg(given: Any, statement: str, parameters: Parameters) -> Any:
     import psycopg
 
-    _require(_is_in_transaction(conn), "with conn.transaction():")
+    _require(_is_in_transaction(given.connection), "with conn.transaction():")
     # A cursor of our own, whatever factories the connection has.
-    with psycopg.Cursor(conn, row_factory=psycopg.rows.tuple_row) as cursor:
+    with psycopg.Cursor(given.connection, row_factory=psycopg.rows.tuple_row) as cursor:
         cursor.execute(statement.encode(), parameters)
-        return cursor.fetchall() if cursor.description else []
+        return [] if cursor.rownumber is None else cursor.fetchall()
 
 
-async def _psycopg_async(conn: Any, statement: str, parameters: Parameters) -> Rows:
+async def _psycopg_async(given: Any, statement: str, parameters: Parameters) -> Any:
     import psycopg
 
-    _require(_is_in_transaction(conn), "async with conn.transaction():")
-    cursor = psycopg.AsyncCursor(conn, row_factory=psycopg.rows.tuple_row)
+    _require(_is_in_transaction(given.connection), "async with conn.transaction():")
+    cursor = psycopg.AsyncCursor(given.connection, row_factory=psycopg.rows.tuple_row)
     await cursor.execute(statement.encode(), parameters)
     return [] if cursor.rownumber is None else await cursor.fetchall()
 
 
-def _psycopg2(conn: Any, statement: str, parameters: Parameters) -> Rows:
+def _psycopg2(given: Any, statement: str, parameters: Parameters) -> Any:
     from psycopg2.extensions import cursor as tuple_cursor
 
+    conn = getattr(given, "connection", given)
     # Its `with conn:` suspends autocommit, but begins only with the block's first statement.
     if not _is_in_transaction(conn):
-        with conn.cursor() as cursor:
-            cursor.execute("SELECT")
+        _on_cursor(conn.cursor(), "SELECT", {})
     _require(_is_in_transaction(conn), "with conn:")
     return _on_cursor(conn.cursor(cursor_factory=tuple_cursor), statement, parameters)
 
 
-def _django(conn: Any, statement: str, parameters: Parameters) -> Rows:
+def _django(given: Any, statement: str, parameters: Parameters) -> Any:
+    conn = getattr(given, "db", given)
     _require_postgresql(conn.vendor)
     _require(not conn.get_autocommit(), "with transaction.atomic():")
     return _on_cursor(conn.cursor(), statement, parameters)
 
 
-async def _asyncpg(conn: Any, statement: str, parameters: Parameters) -> Rows:
+async def _asyncpg(conn: Any, statement: str, parameters: Parameters) -> Any:
     _require(conn.is_in_transaction(), "async with conn.transaction():")
     names = list(parameters)
     numbered = _PLACEHOLDER.sub(lambda found: f"${names.index(found[1]) + 1}", statement)
-    rows: Rows = await conn.fetch(numbered, *parameters.values())
-    return rows
+    return await conn.fetch(numbered, *parameters.values())
 
 
-def _sqlalchemy(conn: Any, statement: str, parameters: Parameters) -> Rows:
+def _sqlalchemy(given: Any, statement: str, parameters: Parameters) -> Any:
     import sqlalchemy
 
-    if not isinstance(conn, sqlalchemy.Connection):
-        conn = conn.connection()
+    conn = given if isinstance(given, sqlalchemy.Connection) else given.connection()
     _require_postgresql(conn.dialect.name)
-    if conn.connection.dbapi_connection.autocommit:
+    if getattr(conn.connection.dbapi_connection, "autocommit", False):
         raise UsageError(
             "No transaction is open, because SQLAlchemy's isolation level is AUTOCOMMIT. Use an "
             "engine or connection with another level."
         )
     result = conn.execute(sqlalchemy.text(_PLACEHOLDER.sub(r"(:\1)", statement)), parameters)
-    rows: Rows = result.all() if result.returns_rows else []
-    return rows
+    return result.all() if result.returns_rows else []
 
 
-async def _sqlalchemy_async(conn: Any, statement: str, parameters: Parameters) -> Rows:
-    rows: Rows = await conn.run_sync(_sqlalchemy, statement, parameters)
-    return rows
+async def _sqlalchemy_async(given: Any, statement: str, parameters: Parameters) -> Any:
+    conn = given() if callable(given) else given  # A scoped session is a registry of sessions.
+    return await conn.run_sync(_sqlalchemy, statement, parameters)
 
 
-def _on_cursor(cursor: Any, statement: str, parameters: Parameters) -> Rows:
+def _on_cursor(cursor: Any, statement: str, parameters: Parameters) -> Any:
     with cursor:
         cursor.execute(_PLACEHOLDER.sub(r"%(\1)s", statement), parameters or None)
-        rows: Rows = cursor.fetchall() if cursor.description else []
-    return rows
+        return cursor.fetchall() if cursor.description else []
 
 
 def _is_in_transaction(conn: Any) -> bool:
@@ -143,31 +124,20 @@ def _require_postgresql(vendor: str) -> None:
         )
 
 
-@dataclass(frozen=True)
-class _Driver:
-    execute: Callable[[Any, str, Parameters], Rows] | None = None
-    execute_async: Callable[[Any, str, Parameters], Awaitable[Rows]] | None = None
-    connection_of: Callable[[Any], Any] = lambda given: given
-
-
-_DRIVERS = {
-    "psycopg.Connection": _Driver(_psycopg),
-    "psycopg.Cursor": _Driver(_psycopg, None, lambda cursor: cursor.connection),
-    "psycopg.AsyncConnection": _Driver(None, _psycopg_async),
-    "psycopg.AsyncCursor": _Driver(None, _psycopg_async, lambda cursor: cursor.connection),
-    "psycopg2.connection": _Driver(_psycopg2),
-    "psycopg2.cursor": _Driver(_psycopg2, None, lambda cursor: cursor.connection),
-    "asyncpg.Connection": _Driver(None, _asyncpg),
-    "asyncpg.PoolConnectionProxy": _Driver(None, _asyncpg),
-    "sqlalchemy.Connection": _Driver(_sqlalchemy),
-    "sqlalchemy.Session": _Driver(_sqlalchemy),
-    "sqlalchemy.scoped_session": _Driver(_sqlalchemy),
-    "sqlalchemy.AsyncConnection": _Driver(None, _sqlalchemy_async),
-    "sqlalchemy.AsyncSession": _Driver(None, _sqlalchemy_async),
-    "sqlalchemy.async_scoped_session": _Driver(None, _sqlalchemy_async, lambda scoped: scoped()),
-    "django.ConnectionProxy": _Driver(_django),
-    "django.BaseDatabaseWrapper": _Driver(_django),
-    "django.CursorWrapper": _Driver(_django, None, lambda cursor: cursor.db),
+_PLAIN: dict[Callable[..., Rows], set[str]] = {
+    _psycopg: {"psycopg.Connection", "psycopg.Cursor"},
+    _psycopg2: {"psycopg2.connection", "psycopg2.cursor"},
+    _sqlalchemy: {"sqlalchemy.Connection", "sqlalchemy.Session", "sqlalchemy.scoped_session"},
+    _django: {"django.ConnectionProxy", "django.BaseDatabaseWrapper", "django.CursorWrapper"},
+}
+_ASYNC: dict[Callable[..., Awaitable[Rows]], set[str]] = {
+    _psycopg_async: {"psycopg.AsyncConnection", "psycopg.AsyncCursor"},
+    _asyncpg: {"asyncpg.Connection", "asyncpg.PoolConnectionProxy"},
+    _sqlalchemy_async: {
+        "sqlalchemy.AsyncConnection",
+        "sqlalchemy.AsyncSession",
+        "sqlalchemy.async_scoped_session",
+    },
 }
 
 
@@ -182,15 +152,23 @@ def _lineage(kind: type) -> tuple[str, ...]:
     return tuple(f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
 
 
-def _driver_for(conn: Any) -> _Driver:
-    for name in class_names(conn):
-        if name in _DRIVERS:
-            return _DRIVERS[name]
+def _driver_for(conn: object, drivers: dict[_Driver, set[str]]) -> _Driver:
+    names = class_names(conn)
+    for driver, classes in drivers.items():
+        if not classes.isdisjoint(names):
+            return driver
+    name = names[0].removeprefix("builtins.")
+    if any(classes.intersection(names) for classes in _ASYNC.values()):
+        raise UsageError(
+            f"A {name} is asynchronous. Write `await emit_async(...)` or "
+            "`await emit_many_async(...)`."
+        )
+    if any(classes.intersection(names) for classes in _PLAIN.values()):
+        raise UsageError(
+            f"A {name} is not asynchronous. Call `emit` or `emit_many`, without `await`, or pass "
+            f"{_ASYNC_CONNECTIONS}."
+        )
     raise UsageError(
-        f"Cannot emit on a {_describe(conn)}. Pass what holds your open transaction: to `emit` "
+        f"Cannot emit on a {name}. Pass what holds your open transaction: to `emit` "
         f"{_PLAIN_CONNECTIONS}; to `emit_async` {_ASYNC_CONNECTIONS}."
     )
-
-
-def _describe(conn: object) -> str:
-    return class_names(conn)[0].removeprefix("builtins.")
