@@ -7,7 +7,7 @@ come from testcontainers, except for a test that asks for `faults` or is marked 
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 
@@ -92,10 +92,17 @@ def template_for(at_exit):
     return cache(lambda urls: at_exit.enter_context(sandbox.migrated_template(urls)))
 
 
+@pytest.fixture(scope="session")
+def databases_on(at_exit, template_for):
+    return cache(
+        lambda urls: at_exit.enter_context(closing(sandbox.Databases(urls, template_for(urls))))
+    )
+
+
 @pytest.fixture
-def database_settings(servers, template_for):
+def database_settings(servers, databases_on):
     """Settings with a migrated database and nothing else, for tests that need no broker."""
-    with sandbox.new_database(servers.urls, template_for(servers.urls)) as url:
+    with databases_on(servers.urls).lend() as url:
         yield Settings.model_construct(database_url=url)
 
 
@@ -118,6 +125,7 @@ def pipeline(servers, database_settings, tmp_path):
     with sandbox.new_vhost(urls) as amqp_url, sandbox.new_redis_database(urls) as redis_url:
         driven = Pipeline(database_settings, tmp_path)
         driven.configure(
+            app=("timeline", "push", "analytics"),
             amqp_url=amqp_url,
             redis_url=redis_url,
             management_url=urls.management,

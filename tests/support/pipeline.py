@@ -4,11 +4,10 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
-import sys
 import textwrap
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from tempfile import TemporaryFile
 
 import aio_pika
 import httpx
@@ -18,12 +17,12 @@ from fanline.amqp.publisher import Message, Publisher
 from fanline.app import load_consumers
 from fanline.outbox_relay.batch import Marks, publish_batch
 from fanline.postgres import database
-from fanline.processes.children import Child
 from fanline.processes.environment import as_environment
 from fanline.topology.declare import declare_app
+from tests.support import processes
 from tests.support.waiting import eventually
 
-FANLINE = [sys.executable, "-P", "-m", "fanline"]
+FANLINE = processes.FANLINE
 
 
 @dataclass
@@ -40,13 +39,9 @@ class Result:
 class Process:
     """A long-running `fanline` command, with its output in a file."""
 
-    def __init__(self, arguments, environment, log_file):
-        self.arguments, self._log_file = arguments, log_file
-        self._child = Child(
-            *arguments, environment=environment, directory=log_file.parent, log_file=log_file
-        ).start()
-        self.pid = self._child.pid
-        self.kill = self._child.kill
+    def __init__(self, arguments, child, log_file):
+        self.arguments, self._child, self._log_file = arguments, child, log_file
+        self.pid = child.pid
 
     @property
     def log(self):
@@ -54,7 +49,7 @@ class Process:
 
     @property
     def running(self):
-        return self._child.running
+        return self._child.poll() is None
 
     async def logged(self, text):
         await eventually(lambda: text in self.log or not self.running)
@@ -62,11 +57,16 @@ class Process:
 
     async def exit_code(self, timeout=60):
         await eventually(lambda: not self.running, timeout=timeout)
-        return self._child.exit_code
+        return self._child.returncode
 
     async def terminate(self, timeout=60):
-        self._child.send(signal.SIGTERM)
+        if self.running:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
         return await self.exit_code(timeout)
+
+    def kill(self):
+        processes.kill(self._child)
 
 
 class Pipeline:
@@ -75,6 +75,9 @@ class Pipeline:
         self.directory = directory
         self.extra_environment = {}
         self.processes = []
+        self.constants = {}
+        self.fork = True
+        """False starts each command as a new interpreter, which takes about a second."""
 
     def configure(self, **settings):
         """For example `configure(app=("timeline",), retry_delays=("50ms",))`."""
@@ -92,24 +95,37 @@ class Pipeline:
         home = {"FANLINE_HOME": str(self.directory / "home")}
         return inherited | home | as_environment(self.settings) | self.extra_environment
 
+    def shorten(self, constant, value):
+        """Sets a constant in every later command, as in `shorten("fanline.x.y.SECONDS", 0.1)`.
+
+        The module must read it when it is used. Children of `up` and `autoscale` do not get it.
+        """
+        self.constants[constant] = value
+
+    def _spawn(self, arguments, environment, out, err):
+        arguments, environment = list(map(str, arguments)), self.environment | environment
+        return processes.start(
+            arguments, environment, self.directory, out, err, self.constants, fork=self.fork
+        )
+
     def start(self, *arguments, **environment):
         log_file = self.directory / f"{len(self.processes)}-{arguments[0]}.log"
-        self.processes.append(Process(arguments, self.environment | environment, log_file))
+        with log_file.open("ab") as log:
+            child = self._spawn(arguments, environment, log, log)
+        self.processes.append(Process(arguments, child, log_file))
         return self.processes[-1]
 
     async def cli(self, *arguments, code=0, **environment):
         """Runs a command to its end, and checks its exit code unless `code` is None."""
-        finished = await asyncio.to_thread(
-            subprocess.run,
-            [*FANLINE, *map(str, arguments)],
-            env=self.environment | environment,
-            cwd=self.directory,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=200,
-        )
-        result = Result(finished.returncode, finished.stdout, finished.stderr)
+        with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+            child = self._spawn(arguments, environment, out, err)
+            try:
+                assert await asyncio.to_thread(child.wait, 200) is not None, "It did not end."
+            finally:
+                processes.kill(child)
+            out.seek(0)
+            err.seek(0)
+            result = Result(child.returncode, out.read(), err.read())
         assert code in (None, result.code), result
         assert not result.err.startswith("Traceback") and "\nTraceback" not in result.err, result
         return result
