@@ -1,6 +1,7 @@
 """The command as it is installed. `.ci/package` tries the wheel and the repository."""
 
 import os
+import pkgutil
 import subprocess
 import sys
 import tomllib
@@ -8,9 +9,9 @@ from importlib.metadata import metadata
 from pathlib import Path
 
 import pytest
-import typer
 
-from fanline.cli.app import HELP_PANELS, app
+from fanline.cli import commands
+from tests.support.command_line import loaded_commands
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 SCRIPTS = Path(sys.executable).parent
@@ -50,9 +51,10 @@ def test_no_framework_or_client_is_loaded(command, allowed):
 
 
 def test_every_command_has_its_place_in_the_help():
-    commands = typer.main.get_command(app).commands
-    placed = [(name, panel) for panel, names in HELP_PANELS.items() for name in names]
-    assert [(name, command.rich_help_panel) for name, command in commands.items()] == placed
+    listed = loaded_commands().commands
+    assert {module.name for module in pkgutil.iter_modules(commands.__path__)} < set(listed)
+    assert all(command.rich_help_panel and command.help for command in listed.values())
+    assert list(listed)[:2] == ["demo", "up"]
 
 
 def test_bash_completes_commands_and_options():

@@ -13,19 +13,42 @@ from types import ModuleType
 
 from dotenv import dotenv_values
 
-from fanline import Consumer
+from fanline import Consumer, apps
 from fanline.django import connections as django_support
 from fanline.errors import UsageError
+from fanline.migrations import runner
+from fanline.postgres import database
+from fanline.settings import Settings
 from fanline.text import one_line
 
 BUILT_IN = ("timeline", "push", "analytics")
 _DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
 _NAMES_SETTINGS = re.compile(rf"""{_DJANGO_SETTINGS}["'],\s*["']([\w.]+)["']""")
+_SUBSCRIPTIONS = """
+    SELECT consumer, event_type FROM fanline.subscriptions JOIN fanline.consumers ON name = consumer
+    WHERE retired_at IS NULL AND name <> 'housekeeping'
+"""
+
+
+async def app_entries(settings: Settings) -> tuple[str, ...]:
+    """FANLINE_APP. Unset, it means the apps' consumers, unless the installation has only others.
+
+    So a command that is run without the variable adds nothing to a team's own installation.
+    """
+    if "app" in settings.model_fields_set and settings.app:
+        return settings.app
+    async with database.connection(settings) as db:
+        modules = tuple(m for app in await runner.wanted(db) for m in app.consumers.values())
+        has_tables = await runner.installed(db)
+        subscribed = set(await (await db.execute(_SUBSCRIPTIONS)).fetchall() if has_tables else ())
+    # The types tell an app's consumer from a user's own of the same name.
+    offered = {(name, t) for name, each in load_consumers(modules).items() for t in each.handlers}
+    return () if subscribed and not subscribed & offered else modules
 
 
 def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
     consumers: dict[str, Consumer] = {}
-    for entry in entries:
+    for entry in [apps.module_of(entry) for entry in entries]:
         found = [value for value in vars(_load(entry)).values() if isinstance(value, Consumer)]
         if not found:
             raise UsageError(
@@ -48,8 +71,8 @@ def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
 
 
 def _load(entry: str) -> ModuleType:
-    if entry in BUILT_IN:
-        return importlib.import_module(f"fanline.consumers.{entry}")
+    if any(entry in app.consumers.values() for app in apps.available()):
+        return importlib.import_module(entry)  # It needs neither the user's path nor Django.
     if entry.endswith(".py") and not Path(entry).is_file():
         raise UsageError(
             f"FANLINE_APP names {entry}, but there is no {Path(entry).resolve()}. Mend it."
@@ -72,8 +95,9 @@ def _import_file(file: Path) -> ModuleType:
     root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
     _append_to_path(root)
     _set_up_django(Path.cwd(), root)
-    parts = file.relative_to(root).with_suffix("").parts
-    if root == file.parent or parts[-1] == "__init__" or not all(map(str.isidentifier, parts)):
+    module = file.parent if file.name == "__init__.py" else file.with_suffix("")
+    parts = module.relative_to(root).parts
+    if root == file.parent or not all(map(str.isidentifier, parts)):
         return _load_file(file)
     return importlib.import_module(".".join(parts))
 

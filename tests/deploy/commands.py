@@ -1,9 +1,7 @@
 """What a deployment must know about fanline, taken from fanline itself."""
 
-import typer
-
 from fanline.app import BUILT_IN, load_consumers
-from fanline.cli.app import app
+from tests.support.command_line import loaded_commands
 
 PROCESSES = {
     "serve": "serve",
@@ -17,7 +15,7 @@ PROCESSES = {
 
 def parse(arguments):
     """Returns the command's name and its options, or raises where the real one would."""
-    command, names, rest = typer.main.get_command(app), [], list(arguments)
+    command, names, rest = loaded_commands(), [], list(arguments)
     while hasattr(command, "commands"):
         names.append(rest.pop(0))
         command = command.commands[names[-1]]

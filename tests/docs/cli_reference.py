@@ -5,11 +5,11 @@ from enum import Enum
 
 import typer
 
-from fanline.cli.app import app
 from tests.docs.manual import ROOT
+from tests.support.command_line import loaded_commands
 
 FILE = ROOT / "docs/reference/cli.md"
-CLI = typer.main.get_command(app)
+CLI = loaded_commands()
 _USUAL_JSON = "Print the result as JSON."
 _INTRODUCTION = """\
 # The command line

@@ -1,64 +1,94 @@
-"""The entry point: gathers the commands, and turns expected failures into one line."""
+"""The entry point: lists the commands, loads the one that runs, and prints expected failures.
+
+A new command is a line in COMMANDS, and a module of its name in `commands/` with a Typer `app`.
+"""
 
 import importlib
-import pkgutil
 import sys
+from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
-from fanline.cli import commands
+from fanline import apps
 from fanline.cli.output import complain
 from fanline.errors import FanlineError, UsageError
-from fanline.producers import commands as post_commands
 
-# In the order in which a newcomer meets them.
-HELP_PANELS = {
-    "Start here": ("demo", "up", "status", "doctor"),
-    "Set up": ("embedded", "migrate", "topology"),
-    "Look and mend": ("dlq", "trace", "audit", "consumers", "rewind", "jobs"),
-    "Run one process": ("relay", "consume", "autoscale", "scheduler", "serve"),
-    "The post service": ("import", "timelines"),
+# By the panels of `fanline --help`, in the order in which a newcomer meets them.
+COMMANDS = {
+    "Start here": {
+        "up": "Migrate, declare, and run every process, restarting any that dies.",
+        "status": "Show the outbox, every queue, the workers, the breakers and the dead letters.",
+        "doctor": "Check the servers, the schema, the app and the topology, and name each remedy.",
+    },
+    "Set up": {
+        "embedded": "Run PostgreSQL, RabbitMQ and Redis locally, without Docker.",
+        "migrate": "Create or upgrade the schema `fanline`.",
+        "topology": "The broker's exchanges and queues.",
+    },
+    "Look and mend": {
+        "dlq": "Look at dead letters, and mend, replay or discard them.",
+        "trace": "Show what became of one event in every consumer.",
+        "audit": "Account for every event in every consumer.",
+        "consumers": "List and steer the consumers.",
+        "rewind": "Feed one consumer from the event log.",
+        "jobs": "Scheduled jobs and their runs.",
+    },
+    "Run one process": {
+        "relay": "Publish the outbox to RabbitMQ.",
+        "consume": "Run one worker of a consumer.",
+        "autoscale": "Run each consumer's workers, as many as its backlog calls for.",
+        "scheduler": "Start scheduled jobs when they are due, and do the housekeeping.",
+        "serve": "Serve the HTTP API, the admin API and the console.",
+    },
 }
 
 
-class _InPanels(TyperGroup):
-    """A command that HELP_PANELS leaves out is listed before them."""
+class _LazyGroup(TyperGroup):
+    """Holds a placeholder for each command until it is called, so that `--help` is quick."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        for panel, names in HELP_PANELS.items():
-            for name in names:
-                command: Any = self.commands.pop(name)
-                command.rich_help_panel = panel
-                self.add_command(command, name)
+        self._listed = {name: each for a in apps.available() for name, each in a.commands.items()}
+        for panel, summaries in COMMANDS.items():
+            for name, summary in summaries.items():
+                self._listed[name] = apps.Command(panel, f"fanline.cli.commands.{name}", summary)
+        panels = [*COMMANDS, *(each.panel for each in self._listed.values())]
+        for name, each in sorted(self._listed.items(), key=lambda n: panels.index(n[1].panel)):
+            self.add_command(TyperCommand(name, help=each.summary, rich_help_panel=each.panel))
+
+    def load(self, name: str) -> None:
+        listed, holder = self._listed[name], typer.Typer()
+        holder.add_typer(importlib.import_module(listed.module).app)
+        command: Any = typer.main.get_group(holder).commands[name]
+        command.rich_help_panel = listed.panel
+        self.add_command(command, name)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in self._listed:
+            self.load(args[0])
+        return super().resolve_command(ctx, args)
 
 
 app = typer.Typer(
-    cls=_InPanels,
-    epilog="`fanline demo` shows it all in a minute, and needs no servers of yours.",
+    cls=_LazyGroup,
     help="Events from a PostgreSQL transaction to every consumer, with none lost.",
     no_args_is_help=True,
     # Rich's tracebacks can show local variables, and with them passwords.
     pretty_exceptions_enable=False,
 )
-for package in (commands, post_commands):
-    for module in pkgutil.iter_modules(package.__path__):
-        app.add_typer(importlib.import_module(f"{package.__name__}.{module.name}").app)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print("fanline", version("fanline"))
         raise typer.Exit
 
 
 @app.callback()
 def _options(
-    version: Annotated[
+    _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:

@@ -6,7 +6,10 @@ import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fanline.errors import UsageError
+
 if TYPE_CHECKING:
+    from fanline import Consumer
     from fanline.postgres.database import Connection
     from fanline.settings import Settings
 
@@ -26,6 +29,19 @@ def run(work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run(work)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(work)
+
+
+def load_app(settings: "Settings", *, required: bool = False) -> dict[str, "Consumer"]:
+    """Call it outside the event loop: a user's module may run one of its own as it loads."""
+    from fanline.app import app_entries, load_consumers
+
+    consumers = load_consumers(run(app_entries(settings)))
+    if required and not consumers:
+        raise UsageError(
+            "FANLINE_APP is not set, and this installation has only consumers of its own. Set it "
+            "to the modules or files that define them."
+        )
+    return consumers
 
 
 def run_on_database(work: Callable[["Settings", "Connection"], Awaitable[Result]]) -> Result:

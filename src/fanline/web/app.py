@@ -1,20 +1,16 @@
 """Puts the FastAPI app together."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from fanline.consumers.analytics import routes as analytics
-from fanline.consumers.timeline import routes as timeline
+from fanline.apps import App, available
 from fanline.lifecycle import in_background
 from fanline.observability import routes as metrics
 from fanline.postgres import database
-from fanline.producers import posts, users
-from fanline.producers.devices import routes as devices
-from fanline.producers.submitting import Submitter
 from fanline.settings import Settings
 from fanline.web import health, swagger
 from fanline.web.admin import routes as admin
@@ -24,21 +20,11 @@ from fanline.web.openapi import DescribedApp
 from fanline.web.problems import HANDLERS
 
 POOL_SIZE = 10
-ROUTERS = (
-    posts.router,
-    users.router,
-    devices.router,
-    timeline.router,
-    analytics.router,
-    health.router,
-    metrics.router,
-    admin.router,
-    console.router,
-    swagger.router,
-)
 
 
-def create_app(settings: Settings, stop: asyncio.Event | None = None) -> FastAPI:
+def create_app(
+    settings: Settings, stop: asyncio.Event | None = None, apps: Sequence[App] = available()
+) -> FastAPI:
     """Its lifespan opens the pool, so a test has to run that too. `stop` ends long admin calls."""
 
     @asynccontextmanager
@@ -46,13 +32,12 @@ def create_app(settings: Settings, stop: asyncio.Event | None = None) -> FastAPI
         async with database.pool(settings, size=POOL_SIZE) as pool:
             app.state.pool = pool
             app.state.relay_hint = database.RelayHint(pool)
-            app.state.submitter = Submitter(settings, pool)
-            async with in_background(app.state.relay_hint.run()), aclosing(app.state.submitter):
+            async with in_background(app.state.relay_hint.run()):
                 yield
 
     app = DescribedApp(
         title="fanline",
-        summary="Posts, follows, timelines, devices and analytics, for your own backend to call.",
+        summary="For your own backend and your operators to call.",
         version=version("fanline"),
         lifespan=lifespan,
         exception_handlers=HANDLERS,
@@ -64,7 +49,9 @@ def create_app(settings: Settings, stop: asyncio.Event | None = None) -> FastAPI
     )
     app.state.settings = settings
     app.state.stopping = stop or asyncio.Event()
-    for router in ROUTERS:
-        app.include_router(router)
+    for each in apps:
+        app.include_router(each.routes())
+    for module in (health, metrics, admin, console, swagger):
+        app.include_router(module.router)
     app.add_middleware(Guard, api_token=settings.api_token, admin_token=settings.admin_token)
     return app

@@ -13,6 +13,8 @@ import uvicorn
 from fanline.errors import FanlineError, UsageError
 from fanline.lifecycle import wait_any
 from fanline.loopback import is_loopback
+from fanline.migrations import runner
+from fanline.postgres import database
 from fanline.settings import Settings
 from fanline.web.app import create_app
 
@@ -63,12 +65,14 @@ def listen(settings: Settings, host: str, port: int) -> socket.socket:
 
 async def serve(settings: Settings, stop: asyncio.Event, *, host: str, port: int) -> None:
     """After `stop`, it finishes the requests that it has begun."""
+    async with database.connection(settings) as db:
+        apps = await runner.installed(db)
     with listen(settings, host, port) as listener:
         # Connections inherit it. Without it, asyncio holds a body back behind its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = _Server(
             uvicorn.Config(
-                create_app(settings, stop),
+                create_app(settings, stop, apps),
                 lifespan="on",
                 ws="none",
                 log_config=None,

@@ -1,4 +1,1 @@
-"""One module per command or group, each with an `app`.
-
-A command imports what it needs when it runs, which keeps `fanline --help` quick.
-"""
+"""One module for each command or group that `fanline.cli.app` lists, with a Typer `app`."""

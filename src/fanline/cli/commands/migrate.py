@@ -22,20 +22,21 @@ def migrate(
     from fanline.processes.environment import load_settings
     from fanline.settings import Settings
 
+    given = Settings.load()
+    entries = given.app if "app" in given.model_fields_set else ()
     if sql:
         if as_json:
-            print_json({"sql": runner.script()})
+            print_json({"sql": runner.script(entries)})
         else:
-            typer.echo(runner.script().encode(), nl=False)  # UTF-8, whatever the locale.
+            typer.echo(runner.script(entries).encode(), nl=False)  # UTF-8, whatever the locale.
         return
 
-    given = Settings.load()
     if not given.database_url and not Embedded(given.home).exists:
         Embedded(given.home).start(report=note)
 
     async def apply() -> list[str]:
         async with database.connection(load_settings()) as db:
-            return await runner.migrate(db)
+            return await runner.migrate(db, entries)
 
     applied = run(apply())
     if as_json:
