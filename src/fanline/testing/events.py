@@ -1,5 +1,6 @@
 """Events that a test makes up, and those that its code has emitted."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -7,10 +8,8 @@ from typing import Any
 import msgspec
 from uuid_utils import uuid7
 
-from fanline.consumer import check_event_type
-from fanline.event import Event
+from fanline.event import Event, check_event_type
 from fanline.postgres import drivers
-from fanline.testing.savepoints import savepoint
 
 _OUTBOX = """
     SELECT event_id, event_type, payload::text, target, vip, available_at
@@ -57,6 +56,16 @@ def emitted(db: object) -> list[Emitted]:
 async def emitted_async(db: object) -> list[Emitted]:
     async with savepoint(db):
         return _from_rows(await drivers.execute_async(db, _OUTBOX, {}))
+
+
+def savepoint(db: Any) -> Any:
+    """A nested transaction, for `with`, or for `async with` if `db` is asynchronous."""
+    if any(name.startswith("django.") for name in drivers.class_names(db)):
+        from django.db.transaction import atomic
+
+        return atomic(db.alias)
+    begin = getattr(db, "begin_nested", None) or getattr(db, "transaction", nullcontext)
+    return begin()
 
 
 def _from_rows(rows: drivers.Rows) -> list[Emitted]:

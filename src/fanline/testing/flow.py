@@ -1,47 +1,34 @@
-"""The test's side of a flow. The servers and processes belong to a stage, in its own process.
+"""Runs a project's consumers as real processes, for the fixtures of `fanline.testing_plugin`."""
 
-That keeps fanline's top-level packages out of the test's process, where a project may have a
-`consumers`, `migrations` or `operations` of its own.
-"""
-
-import json
+import asyncio
 import os
 import subprocess
 import sys
+import time
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import psycopg
 
 from fanline.durations import Duration, to_seconds
-from fanline.errors import FanlineError
+from fanline.errors import FanlineError, UsageError
+from fanline.processes.children import Child
+from fanline.settings import Settings
+from fanline.store.dead_letters import IS_OPEN
 
-
-class Stage:
-    """Calls the methods of `fanline.testing.stage.Stage`, which cleans up when we are gone."""
-
-    def __init__(self, directory: Path) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "fanline.testing.stage"],
-            env=_environment(),
-            cwd=directory,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # Ctrl-C is for pytest, which then closes us.
-        )
-
-    def call(self, method: str, **arguments: object) -> Any:
-        assert self._process.stdin and self._process.stdout
-        print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
-        if not (line := self._process.stdout.readline()):
-            raise FanlineError("fanline's test process has ended. Its captured output says why.")
-        result, error = json.loads(line)
-        if error:
-            raise FanlineError(error)
-        return result
-
-    def close(self) -> None:
-        self._process.communicate()
+_STOP_SECONDS = 10
+# One statement, so that an event which moves on meanwhile is seen in one place or the other.
+_UNFINISHED = """
+    SELECT 'the outbox', count(*) FROM fanline.outbox WHERE available_at <= now()
+    HAVING count(*) > 0
+    UNION ALL
+    SELECT name, count(*) FROM fanline.consumers, fanline.outstanding(name) GROUP BY name
+"""
+_DEAD_LETTERS = f"""
+    SELECT id, event_id, event_type, consumer, reason, error_type, error, attempts
+    FROM fanline.dead_letters letter WHERE {IS_OPEN} ORDER BY id
+"""
 
 
 @dataclass(frozen=True)
@@ -59,18 +46,28 @@ class DeadLetter:
 class Flow:
     """The relay, the archiver and a worker of each consumer, which the first `drain` starts."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, db: psycopg.Connection, project: Path, logs: Path) -> None:
+        self._db, self._project, self._logs = db, project, logs
+        self._children: list[Child] = []
 
     def drain(self, timeout: Duration = 60) -> None:
         """Returns when each event that is due, and all that follows from it, is done or dead."""
-        self._stage.call("drain", environment=_environment(), seconds=to_seconds(timeout))
+        self._start()
+        deadline = time.monotonic() + (seconds := to_seconds(timeout))
+        while unfinished := self._db.execute(_UNFINISHED).fetchall():
+            if ended := next((child for child in self._children if not child.running), None):
+                raise FanlineError(f"`fanline {ended.name}` {ended.ending}: {ended.last_words}")
+            if time.monotonic() > deadline:
+                where = ", ".join(f"{count} for {place}" for place, count in unfinished)
+                raise FanlineError(
+                    f"Events still wait after {seconds:g} s: {where}. See the workers' logs in "
+                    f"{self._logs}."
+                )
+            time.sleep(0.03)
 
     def dead_letters(self) -> list[DeadLetter]:
         """The open ones, as of the last `drain`."""
-        fields = DeadLetter.__dataclass_fields__
-        letters = self._stage.call("dead_letters")
-        return [DeadLetter(*(letter[name] for name in fields)) for letter in letters]
+        return [DeadLetter(*row) for row in self._db.execute(_DEAD_LETTERS)]
 
     def replay(self, timeout: Duration = 60) -> None:
         """Replays the open dead letters, and drains."""
@@ -79,10 +76,49 @@ class Flow:
 
     def command(self, *arguments: str) -> str:
         """Runs `fanline` with these arguments, and returns its output."""
-        return str(self._stage.call("command", arguments=arguments, environment=_environment()))
+        self._start()
+        return run_command(self._project, *arguments)
+
+    def close(self) -> None:
+        """Stops gently, so that lifespans end and coverage is written."""
+
+        async def stop_all() -> None:
+            await asyncio.gather(*(child.stop(_STOP_SECONDS) for child in self._children))
+
+        # With a factory, the runner leaves the event loop of the user's tests alone.
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            runner.run(stop_all())
+        for log in sorted(self._logs.glob("*.log")):  # pytest shows this after a failure.
+            print(f"--- {log}\n{log.read_text(errors='replace')[-4000:]}", file=sys.stderr)
+
+    def _start(self) -> None:
+        if self._children:
+            return
+        with chdir(self._project):  # For its `.env`.
+            if "app" not in Settings.load().model_fields_set:
+                raise UsageError(
+                    "fanline_flow does not know your consumers. Set `fanline_app` in pytest's "
+                    "configuration, or FANLINE_APP."
+                )
+        run_command(self._project, "topology", "declare")
+        workers = self._db.execute("SELECT 'consume', name FROM fanline.consumers")
+        for arguments in (("relay",), ("dlq", "archive"), *workers):
+            log = self._logs / f"{'-'.join(arguments)}.log"
+            child = Child(*arguments, environment=_environ(), directory=self._project, log_file=log)
+            self._children.append(child.start())
 
 
-def _environment() -> dict[str, str]:
+def run_command(project: Path, *arguments: str) -> str:
+    command = [sys.executable, "-P", "-m", "fanline", *arguments]
+    ended = subprocess.run(
+        command, cwd=project, env=_environ(), input="", capture_output=True, encoding="utf-8"
+    )
+    if ended.returncode:
+        raise FanlineError(ended.stderr.strip() or ended.stdout.strip())
+    return ended.stdout
+
+
+def _environ() -> dict[str, str]:
     """Ours, with the test's import path."""
     path = [str(Path(entry).resolve()) for entry in sys.path]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}

@@ -1,8 +1,8 @@
 """Runs events through a consumer's handlers, and says what a worker would do with each."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, assert_never
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -12,13 +12,13 @@ from fanline.diagnosis import diagnose
 from fanline.errors import UsageError
 from fanline.event import Event, InvalidData
 from fanline.handler import Handler
-from fanline.outcome import Again, Dead, Park, Policy, decide
+from fanline.outcome import Again, Dead, Policy, decide
 from fanline.payload import encode_payload
 from fanline.postgres import drivers
-from fanline.retry_state import Journey, Reason
+from fanline.retry_state import Reason, RetryState
 from fanline.settings import Settings
 from fanline.splitting import split, suspect_among
-from fanline.testing.savepoints import savepoint
+from fanline.testing.events import savepoint
 
 # It fails if the handler has swallowed a database error, as the worker's commit would.
 _IS_INTACT = "SELECT 1"
@@ -46,93 +46,78 @@ async def run_event_async(consumer: Consumer, event: Event, db: object = None) -
 
 def run_batch(consumer: Consumer, events: Iterable[Event], db: object = None) -> list[Result]:
     """One result for each event. A failed batch is split until the bad event stands alone."""
-    plan = _Plan(consumer, events, db, plain=True)
-    for handler, batch in plan.calls():
-        try:
-            if handler.transactional:
-                with savepoint(db):
-                    handler.function(batch, db)
-                    drivers.execute(db, _IS_INTACT, {})
-            else:
-                handler.function(*batch)
-        except Exception as error:
-            plan.failure = error
-    return plan.results
+    try:
+        # Plain handlers never suspend it, and Django refuses to run inside an event loop.
+        _run(consumer, list(events), db, plain=True).send(None)
+    except StopIteration as ended:
+        return list(ended.value)
+    raise AssertionError("A plain handler has awaited something.")
 
 
 async def run_batch_async(
     consumer: Consumer, events: Iterable[Event], db: object = None
 ) -> list[Result]:
-    plan = _Plan(consumer, events, db, plain=False)
-    for handler, batch in plan.calls():
-        try:
-            if handler.transactional:
-                async with savepoint(db):
-                    await handler.function(batch, db)
-                    await drivers.execute_async(db, _IS_INTACT, {})
-            else:
-                await handler.function(*batch)
-        except Exception as error:
-            plan.failure = error
-    return plan.results
+    return await _run(consumer, list(events), db, plain=False)
 
 
-_Calls = Generator[tuple[Handler, list[Event]], None, None]
+async def _run(consumer: Consumer, events: list[Event], db: object, plain: bool) -> list[Result]:
+    payloads = [msgspec.Raw(encode_payload(event.data)) for event in events]
+    handlers = [_handler_for(consumer, event, db, plain) for event in events]
+    results = [Result("done")] * len(events)
 
-
-class _Plan:
-    """Says which calls to make. Whoever makes one that fails sets `failure`."""
-
-    def __init__(self, consumer: Consumer, events: Iterable[Event], db: Any, plain: bool) -> None:
-        self.failure: Exception | None = None
-        self._consumer = consumer
-        self._events = list(events)
-        self._payloads = [msgspec.Raw(encode_payload(event.data)) for event in self._events]
-        self.results = [Result("done")] * len(self._events)
-        self._positions: dict[Handler, list[int]] = {}
-        for position, event in enumerate(self._events):
-            handler = _handler_for(consumer, event, db, plain)
-            self._positions.setdefault(handler, []).append(position)
-
-    def calls(self) -> _Calls:
-        for handler, positions in self._positions.items():
-            size = handler.capacity if handler.transactional else 1
-            for start in range(0, len(positions), size):
-                yield from self._sift(handler, positions[start : start + size])
-
-    def _sift(self, handler: Handler, positions: list[int], guess: bool = True) -> _Calls:
-        decoded = {}
-        for position in positions:
+    async def attempt(handler: Handler, positions: list[int], guess: bool = True) -> None:
+        batch = {}
+        for at in positions:
             try:
-                data = handler.read(self._payloads[position])
+                batch[at] = replace(events[at], data=handler.read(payloads[at]))
             except InvalidData as invalid:
-                self._fail(handler, position, invalid)
-            else:
-                decoded[position] = replace(self._events[position], data=data)
-        if not (positions := list(decoded)):
-            return
-        yield handler, list(decoded.values())
-        failure, self.failure = self.failure, None
-        if failure is not None and len(positions) == 1:
-            self._fail(handler, positions[0], failure)
-        elif failure is not None:
-            suspect = suspect_among(list(decoded.values()), failure) if guess else None
-            for part, worth_a_guess in split(positions, suspect):
-                yield from self._sift(handler, part, worth_a_guess)
+                results[at] = _result_of(invalid, consumer, events[at])
+        error = await _call(handler, list(batch.values()), db) if batch else None
+        if error is not None and len(batch) == 1:
+            [at] = batch
+            results[at] = _result_of(error, consumer, events[at])
+        elif error is not None:
+            suspect = suspect_among(list(batch.values()), error) if guess else None
+            for part, worth_a_guess in split(list(batch), suspect):
+                await attempt(handler, part, worth_a_guess)
 
-    def _fail(self, handler: Handler, position: int, error: Exception) -> None:
-        default = Settings.model_construct().default_retry
-        policy = Policy(handler.retry, default, sorted(self._consumer.retry_tiers_ms(default)))
-        journey = Journey(attempt=self._events[position].attempt)
-        match outcome := decide(diagnose(error), journey, policy):
-            case Again(delay_ms):
-                self.results[position] = Result("retried", error, delay_ms / 1000)
-            case Park(delay_ms):
-                self.results[position] = Result("parked", error, delay_ms / 1000)
-            case Dead(reason):
-                self.results[position] = Result("dead", error, reason=reason)
-            case _:
-                assert_never(outcome)
+    for handler in dict.fromkeys(handlers):
+        positions = [at for at, each in enumerate(handlers) if each is handler]
+        size = handler.capacity if handler.transactional else 1
+        for start in range(0, len(positions), size):
+            await attempt(handler, positions[start : start + size])
+    return results
+
+
+async def _call(handler: Handler, batch: list[Event], db: object) -> Exception | None:
+    try:
+        if handler.transactional and handler.threads:
+            with savepoint(db):
+                handler.function(batch, db)
+                drivers.execute(db, _IS_INTACT, {})
+        elif handler.transactional:
+            async with savepoint(db):
+                await handler.function(batch, db)
+                await drivers.execute_async(db, _IS_INTACT, {})
+        elif handler.threads:
+            handler.function(*batch)
+        else:
+            await handler.function(*batch)
+    except Exception as error:
+        return error
+    return None
+
+
+def _result_of(error: Exception, consumer: Consumer, event: Event) -> Result:
+    default = Settings.model_construct().default_retry
+    rules = consumer.handlers[event.event_type].retry
+    policy = Policy(rules, default, sorted(consumer.retry_tiers_ms(default)))
+    outcome = decide(diagnose(error), RetryState(attempt=event.attempt), policy)
+    if isinstance(outcome, Dead):
+        return Result("dead", error, reason=outcome.reason)
+    if isinstance(outcome, Again):
+        return Result("retried", error, outcome.delay_ms / 1000)
+    return Result("parked", error, outcome.delay_ms / 1000)
 
 
 def _handler_for(consumer: Consumer, event: Event, db: object, plain: bool) -> Handler:
