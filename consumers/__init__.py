@@ -1,1 +1,1 @@
-"""The worker, and the consumers that ship with fanline."""
+"""The post service's consumers: timeline, push and analytics."""

@@ -1,8 +1,4 @@
--- The post service. A user needs no row in `users` to post or follow: there is no sign-up.
--- A function refuses a call with SQLSTATE `RF` plus the HTTP status that fits, such as RF409.
---
--- Planner settings pin the everyday functions to index probes. A plan that was cached while a
--- table was empty would otherwise go on scanning it as it grows.
+-- All that writes `posts` and `idempotency_keys`.
 
 -- Why this cannot be a post, or null. The limit on ids leaves room for generated ones above them.
 CREATE OR REPLACE FUNCTION fanline.post_fault(id bigint, body text, created_at timestamptz)
@@ -91,18 +87,16 @@ BEGIN
         WHERE used.author_id = author_id AND used.key = idempotency_key;
     END LOOP;
 
-    INSERT INTO fanline.outbox (event_id, event_type, payload, occurred_at, vip)
-    VALUES (
-        event_id, 'post.created',
-        CASE WHEN created_at IS NULL
+    PERFORM fanline.emit_many(
+        'post.created',
+        ARRAY[CASE WHEN created_at IS NULL
             THEN json_build_object('post_id', post_id::text, 'author_id', author_id::text)
             ELSE json_build_object(
                 'post_id', post_id::text, 'author_id', author_id::text,
                 'created_at', to_char(created_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'))
-        END,
-        CASE WHEN created_at IS NULL THEN posted_at ELSE clock_timestamp() END,
-        EXISTS (SELECT FROM fanline.users author WHERE author.id = author_id AND author.verified)
-    );
+        END],
+        ARRAY[event_id], occurred_at => CASE WHEN created_at IS NULL THEN posted_at END,
+        vip => EXISTS (SELECT FROM fanline.users author WHERE author.id = author_id AND author.verified));
 END
 $$;
 
@@ -112,37 +106,6 @@ CREATE OR REPLACE FUNCTION fanline.create_post(
     idempotency_key text DEFAULT NULL
 ) RETURNS bigint LANGUAGE sql AS $$
     SELECT (fanline.submit_post(author_id, body, id, created_at, idempotency_key)).post_id
-$$;
-
--- Returns whether there was such a post to delete.
-CREATE OR REPLACE FUNCTION fanline.delete_post(post_id bigint) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-DECLARE
-    author bigint;
-BEGIN
-    UPDATE fanline.posts SET deleted_at = now(), body = ''
-    WHERE id = post_id AND deleted_at IS NULL RETURNING author_id INTO author;
-    IF FOUND THEN
-        INSERT INTO fanline.outbox (event_type, payload, vip)
-        VALUES ('post.deleted',
-                json_build_object('post_id', post_id::text, 'author_id', author::text),
-                EXISTS (SELECT FROM fanline.users WHERE id = author AND verified));
-    END IF;
-    RETURN FOUND;
-END
-$$;
-
--- Returns how many it removed. Call it again while that is `at_most`.
-CREATE OR REPLACE FUNCTION fanline.expire_idempotency_keys(
-    older_than interval DEFAULT '24 hours', at_most integer DEFAULT 10000
-) RETURNS bigint LANGUAGE sql AS $$
-    WITH expired AS (
-        DELETE FROM fanline.idempotency_keys WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM fanline.idempotency_keys WHERE used_at < now() - older_than
-            ORDER BY used_at LIMIT at_most FOR UPDATE SKIP LOCKED))
-        RETURNING 1
-    )
-    SELECT count(*) FROM expired
 $$;
 
 -- Whether a post has to wait. A repeat of one that was stored gets its answer all the same.
@@ -179,4 +142,97 @@ BEGIN
         RETURN NEXT;
     END LOOP;
 END
+$$;
+
+-- Returns whether there was such a post to delete.
+CREATE OR REPLACE FUNCTION fanline.delete_post(post_id bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    author bigint;
+BEGIN
+    UPDATE fanline.posts SET deleted_at = now(), body = ''
+    WHERE id = post_id AND deleted_at IS NULL RETURNING author_id INTO author;
+    IF FOUND THEN
+        PERFORM fanline.emit_many(
+            'post.deleted', ARRAY[json_build_object('post_id', post_id::text, 'author_id', author::text)],
+            vip => EXISTS (SELECT FROM fanline.users WHERE id = author AND verified));
+    END IF;
+    RETURN author IS NOT NULL;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.delete_posts_of(author bigint) RETURNS void LANGUAGE sql AS $$
+    DELETE FROM fanline.idempotency_keys WHERE author_id = author;
+    -- Moves the sequence past the posts' ids, so that none is given out again.
+    SELECT fanline.next_post_id();
+    DELETE FROM fanline.posts WHERE pulled IN (false, true) AND author_id = author
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.import_posts(
+    ids bigint[], author_ids bigint[], bodies text[], created_ats timestamptz[]
+) RETURNS TABLE (row_number bigint, verdict text) LANGUAGE plpgsql
+SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
+DECLARE
+    erased bigint[] := fanline.erased_among(author_ids);
+    taken CONSTANT text := 'a different post has this id';
+    new record;
+BEGIN
+    WITH checked AS (
+        SELECT *, coalesce(
+            CASE WHEN post IS NULL THEN 'the post id is missing' END,
+            fanline.user_fault(author, erased), fanline.post_fault(post, words, at)) AS fault
+        FROM unnest(ids, author_ids, bodies, created_ats)
+             WITH ORDINALITY given (post, author, words, at, place)
+    ), given AS MATERIALIZED (
+        SELECT post, author, words, at, place, coalesce(
+            fault,
+            (SELECT CASE WHEN author_id = author AND (body = words OR deleted_at IS NOT NULL)
+                        THEN 'duplicate' ELSE taken END
+             FROM fanline.posts WHERE id = post),
+            CASE
+                WHEN row_number() OVER same_id = 1 THEN NULL
+                WHEN author = first_value(author) OVER same_id
+                 AND words = first_value(words) OVER same_id THEN 'duplicate'
+                ELSE taken
+            END) AS fault
+        FROM checked WINDOW same_id AS (PARTITION BY post, fault IS NULL ORDER BY place)
+    ), added AS (
+        INSERT INTO fanline.posts (id, author_id, created_at, pulled, body)
+        SELECT post, author, coalesce(at, now()),
+               EXISTS (SELECT FROM fanline.celebrities WHERE user_id = author OFFSET 0), words
+        FROM given WHERE fault IS NULL ON CONFLICT DO NOTHING RETURNING id, author_id, created_at
+    )
+    SELECT * INTO new
+    FROM (SELECT array_agg(id) AS posts, array_agg(author_id) AS authors,
+                 array_agg(created_at) AS times, count(*)::integer AS size FROM added) imported,
+         (SELECT array_agg(place) AS places, array_agg(coalesce(fault, 'duplicate')) AS verdicts
+          FROM given WHERE fault IS NOT NULL OR post NOT IN (SELECT id FROM added)) left_out;
+
+    IF new.size > 0 THEN
+        PERFORM fanline.count_activity(
+            new.authors, new.times, array_fill('posts'::text, ARRAY[new.size]));
+        PERFORM fanline.fan_out_imported(new.posts);
+    END IF;
+    RETURN QUERY SELECT * FROM unnest(new.places, new.verdicts) ORDER BY 1;
+END
+$$;
+
+-- Posts that were imported before their author became a celebrity must not be copied to everybody.
+CREATE OR REPLACE FUNCTION fanline.pull_posts_of(author_ids bigint[]) RETURNS void LANGUAGE sql AS $$
+    UPDATE fanline.posts SET pulled = true WHERE NOT pulled AND author_id = ANY (ARRAY(
+        SELECT id FROM (SELECT DISTINCT unnest(author_ids)) author (id)
+        WHERE EXISTS (SELECT FROM fanline.celebrities WHERE user_id = id OFFSET 0)))
+$$;
+
+-- Returns how many it removed. Call it again while that is `at_most`.
+CREATE OR REPLACE FUNCTION fanline.expire_idempotency_keys(
+    older_than interval DEFAULT '24 hours', at_most integer DEFAULT 10000
+) RETURNS bigint LANGUAGE sql AS $$
+    WITH expired AS (
+        DELETE FROM fanline.idempotency_keys WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM fanline.idempotency_keys WHERE used_at < now() - older_than
+            ORDER BY used_at LIMIT at_most FOR UPDATE SKIP LOCKED))
+        RETURNING 1
+    )
+    SELECT count(*) FROM expired
 $$;

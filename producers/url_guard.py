@@ -68,11 +68,8 @@ class Allowlist:
                 if "/" in entry:
                     networks.append(ip_network(entry, strict=False))
                 else:
-                    hosts.add(
-                        _host_and_port(
-                            f"[{entry}]" if _as_address(entry) and ":" in entry else entry
-                        )
-                    )
+                    bare_ipv6 = ":" in entry and _as_address(entry)
+                    hosts.add(_host_and_port(f"[{entry}]" if bare_ipv6 else entry))
             except ValueError:
                 raise UsageError(
                     f"{SETTING}: entry {number} is no host, host:port or network. Write them like "
@@ -179,9 +176,9 @@ def _host_and_port(authority: str) -> tuple[str, int | None]:
     if address := _as_address(host):
         return str(address), parts.port
     if not host.isascii():
-        import idna
+        from yarl import URL  # Here, since every command loads this module.
 
-        host = idna.encode(host, uts46=True).decode()
+        host = URL.build(host=host).raw_host or ""  # As the client that sends will spell it.
     if "[" in authority or not _HOST_NAME.fullmatch(host) or _ENDS_IN_NUMBER.search(host):
         raise ValueError("no host name")
     return host, parts.port

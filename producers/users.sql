@@ -1,8 +1,12 @@
--- Follows, blocks and mutes, and the erasure of a user. Each returns whether it changed anything.
-
-CREATE OR REPLACE VIEW fanline.celebrities AS
-    SELECT user_id FROM fanline.follower_counts
-    WHERE followers >= (SELECT celebrity_followers FROM fanline.feed_settings);
+-- All that writes `users`. A user needs no row there to post or follow: there is no sign-up.
+--
+-- These hold for all of the post service's functions:
+-- * A refusal has the SQLSTATE `RF` plus the HTTP status that fits, such as RF409.
+-- * Planner settings pin the everyday functions to index probes. A plan that was cached while a
+--   table was empty would otherwise go on scanning it as it grows.
+-- * An `import_` function emits no event, and builds the timelines and counts itself. It returns
+--   the rows that it left out, by their place in the arrays, with 'duplicate' or the reason. Its
+--   `IN (SELECT ...)` under an OR is a hash lookup, where a join could become a nested loop.
 
 CREATE OR REPLACE FUNCTION fanline.refuse(status integer, reason text) RETURNS void LANGUAGE plpgsql
 AS $$
@@ -38,6 +42,26 @@ BEGIN
 END
 $$;
 
+-- `require_user` for a batch: holds off every erasure, and returns those who are erased.
+CREATE OR REPLACE FUNCTION fanline.erased_among(user_ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql
+AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(fanline.user_lock(id)) FROM generate_series(0, 255) id;
+    IF NOT EXISTS (SELECT FROM fanline.users WHERE erased_at IS NOT NULL) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT id FROM fanline.users WHERE erased_at IS NOT NULL AND id = ANY (user_ids));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.user_fault(user_id bigint, erased bigint[]) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN (user_id >= 0) IS NOT TRUE THEN 'a user id must be a whole number from 0'
+        WHEN user_id = ANY (erased) THEN 'user ' || user_id::text || ' was erased'
+    END
+$$;
+
 -- A null leaves that setting as it is.
 CREATE OR REPLACE FUNCTION fanline.set_user(
     user_id bigint, verified boolean DEFAULT NULL, push boolean DEFAULT NULL
@@ -51,121 +75,39 @@ CREATE OR REPLACE FUNCTION fanline.set_user(
     RETURNING *
 $$;
 
-CREATE OR REPLACE FUNCTION fanline.require_pair(user_id bigint, other_id bigint, verb text)
-RETURNS void
-LANGUAGE plpgsql AS $$
+-- A null leaves that setting as it is. A row that changes nothing is a duplicate.
+CREATE OR REPLACE FUNCTION fanline.import_users(ids bigint[], verified boolean[], push boolean[])
+RETURNS TABLE (row_number bigint, verdict text) LANGUAGE plpgsql
+SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
+#variable_conflict use_column
+DECLARE
+    erased bigint[] := fanline.erased_among(ids);
 BEGIN
-    IF user_id = other_id THEN
-        PERFORM fanline.refuse(422, format('A user cannot %s themselves.', verb));
-    END IF;
-    PERFORM fanline.require_user(user_id), fanline.require_user(other_id);
-END
-$$;
-
--- Adds `step` to a user's count once for each time that the user is listed.
-CREATE OR REPLACE FUNCTION fanline.count_followers(followee_ids bigint[], step integer) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO fanline.follower_counts AS counted (user_id, followers)
-    SELECT id, count(*) * step FROM unnest(followee_ids) id GROUP BY id ORDER BY id
-    ON CONFLICT (user_id) DO UPDATE SET followers = counted.followers + excluded.followers;
-END
-$$;
-
--- Gives back those of the follows that existed.
-CREATE OR REPLACE FUNCTION fanline.remove_follows(INOUT follower_ids bigint[], INOUT followee_ids bigint[])
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    WITH removed AS (
-        DELETE FROM fanline.follows USING unnest(follower_ids, followee_ids) pair (follower, followee)
-        WHERE follower_id = pair.follower AND followee_id = pair.followee
-        RETURNING follower_id, followee_id
+    RETURN QUERY
+    WITH given AS (
+        SELECT *, coalesce(fanline.user_fault(id, erased), CASE
+            WHEN row_number() OVER same_user = 1 THEN NULL
+            WHEN (verified, push) IS NOT DISTINCT FROM
+                 (first_value(verified) OVER same_user, first_value(push) OVER same_user)
+                THEN 'duplicate'
+            ELSE 'an earlier row gives this user other values'
+        END) AS fault
+        FROM unnest(ids, import_users.verified, import_users.push)
+             WITH ORDINALITY given (id, verified, push, place)
+        WINDOW same_user AS (PARTITION BY id ORDER BY place)
+    ), changed AS (
+        INSERT INTO fanline.users AS known (id, verified, push)
+        SELECT given.id, coalesce(given.verified, stored.verified, false),
+               coalesce(given.push, stored.push, true)
+        FROM given LEFT JOIN LATERAL (
+            SELECT * FROM fanline.users WHERE users.id = given.id FOR UPDATE) stored ON true
+        WHERE fault IS NULL
+        ON CONFLICT (id) DO UPDATE SET verified = excluded.verified, push = excluded.push
+        WHERE (known.verified, known.push) <> (excluded.verified, excluded.push)
+        RETURNING id
     )
-    SELECT array_agg(follower_id), array_agg(followee_id) INTO follower_ids, followee_ids
-    FROM removed;
-    PERFORM fanline.count_followers(followee_ids, -1);
-END
-$$;
-
--- `remove_follows`, with an event for each.
-CREATE OR REPLACE FUNCTION fanline.end_follows(follower_ids bigint[], followee_ids bigint[])
-RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO fanline.outbox (event_type, payload)
-    SELECT 'follow.deleted',
-           json_build_object('follower_id', pair.follower::text, 'followee_id', pair.followee::text)
-    FROM fanline.remove_follows(follower_ids, followee_ids) removed,
-         unnest(removed.follower_ids, removed.followee_ids) pair (follower, followee);
-    RETURN FOUND;
-END
-$$;
-
-CREATE OR REPLACE FUNCTION fanline.follow(follower_id bigint, followee_id bigint) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    PERFORM fanline.require_pair(follower_id, followee_id, 'follow');
-    IF EXISTS (SELECT FROM fanline.blocks WHERE (blocker_id, blocked_id)
-               IN ((follower_id, followee_id), (followee_id, follower_id))) THEN
-        PERFORM fanline.refuse(409, format(
-            'There is a block between users %s and %s. Lift it first.', follower_id, followee_id));
-    END IF;
-    INSERT INTO fanline.follows (follower_id, followee_id) VALUES (follower_id, followee_id)
-    ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
-    PERFORM fanline.count_followers(ARRAY[followee_id], 1);
-    INSERT INTO fanline.outbox (event_type, payload)
-    VALUES ('follow.created',
-            json_build_object('follower_id', follower_id::text, 'followee_id', followee_id::text));
-    RETURN true;
-END
-$$;
-
-CREATE OR REPLACE FUNCTION fanline.unfollow(follower_id bigint, followee_id bigint) RETURNS boolean
-LANGUAGE sql AS $$
-    SELECT pg_advisory_xact_lock_shared(fanline.user_lock(follower_id)),
-           pg_advisory_xact_lock_shared(fanline.user_lock(followee_id));
-    SELECT fanline.end_follows(ARRAY[follower_id], ARRAY[followee_id])
-$$;
-
--- It ends the follows both ways. One that slips in at the same moment is hidden by the reads.
-CREATE OR REPLACE FUNCTION fanline.block(blocker_id bigint, blocked_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM fanline.require_pair(blocker_id, blocked_id, 'block');
-    PERFORM fanline.end_follows(ARRAY[blocker_id, blocked_id], ARRAY[blocked_id, blocker_id]);
-    INSERT INTO fanline.blocks VALUES (blocker_id, blocked_id) ON CONFLICT DO NOTHING;
-    RETURN FOUND;
-END
-$$;
-
-CREATE OR REPLACE FUNCTION fanline.unblock(blocker_id bigint, blocked_id bigint) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    DELETE FROM fanline.blocks known
-    WHERE known.blocker_id = unblock.blocker_id AND known.blocked_id = unblock.blocked_id;
-    RETURN FOUND;
-END
-$$;
-
--- Only reads look at mutes, so an unmute has nothing to put back.
-CREATE OR REPLACE FUNCTION fanline.mute(muter_id bigint, muted_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM fanline.require_pair(muter_id, muted_id, 'mute');
-    INSERT INTO fanline.mutes VALUES (muter_id, muted_id) ON CONFLICT DO NOTHING;
-    RETURN FOUND;
-END
-$$;
-
-CREATE OR REPLACE FUNCTION fanline.unmute(muter_id bigint, muted_id bigint) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    DELETE FROM fanline.mutes known
-    WHERE known.muter_id = unmute.muter_id AND known.muted_id = unmute.muted_id;
-    RETURN FOUND;
+    SELECT place, coalesce(fault, 'duplicate') FROM given
+    WHERE fault IS NOT NULL OR id NOT IN (SELECT id FROM changed) ORDER BY place;
 END
 $$;
 
@@ -174,8 +116,6 @@ $$;
 CREATE OR REPLACE FUNCTION fanline.erase_user(user_id bigint) RETURNS boolean
 LANGUAGE plpgsql SET lock_timeout = '10s' AS $$
 #variable_conflict use_variable
-DECLARE
-    followees bigint[];
 BEGIN
     IF (user_id >= 0) IS NOT TRUE THEN
         PERFORM fanline.refuse(422, 'A user id is a whole number from 0.');
@@ -192,27 +132,16 @@ BEGIN
     END IF;
 
     -- Nothing else will say whose timelines hold the posts. A celebrity's are left to the trim pass.
-    INSERT INTO fanline.outbox (event_type, payload)
-    SELECT 'audience.erased', json_build_object('follower_ids', array_agg(follower_id::text))
-    FROM (SELECT follower_id, row_number() OVER () / 100 AS part
-          FROM fanline.follows WHERE followee_id = user_id) audience
-    WHERE EXISTS (SELECT FROM fanline.posts WHERE NOT pulled AND author_id = user_id)
-      AND NOT EXISTS (SELECT FROM fanline.celebrities famous WHERE famous.user_id = user_id)
-    GROUP BY part;
-
-    followees := ARRAY(SELECT followee_id FROM fanline.follows WHERE follower_id = user_id);
-    PERFORM fanline.end_follows(array_fill(user_id, ARRAY[cardinality(followees)]), followees);
-    DELETE FROM fanline.follows WHERE followee_id = user_id;
-    DELETE FROM fanline.follower_counts counted WHERE counted.user_id = user_id;
-    DELETE FROM fanline.blocks WHERE blocker_id = user_id OR blocked_id = user_id;
-    DELETE FROM fanline.mutes WHERE muter_id = user_id OR muted_id = user_id;
-    DELETE FROM fanline.idempotency_keys WHERE author_id = user_id;
-    -- Moves the sequence past the posts' ids, so that none is given out again.
-    PERFORM fanline.next_post_id();
-    DELETE FROM fanline.posts WHERE pulled IN (false, true) AND author_id = user_id;
-    PERFORM fanline.delete_devices_of(user_id);
-    INSERT INTO fanline.outbox (event_type, payload)
-    VALUES ('user.erased', json_build_object('user_id', user_id::text));
+    PERFORM fanline.emit_many('audience.erased', ARRAY(
+        SELECT json_build_object('follower_ids', array_agg(follower_id::text))
+        FROM (SELECT follower_id, row_number() OVER () / 100 AS part
+              FROM fanline.follows WHERE followee_id = user_id) audience
+        WHERE EXISTS (SELECT FROM fanline.posts WHERE NOT pulled AND author_id = user_id)
+          AND NOT EXISTS (SELECT FROM fanline.celebrities famous WHERE famous.user_id = user_id)
+        GROUP BY part));
+    PERFORM fanline.delete_relations_of(user_id);
+    PERFORM fanline.delete_posts_of(user_id), fanline.delete_devices_of(user_id);
+    PERFORM fanline.emit_many('user.erased', ARRAY[json_build_object('user_id', user_id::text)]);
     RETURN true;
 END
 $$;

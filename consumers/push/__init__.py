@@ -3,17 +3,16 @@
 from collections.abc import AsyncIterator
 
 from fanline import Consumer, Event
-from fanline.consumers.push import erasure, planning
+from fanline.consumers.push import deliveries
+from fanline.consumers.push.deliveries import Audience, ErasedUser, PlannedPush
 from fanline.consumers.push.destinations import CONCURRENCY
-from fanline.consumers.push.events import PLAN, SEND, Audience, Delivery, ErasedUser
 from fanline.consumers.push.sender import Sender, open_sender
 from fanline.consumers.push.settings import PushSettings
 from fanline.postgres.database import Pool
 
 push = Consumer("push", importance="normal")
-
-push.transactional("post.created", PLAN, data=Audience, batch_size=500)(planning.plan)
-push.transactional("user.erased", data=ErasedUser)(erasure.purge)
+push.transactional("post.created", "push.plan", data=Audience, batch_size=500)(deliveries.plan)
+push.transactional("user.erased", data=ErasedUser)(deliveries.purge)
 
 _sender: Sender
 
@@ -25,6 +24,6 @@ async def resources(pool: Pool) -> AsyncIterator[None]:
         yield
 
 
-@push.external(SEND, data=Delivery, concurrency=CONCURRENCY)
-async def send(event: Event[Delivery]) -> None:
+@push.external("push.send", data=PlannedPush, concurrency=CONCURRENCY)
+async def send(event: Event[PlannedPush]) -> None:
     await _sender.send(int(event.data.post_id), int(event.data.device_id))

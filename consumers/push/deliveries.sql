@@ -1,4 +1,4 @@
--- Devices, which the post service owns, and deliveries, which the push consumer owns.
+-- Plans, checks and settles the rows of `push_deliveries`.
 
 -- Why a user gets no push about an author, or null. Planning asks, and sending asks again, since a
 -- push can wait for hours. A subquery that gives a value is one probe, where EXISTS may hash a table.
@@ -23,8 +23,9 @@ CREATE OR REPLACE FUNCTION fanline.plan_pushes(
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET work_mem = '16MB' AS $$
 #variable_conflict use_column
+DECLARE
+    result record;
 BEGIN
-    RETURN QUERY
     WITH chunk AS MATERIALIZED (
         -- As in `posts_of`, the range leaves one index that gives this order.
         SELECT event.place, event.post_id, event.vip, post.author_id, ARRAY(
@@ -52,19 +53,25 @@ BEGIN
         ON CONFLICT DO NOTHING
         RETURNING post_id, device_id
     ), emitted AS (
-        INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at)
-        SELECT 'push:' || post_id || ':' || device_id, 'push.send',
-               json_build_object('post_id', post_id::text, 'device_id', device_id::text),
-               'push', post_id IN (SELECT post_id FROM chunk WHERE vip),
-               (SELECT fanline.turn_in_outbox(earliest_event_at))
-        FROM planned
+        SELECT fanline.emit_many(
+            'push.send',
+            array_agg(json_build_object('post_id', post_id::text, 'device_id', device_id::text)),
+            array_agg('push:' || post_id || ':' || device_id), 'push', vip,
+            available_at => fanline.turn_in_outbox(earliest_event_at))
+        FROM (SELECT *, post_id IN (SELECT post_id FROM chunk WHERE vip) AS vip FROM planned) push
+        GROUP BY vip
     ), filled AS (
         SELECT place, max(user_id) FROM pair GROUP BY place HAVING count(*) = most_devices
+    ), unfinished (place, follower) AS (
+        TABLE filled
+        UNION ALL
+        SELECT place, followers[most_followers + 1] FROM chunk
+        WHERE cardinality(followers) > most_followers AND place NOT IN (SELECT place FROM filled)
     )
-    TABLE filled
-    UNION ALL
-    SELECT place, followers[most_followers + 1] FROM chunk
-    WHERE cardinality(followers) > most_followers AND place NOT IN (SELECT place FROM filled);
+    -- Reading `emitted` is what makes it run.
+    SELECT array_agg(place) AS places, array_agg(follower) AS followers, ARRAY(TABLE emitted)
+    INTO result FROM unfinished;
+    RETURN QUERY SELECT * FROM unnest(result.places, result.followers);
 END
 $$;
 
@@ -118,10 +125,12 @@ BEGIN
 END
 $$;
 
--- A null reason means sent. One statement, so a delivery is counted if and only if this is what
+-- A null reason means sent. In one call, so a delivery is counted if and only if this is what
 -- marks it as sent. A plan that was kept from an empty table could scan it for ever.
 CREATE OR REPLACE FUNCTION fanline.settle_pushes(post_ids bigint[], device_ids bigint[], reasons text[])
 RETURNS void LANGUAGE plpgsql SET jit = off SET plan_cache_mode = force_custom_plan AS $$
+DECLARE
+    by_author json;
 BEGIN
     WITH result AS (
         SELECT * FROM unnest(post_ids, device_ids, reasons) AS result (post_id, device_id, reason)
@@ -139,12 +148,10 @@ BEGIN
           AND result.reason IS DISTINCT FROM 'erased'
         RETURNING d.author_id, d.state
     )
-    INSERT INTO fanline.outbox (event_type, payload, target)
-    SELECT 'push.sent',
-           json_build_object('by_author', json_agg(json_build_array(author_id::text, pushes))),
-           'analytics'
-    FROM (SELECT author_id, count(*) AS pushes FROM settled WHERE state = 'sent' GROUP BY 1) sent
-    HAVING count(*) > 0
-       AND EXISTS (SELECT FROM fanline.consumers WHERE name = 'analytics' AND retired_at IS NULL);
+    SELECT json_agg(json_build_array(author_id::text, pushes)) INTO by_author
+    FROM (SELECT author_id, count(*) AS pushes FROM settled WHERE state = 'sent' GROUP BY 1) sent;
+    PERFORM fanline.emit_many(
+        'push.sent', ARRAY[json_build_object('by_author', by_author)], target => 'analytics')
+    FROM fanline.consumers WHERE name = 'analytics' AND retired_at IS NULL AND by_author IS NOT NULL;
 END
 $$;

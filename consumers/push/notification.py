@@ -47,6 +47,10 @@ class Notification(msgspec.Struct, frozen=True, gc=False):
             "user_id": str(self.user_id),
         }
 
+    def as_json(self, limit: int, document: Callable[[str], object]) -> bytes:
+        """The document around as much of the text as fits in `limit` bytes."""
+        return fit(self.text, limit, lambda text: msgspec.json.encode(document(text)))
+
 
 def fit(text: str, limit: int, encode: Callable[[str], bytes]) -> bytes:
     """The encoding of as much of `text` as fits in `limit` bytes, with an ellipsis if it is cut."""

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 MAX_RETRY_AFTER_SECONDS = 3600
+OUTAGES = (408, 429, *range(500, 1000))
 
 
 class Kind(Enum):
@@ -27,8 +27,7 @@ class Kind(Enum):
     """This request will never pass."""
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(NamedTuple):
     kind: Kind
     detail: str = ""
     wait: float = 0
@@ -38,15 +37,11 @@ class Verdict:
     gone_at: datetime | None = None
 
 
-DELIVERED = Verdict(Kind.DELIVERED)
-
-
 class NoReply(Exception):
     """The request got no answer. The message holds no part of its URL."""
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes = b""
@@ -54,6 +49,12 @@ class Reply:
     @property
     def succeeded(self) -> bool:
         return 200 <= self.status < 300
+
+    def kind(self, statuses: Mapping[Kind, tuple[int, ...]]) -> Kind:
+        """By a provider's table. A status that the table lacks is an ordinary failure."""
+        if self.succeeded:
+            return Kind.DELIVERED
+        return next((kind for kind in statuses if self.status in statuses[kind]), Kind.FAILED)
 
     def json(self, *path: str) -> Any:
         """The value at that path in the body, or None if there is none."""
@@ -69,6 +70,8 @@ class Reply:
         self, kind: Kind, code: object = None, *, default_wait: float = 0, least_wait: float = 0
     ) -> Verdict:
         """Of the body only an error code is passed on, since the rest may echo a token."""
+        if kind is Kind.DELIVERED:
+            return Verdict(kind)
         named = isinstance(code, str) and re.fullmatch(r"[A-Za-z_]{1,40}", code)
         asked = retry_after(self.headers.get("retry-after", ""), datetime.now(UTC))
         wait = max(least_wait, default_wait if asked is None else asked)

@@ -2,16 +2,16 @@
 
 import random
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, assert_never
 
 import structlog
 
 from fanline import Permanent, RetryAfter, Unavailable
+from fanline.consumers.push.deliveries import Deliveries
 from fanline.consumers.push.destinations import Busy, Destinations, Pauses
-from fanline.consumers.push.ledger import GoneDevice, Ledger, Settled
 from fanline.consumers.push.notification import Notification
-from fanline.consumers.push.providers import KEY_SETTINGS, Provider, open_providers
+from fanline.consumers.push.providers import PROVIDERS, Provider
 from fanline.consumers.push.replies import Kind, NoReply, Verdict
 from fanline.consumers.push.settings import PushSettings
 from fanline.postgres.database import Pool
@@ -30,25 +30,25 @@ class PushFailed(Exception):
 
 
 class Sender:
-    def __init__(self, ledger: Ledger, providers: Mapping[str, Provider]) -> None:
-        self._ledger = ledger
+    def __init__(self, deliveries: Deliveries, providers: Mapping[str, Provider]) -> None:
+        self._deliveries = deliveries
         self._providers = providers
         self._destinations = Destinations()
         self._pauses = Pauses()
 
     async def send(self, post_id: int, device_id: int) -> None:
-        checked = await self._ledger.check((post_id, device_id))
+        checked = await self._deliveries.check((post_id, device_id))
         if checked is None:
             return
         notification = checked.notification
         if notification is None:
-            await self._ledger.record(Settled(post_id, device_id, checked.objection))
+            await self._deliveries.record((post_id, device_id, checked.objection))
             return
         provider = self._providers.get(notification.provider)
         if provider is None:
             raise Permanent(
                 f"This worker has no key for {notification.provider}. Set "
-                f"{KEY_SETTINGS[notification.provider]}, restart it, and replay."
+                f"{PROVIDERS[notification.provider].variables}, restart it, and replay."
             )
         try:
             origin = provider.origin(notification)
@@ -79,11 +79,11 @@ class Sender:
         problem = f"{notification.provider} at {origin}: {verdict.detail}"
         match verdict.kind:
             case Kind.DELIVERED:
-                await self._ledger.record(Settled(post_id, device_id))
+                await self._deliveries.record((post_id, device_id, None))
             case Kind.GONE:
                 since = min(verdict.gone_at or notification.checked_at, notification.checked_at)
-                await self._ledger.disable(GoneDevice(device_id, problem, since))
-                await self._ledger.record(Settled(post_id, device_id, "device gone"))
+                await self._deliveries.disable_device((device_id, problem, since))
+                await self._deliveries.record((post_id, device_id, "device gone"))
             case Kind.LATER:
                 wait = max(verdict.wait, backoff(notification, random.random()))
                 raise Unavailable(problem, destination=origin, retry_after=wait)
@@ -92,7 +92,7 @@ class Sender:
             case Kind.FAILED:
                 raise PushFailed(problem)
             case Kind.CREDENTIALS:
-                remedy = f"Check {KEY_SETTINGS[notification.provider]}."
+                remedy = f"Check {PROVIDERS[notification.provider].variables}."
                 log.error("A push service refused our credentials", reply=problem, remedy=remedy)
                 raise PushFailed(f"{problem}. It refused our credentials. {remedy}")
             case Kind.REJECTED:
@@ -115,10 +115,13 @@ async def open_sender(
     # Here, because every command loads the consumer and only its worker needs an HTTP client.
     from fanline.consumers.push.transport import Transport, system_lookup
 
-    allowlist = Allowlist.load()
-    async with AsyncExitStack() as stack:
-        transport = Transport(settings, allowlist, lookup or system_lookup)
-        stack.push_async_callback(transport.aclose)
-        ledger = Ledger(pool, settings.push_max_age)
-        stack.push_async_callback(ledger.aclose)
-        yield Sender(ledger, open_providers(settings, allowlist, transport, stack))
+    async with (
+        Transport(settings, Allowlist.load(), lookup or system_lookup) as transport,
+        aclosing(Deliveries(pool, settings.push_max_age)) as deliveries,
+    ):
+        providers = {
+            name: entry.load()(settings, transport)
+            for name, entry in PROVIDERS.items()
+            if settings.has_all(*entry.settings)
+        }
+        yield Sender(deliveries, providers)

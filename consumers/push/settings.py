@@ -1,8 +1,10 @@
 """The push worker's settings. FANLINE_PUSH_ALLOW_HOSTS is in `fanline.producers.url_guard`."""
 
+import ssl
 from pathlib import Path
 from typing import Annotated
 
+import certifi
 from pydantic import Field, HttpUrl
 
 from fanline.errors import UsageError
@@ -31,7 +33,7 @@ class PushSettings(EnvironmentSettings):
 
     def has_all(self, *names: str) -> bool:
         """Whether a provider is set up. Half of its settings are a mistake."""
-        missing = [f"FANLINE_{name.upper()}" for name in names if not getattr(self, name)]
+        missing = [f"FANLINE_PUSH_{n.upper()}" for n in names if not getattr(self, f"push_{n}")]
         if 0 < len(missing) < len(names):
             raise UsageError(f"Set {' and '.join(missing)} too, or none of that provider's.")
         return not missing
@@ -45,3 +47,15 @@ class PushSettings(EnvironmentSettings):
             raise UsageError(
                 f"FANLINE_{name.upper()}: {error.strerror}. Set it to the path of the key's file."
             ) from None
+
+    def tls_context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        context.load_verify_locations(certifi.where())  # A slim image may have no authorities.
+        if self.push_ca_file:
+            try:
+                context.load_verify_locations(self.push_ca_file)
+            except OSError as error:
+                raise UsageError(
+                    f"FANLINE_PUSH_CA_FILE: {error.strerror}. Set it to a file of PEM certificates."
+                ) from error
+        return context

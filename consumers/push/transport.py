@@ -9,7 +9,7 @@ import socket
 import ssl
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -17,8 +17,7 @@ from yarl import URL
 
 from fanline.consumers.push.replies import NoReply, Reply
 from fanline.consumers.push.settings import PushSettings
-from fanline.errors import UsageError
-from fanline.producers.url_guard import Allowlist, Target, check_addresses
+from fanline.producers.url_guard import Allowlist, check_addresses, check_url
 
 MAX_REPLY_BYTES = 16 * 1024
 
@@ -28,21 +27,6 @@ Lookup = Callable[[str], list[str]]
 
 def system_lookup(host: str) -> list[str]:
     return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
-
-
-def tls_context(settings: PushSettings) -> ssl.SSLContext:
-    import certifi
-
-    context = ssl.create_default_context()
-    context.load_verify_locations(certifi.where())  # A slim image may have no authorities.
-    if settings.push_ca_file:
-        try:
-            context.load_verify_locations(settings.push_ca_file)
-        except OSError as error:
-            raise UsageError(
-                f"FANLINE_PUSH_CA_FILE: {error.strerror}. Set it to a file of PEM certificates."
-            ) from error
-    return context
 
 
 class GuardedResolver(AbstractResolver):
@@ -77,34 +61,43 @@ class GuardedResolver(AbstractResolver):
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-class Transport:
-    """Follows no redirect, keeps no cookie, and ignores proxy variables."""
+class Transport(AsyncExitStack):
+    """Follows no redirect, keeps no cookie, and ignores proxy variables. Leaving it closes it."""
 
     def __init__(self, settings: PushSettings, allowlist: Allowlist, lookup: Lookup) -> None:
+        super().__init__()
+        self.allowlist = allowlist
         self._timeout = settings.push_timeout
-        tls = tls_context(settings)
-        self._resolvers = [GuardedResolver(allowlist, lookup, secure=s) for s in (False, True)]
+        tls = settings.tls_context()
         # Apart, so that no connection or lookup that one rule allowed is reused under another.
-        self._plain, self._secure = (_session(tls, resolver) for resolver in self._resolvers)
-        self._unguarded = _session(tls, None)
+        self._plain = self._session(tls, GuardedResolver(allowlist, lookup, secure=False))
+        self._secure = self._session(tls, GuardedResolver(allowlist, lookup, secure=True))
+        self._unguarded = self._session(tls, aiohttp.ThreadedResolver())
 
-    async def post(self, target: Target, headers: Mapping[str, str], body: bytes) -> Reply:
-        """To a user's URL. Raises `NoReply` and `ForbiddenUrl`.
-
-        The client resolves no literal address, so it is `check_url` that has judged one.
-        """
-        session = self._secure if target.origin.startswith("https:") else self._plain
-        return await self._post(session, target.url, headers, body)
+    async def post(self, address: str, headers: Mapping[str, str], body: bytes) -> Reply:
+        """To a user's URL. Raises `NoReply` and `ForbiddenUrl`."""
+        url = check_url(address, self.allowlist).url  # A literal address meets no resolver.
+        session = self._secure if url.startswith("https:") else self._plain
+        return await self._post(session, url, headers, body)
 
     async def post_unguarded(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
         """To a URL that the operator set."""
         return await self._post(self._unguarded, url, headers, body)
 
-    async def aclose(self) -> None:
-        for session in (self._plain, self._secure, self._unguarded):
-            await session.close()
-        for resolver in self._resolvers:
-            await resolver.close()
+    def _session(self, tls: ssl.SSLContext, resolver: AbstractResolver) -> aiohttp.ClientSession:
+        # `Destinations` limits the open requests. Idle connections go soon, as hosts can be many.
+        connector = aiohttp.TCPConnector(ssl=tls, resolver=resolver, limit=0, keepalive_timeout=4)
+        session = aiohttp.ClientSession(
+            connector=connector,
+            headers={"user-agent": "fanline", "accept-encoding": "identity"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            trust_env=False,
+        )
+        self.push_async_callback(resolver.close)
+        self.push_async_callback(session.close)
+        return session
 
     async def _post(
         self, session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], body: bytes
@@ -140,16 +133,3 @@ class Transport:
                 return os.strerror(number).lower()
             case _:
                 return f"no valid HTTP reply ({type(error).__name__})"
-
-
-def _session(tls: ssl.SSLContext, resolver: AbstractResolver | None) -> aiohttp.ClientSession:
-    # `Destinations` limits the open requests. Idle connections go soon, as hosts can be many.
-    connector = aiohttp.TCPConnector(ssl=tls, resolver=resolver, limit=0, keepalive_timeout=4)
-    return aiohttp.ClientSession(
-        connector=connector,
-        headers={"user-agent": "fanline", "accept-encoding": "identity"},
-        cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(),
-        auto_decompress=False,
-        trust_env=False,
-    )

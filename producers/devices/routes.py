@@ -5,16 +5,16 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Request, Response
 from psycopg.rows import class_row
 from psycopg.types.json import Jsonb
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
+from fanline.consumers.push.providers import PROVIDERS, check_device
 from fanline.errors import UsageError
-from fanline.producers.devices.fields import check_device
 from fanline.producers.url_guard import Allowlist
-from fanline.web.routing import Database, Id, Problem, UtcTime
+from fanline.web.routing import Database, Id, Problem, UtcTime, fetch
 
 router = APIRouter(prefix="/users/{user_id}/devices", tags=["Devices"])
 
-Provider = Literal["webhook", "webpush", "ntfy", "fcm", "apns"]
+Provider = Literal[*PROVIDERS]  # type: ignore[valid-type]
 
 _REGISTER = (
     "SELECT *, fanline.max_devices_per_user() FROM fanline.register_device(%s, %s, %s, %s, %s)"
@@ -24,7 +24,6 @@ _DEVICES = """
            options->>'address_type' AS address_type, registered_at, disabled_at, disabled_reason
     FROM fanline.devices WHERE user_id = %s
 """
-_DELETE = "DELETE FROM fanline.devices WHERE user_id = %s AND id = %s"
 
 
 class SubscriptionKeys(BaseModel):
@@ -32,9 +31,7 @@ class SubscriptionKeys(BaseModel):
     auth: str
 
 
-class NewDevice(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class NewDevice(BaseModel, extra="forbid"):
     provider: Provider
     address: str = Field(
         description="A URL for webhook, webpush and ntfy; the device's token for fcm and apns.",
@@ -91,17 +88,16 @@ async def register_device(
     allowlist: Annotated[Allowlist, Depends(_allowlist)],
 ) -> RegisteredDevice:
     """Registering an address again updates its device, and enables it if it was disabled."""
-    options = new.model_dump(exclude={"provider", "address", "keys"}) | dict(new.keys or {})
+    given = new.model_dump(exclude={"provider", "address", "keys"}) | dict(new.keys or {})
     try:
-        checked = check_device(new.provider, new.address, options, allowlist)
+        provider, address, options = check_device(new.provider, new.address, given, allowlist)
     except UsageError as error:
         raise Problem(422, str(error)) from error
     # A repeated request must not replace the secret that the receiver verifies with.
     keep_secret = new.provider == "webhook" and not (new.secret or "").strip()
     async with pool.connection() as db, db.transaction():
         registering = await db.execute(
-            _REGISTER,
-            [user_id, checked.provider, checked.address, Jsonb(checked.options), keep_secret],
+            _REGISTER, [user_id, provider, address, Jsonb(options), keep_secret]
         )
         ((device_id, verdict, limit),) = await registering.fetchall()
         if verdict == "full":
@@ -112,7 +108,7 @@ async def register_device(
     if verdict == "renewed":
         response.status_code = 200
     if verdict == "created" or not keep_secret:
-        device.secret = checked.options.get("secret")
+        device.secret = options.get("secret")
     return device
 
 
@@ -128,5 +124,4 @@ async def list_devices(user_id: Id, pool: Database) -> Devices:
 @router.delete("/{device_id}", status_code=204)
 async def delete_device(user_id: Id, device_id: Id, pool: Database) -> None:
     """It also stops the notifications that are waiting. Deleting twice is no error."""
-    async with pool.connection() as db:
-        await db.execute(_DELETE, [user_id, device_id])
+    await fetch(pool, "SELECT fanline.delete_device(%s, %s)", [user_id, device_id])

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
+from fanline.consumers.push.providers import OPTION_NAMES, check_device
 from fanline.errors import UsageError
-from fanline.producers.devices.fields import OPTION_NAMES, check_device
 from fanline.producers.imports.values import is_null
 from fanline.producers.url_guard import Allowlist
 from fanline.text import one_line
@@ -31,4 +31,4 @@ class DeviceCheck:
             device = check_device(provider, address, options, self._allowlist)
         except UsageError as refusal:
             return one_line(refusal)
-        return [line, user_id, device.provider, device.address, device.options]
+        return [line, user_id, *device]

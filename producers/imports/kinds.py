@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fanline.producers.devices.fields import OPTION_NAMES
+from fanline.consumers.push.providers import OPTION_NAMES
 from fanline.producers.imports.devices import DeviceCheck
 from fanline.producers.imports.values import read_flag, read_id, read_text
 

@@ -14,7 +14,7 @@ from psycopg.types.json import Jsonb
 
 from fanline import Event
 from fanline.consumers.push import push
-from fanline.producers.devices import check_device
+from fanline.consumers.push.providers import check_device
 from fanline.producers.url_guard import Allowlist
 
 AUTHOR = 1
@@ -110,12 +110,13 @@ class World:
 
     async def device(self, user, provider, address, **options):
         """Of a follower of AUTHOR. Returns its id."""
-        checked = check_device(provider, address, options, Allowlist.of(["127.0.0.0/8"]))
+        allowed = Allowlist.of(["127.0.0.0/8"])
+        _, address, options = check_device(provider, address, options, allowed)
         await self.follow(user)
         ((device,),) = await self.rows(
             "INSERT INTO fanline.devices (user_id, provider, address, options) "
             "VALUES (%s, %s, %s, %s) RETURNING id",
-            [user, provider, checked.address, Jsonb(checked.options)],
+            [user, provider, address, Jsonb(options)],
         )
         return device
 

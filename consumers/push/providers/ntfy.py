@@ -1,24 +1,35 @@
 """ntfy: the post's text, to the topic's URL."""
 
 import base64
-from dataclasses import dataclass, replace
+import re
 
 from fanline.consumers.push.notification import TITLE, Notification, fit
-from fanline.consumers.push.replies import DELIVERED, Kind, Reply, Verdict
-from fanline.consumers.push.transport import Transport
+from fanline.consumers.push.providers import Options, Provider
+from fanline.consumers.push.replies import OUTAGES, Kind, Reply, Verdict
+from fanline.errors import UsageError
 from fanline.producers.url_guard import Allowlist, check_url
 
 MAX_BYTES = 4095  # One byte more, and the server takes it for an attachment.
 _REFILL_SECONDS = 5  # Its default rate limit, of which a 429 says nothing.
+# 401 and 403 are ordinary failures: the token is that device's, and not ours.
+_STATUSES = {Kind.LATER: OUTAGES, Kind.REJECTED: (400, 413)}
 
 
-@dataclass(frozen=True)
-class Ntfy:
-    allowlist: Allowlist
-    transport: Transport
-
-    def origin(self, notification: Notification) -> str:
-        return check_url(notification.address, self.allowlist).origin
+class Ntfy(Provider):
+    @staticmethod
+    def check(address: str, options: Options, allowlist: Allowlist) -> tuple[str, Options]:
+        target = check_url(address, allowlist)
+        # No query: ntfy would take it as orders, such as to send a mail.
+        if not re.fullmatch(r"[^?]*/[A-Za-z0-9_-]{1,64}", target.path):
+            raise UsageError(
+                "An ntfy address is the topic's URL, such as https://ntfy.sh/my-topic, with no "
+                "query. A topic has 1 to 64 letters, digits, `-` and `_`."
+            )
+        if "token" in options and not re.fullmatch(r"[!-~][ -~]{0,511}", options["token"]):
+            raise UsageError(
+                "The token is an access token, or user:password, in 512 ASCII characters."
+            )
+        return target.url, options
 
     async def send(self, notification: Notification) -> Verdict:
         headers = {
@@ -33,20 +44,11 @@ class Ntfy:
             headers["authorization"] = f"Bearer {token}"
         # The server turns an empty message into the word "triggered".
         body = fit(notification.text.strip() or TITLE, MAX_BYTES, str.encode)
-        target = check_url(notification.address, self.allowlist)
-        return judge(await self.transport.post(target, headers, body), anonymous=not token)
+        reply = await self.transport.post(notification.address, headers, body)
+        # Anonymous requests share one rate limit, that of our address.
+        return judge(reply)._replace(whole_destination=reply.status == 429 and not token)
 
 
-def judge(reply: Reply, *, anonymous: bool = True) -> Verdict:
-    if reply.succeeded:
-        return DELIVERED
-    match reply.status:
-        case 429:  # Anonymous requests share one limit, that of our address.
-            verdict = reply.means(Kind.LATER, default_wait=_REFILL_SECONDS)
-            return replace(verdict, whole_destination=anonymous)
-        case status if status >= 500 or status == 408:
-            return reply.means(Kind.LATER)
-        case 400 | 413:
-            return reply.means(Kind.REJECTED)
-        case _:  # 401 and 403 too: the token is that device's, and not ours.
-            return reply.means(Kind.FAILED)
+def judge(reply: Reply) -> Verdict:
+    wait = _REFILL_SECONDS if reply.status == 429 else 0
+    return reply.means(reply.kind(_STATUSES), default_wait=wait)

@@ -18,6 +18,11 @@ Mint = Callable[[], Awaitable[tuple[str, float]]]
 """Gives a new token, and for how many seconds to use it."""
 
 
+class NoToken(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
 class Token:
     """One token for all sends. A refusal renews it, but only once in `renewal_gap` seconds."""
 
@@ -32,13 +37,16 @@ class Token:
 
     async def use(self, request: Callable[[str], Awaitable[Verdict]]) -> Verdict:
         """Makes the request, and once more with a new token if its credentials were refused."""
-        token = await self._current()
-        verdict = await request(token)
-        if verdict.kind is not Kind.CREDENTIALS:
-            return verdict
-        if token == self._value and time.time() >= self._renewable_at:
-            self._stale_at, self._renewable_at = 0, time.time() + self._renewal_gap
-        renewed = await self._current()
+        try:
+            token = await self._current()
+            verdict = await request(token)
+            if verdict.kind is not Kind.CREDENTIALS:
+                return verdict
+            if token == self._value and time.time() >= self._renewable_at:
+                self._stale_at, self._renewable_at = 0, time.time() + self._renewal_gap
+            renewed = await self._current()
+        except NoToken as refusal:
+            return refusal.verdict
         return verdict if renewed == token else await request(renewed)
 
     async def _current(self) -> str:

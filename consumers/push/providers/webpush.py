@@ -6,48 +6,58 @@ from functools import lru_cache, partial
 
 import http_ece
 import jwt
-import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from fanline.consumers.push.notification import TITLE, Notification, fit
+from fanline.consumers.push.notification import TITLE, Notification
+from fanline.consumers.push.providers import Options, Provider, from_base64
 from fanline.consumers.push.providers.tokens import Token, p256_key
-from fanline.consumers.push.replies import DELIVERED, Kind, Reply, Verdict
-from fanline.consumers.push.settings import PushSettings
-from fanline.consumers.push.transport import Transport
+from fanline.consumers.push.replies import OUTAGES, Kind, Reply, Verdict
 from fanline.errors import UsageError
 from fanline.producers.url_guard import Allowlist, check_url
 
 MAX_BYTES = 3993  # Encrypted, that is 4,096.
 _TOKEN_SECONDS = 12 * 3600  # Half the most that is allowed, which leaves room for a wrong clock.
+_STATUSES = {
+    Kind.GONE: (404, 410),
+    Kind.CREDENTIALS: (401, 403),
+    Kind.LATER: OUTAGES,
+    Kind.REJECTED: (400, 413),
+}
 
 
-class WebPush:
-    def __init__(self, settings: PushSettings, allowlist: Allowlist, transport: Transport) -> None:
-        self._allowlist = allowlist
-        self._transport = transport
-        self._subject = settings.push_vapid_subject
-        if not self._subject.startswith(("mailto:", "https://")):
+class WebPush(Provider):
+    def __post_init__(self) -> None:
+        if not self.settings.push_vapid_subject.startswith(("mailto:", "https://")):
             raise UsageError(
                 "FANLINE_PUSH_VAPID_SUBJECT is how a push service reaches you. Write it like "
                 "mailto:ops@example.com or https://example.com."
             )
-        self._key = p256_key(settings, "push_vapid_key_file")
+        self._key = p256_key(self.settings, "push_vapid_key_file")
         point = self._key.public_key().public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)
         self._public_key = base64.urlsafe_b64encode(point).decode().rstrip("=")
         self._token_for = lru_cache(1024)(
             lambda origin: Token(partial(self._mint, origin), renewal_gap=60)
         )
 
-    def origin(self, notification: Notification) -> str:
-        return check_url(notification.address, self._allowlist).origin
+    @staticmethod
+    def check(address: str, options: Options, allowlist: Allowlist) -> tuple[str, Options]:
+        url = check_url(address, allowlist).url
+        keys = {name: from_base64(options.get(name, "")) for name in ("p256dh", "auth")}
+        try:
+            ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), keys["p256dh"])
+        except ValueError:
+            keys["p256dh"] = b""
+        if len(keys["p256dh"]) != 65 or len(keys["auth"]) != 16:
+            raise UsageError(
+                "Web Push needs the subscription's keys in base64url: p256dh, a P-256 point of 65 "
+                "bytes, and auth, 16 bytes. Pass them as PushSubscription.toJSON() gives them."
+            )
+        return url, {name: base64.urlsafe_b64encode(key).decode() for name, key in keys.items()}
 
     async def send(self, notification: Notification) -> Verdict:
-        target = check_url(notification.address, self._allowlist)
         fields = {"title": TITLE, "tag": notification.collapse_key, **notification.ids}
-        content = fit(
-            notification.text, MAX_BYTES, lambda text: msgspec.json.encode(fields | {"body": text})
-        )
+        content = notification.as_json(MAX_BYTES, lambda text: fields | {"body": text})
         body = encrypt(content, notification.options, ec.generate_private_key(ec.SECP256R1()))
 
         async def request(token: str) -> Verdict:
@@ -59,43 +69,25 @@ class WebPush:
                 # Padded to a length that is valid base64url, in case a service decodes it.
                 "topic": notification.collapse_key.ljust(24, "_"),
             }
-            return judge(await self._transport.post(target, headers, body))
+            return judge(await self.transport.post(notification.address, headers, body))
 
-        return await self._token_for(target.origin).use(request)
+        return await self._token_for(self.origin(notification)).use(request)
 
     async def _mint(self, origin: str) -> tuple[str, float]:
-        claims = {"aud": origin, "sub": self._subject, "exp": int(time.time()) + _TOKEN_SECONDS}
+        expires = int(time.time()) + _TOKEN_SECONDS
+        claims = {"aud": origin, "sub": self.settings.push_vapid_subject, "exp": expires}
         return jwt.encode(claims, self._key, "ES256"), _TOKEN_SECONDS - 3600
 
 
 def encrypt(
-    content: bytes,
-    keys: dict[str, str],
-    one_time_key: ec.EllipticCurvePrivateKey,
-    salt: bytes | None = None,
+    content: bytes, keys: Options, own_key: ec.EllipticCurvePrivateKey, salt: bytes | None = None
 ) -> bytes:
+    point, auth = from_base64(keys["p256dh"]), from_base64(keys["auth"])
     encrypted: bytes = http_ece.encrypt(
-        content,
-        salt=salt,
-        private_key=one_time_key,
-        dh=base64.urlsafe_b64decode(keys["p256dh"]),
-        auth_secret=base64.urlsafe_b64decode(keys["auth"]),
-        version="aes128gcm",
+        content, salt=salt, private_key=own_key, dh=point, auth_secret=auth, version="aes128gcm"
     )
     return encrypted
 
 
 def judge(reply: Reply) -> Verdict:
-    if reply.succeeded:
-        return DELIVERED
-    match reply.status:
-        case 404 | 410:
-            return reply.means(Kind.GONE)
-        case 401 | 403:
-            return reply.means(Kind.CREDENTIALS)
-        case status if status >= 500 or status in (408, 429):
-            return reply.means(Kind.LATER)
-        case 400 | 413:
-            return reply.means(Kind.REJECTED)
-        case _:
-            return reply.means(Kind.FAILED)
+    return reply.means(reply.kind(_STATUSES))

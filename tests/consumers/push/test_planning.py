@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from fanline.consumers.push import erasure, planning, push
+from fanline.consumers.push import deliveries, push
 from tests.support.push import AUTHOR
 
 URL = "https://hooks.test/in"
@@ -32,8 +32,8 @@ async def test_each_device_of_a_willing_follower_is_planned_once(world):
 async def test_a_large_audience_goes_in_chunks_and_misses_nobody(
     world, monkeypatch, one_user_in, devices_each
 ):
-    monkeypatch.setattr(planning, "CHUNK_FOLLOWERS", 20)
-    monkeypatch.setattr(planning, "CHUNK_DEVICES", 10)
+    monkeypatch.setattr(deliveries, "CHUNK_FOLLOWERS", 20)
+    monkeypatch.setattr(deliveries, "CHUNK_DEVICES", 10)
     await world.follow(*range(100, 200))
     devices = [
         await world.device(user, "fcm", f"phone{n}")
@@ -53,7 +53,7 @@ async def test_a_large_audience_goes_in_chunks_and_misses_nobody(
 
 async def test_the_smallest_chunk_gets_past_a_user_with_the_most_devices(world):
     ((most,),) = await world.rows("SELECT fanline.max_devices_per_user()")
-    assert most < planning._SMALLEST_CHUNK
+    assert most < deliveries._SMALLEST_CHUNK
 
 
 @pytest.mark.parametrize("post_id", ["-1", '"x"', "1.5", f'"{2**63}"', str(2**63), "true", "null"])
@@ -62,9 +62,9 @@ def test_what_is_no_id_is_invalid_data(post_id):
         push.handlers["post.created"].decode(msgspec.Raw(f'{{"post_id": {post_id}}}'))
 
 
-@pytest.mark.parametrize(("erased", "deliveries", "devices"), [(2, 3, 1), (AUTHOR, 0, 2)])
-async def test_an_erased_user_is_purged_for_good(world, monkeypatch, erased, deliveries, devices):
-    monkeypatch.setattr(erasure, "CHUNK_ROWS", 2)
+@pytest.mark.parametrize(("erased", "left", "devices"), [(2, 3, 1), (AUTHOR, 0, 2)])
+async def test_an_erased_user_is_purged_for_good(world, monkeypatch, erased, left, devices):
+    monkeypatch.setattr(deliveries, "PURGE_ROWS", 2)
     await world.device(2, "webhook", URL)
     await world.device(3, "webhook", URL)
     posts = [await world.post() for _ in range(3)]
@@ -76,7 +76,7 @@ async def test_an_erased_user_is_purged_for_good(world, monkeypatch, erased, del
         events = await world.take("user.erased")
     await world.handle("post.created", *({"post_id": post} for post in posts))
 
-    assert len(await world.states()) == deliveries
+    assert len(await world.states()) == left
     assert await world.rows("SELECT count(*) FROM fanline.devices") == [(devices,)]
 
 

@@ -250,6 +250,6 @@ async def test_a_bad_setting_is_named_at_the_start(start_sender, tmp_path):
 
 
 def test_loading_the_consumer_loads_no_client_or_framework():
-    program = "import sys, consumers.push; print(*sys.modules)"
+    program = "import sys, fanline.consumers.push; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"fastapi", "starlette", "aiohttp", "httpx", "cryptography", "jwt"} & set(loaded)

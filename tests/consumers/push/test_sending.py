@@ -8,8 +8,8 @@ import pytest
 from standardwebhooks import Webhook
 
 from fanline import Permanent, RetryAfter, Unavailable
+from fanline.consumers.push.deliveries import Deliveries
 from fanline.consumers.push.destinations import CONCURRENCY, PER_DESTINATION
-from fanline.consumers.push.ledger import Ledger, Settled
 from fanline.consumers.push.sender import PushFailed
 from fanline.diagnosis import diagnose
 from tests.support.push import Answer, receiving
@@ -40,7 +40,7 @@ async def test_a_webhook_is_signed_sent_once_and_counted_once(
 
     await sender.send(*delivery)
     await sender.send(*delivery)
-    await Ledger(pool, 60).record(Settled(*delivery))
+    await Deliveries(pool, 60).record((*delivery, None))
 
     (request,) = receiver.requests
     body = Webhook(SECRET).verify(request.body, request.headers)

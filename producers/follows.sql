@@ -1,25 +1,132 @@
--- Loads an app's history, a batch at a time. No event is emitted, so no push goes out: these
--- functions build the timelines and the counts themselves. Each returns only the rows that it did
--- not import, by their place in the arrays, with 'duplicate' or the reason.
+-- All that writes `follows`, `follower_counts`, `uncounted_follows`, `blocks` and `mutes`.
+-- The functions for one pair of users return whether they changed anything.
 
--- `require_user` for a batch: holds off every erasure, and returns those who are erased.
-CREATE OR REPLACE FUNCTION fanline.erased_among(user_ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql
-AS $$
+CREATE OR REPLACE VIEW fanline.celebrities AS
+    SELECT user_id FROM fanline.follower_counts
+    WHERE followers >= (SELECT celebrity_followers FROM fanline.feed_settings);
+
+CREATE OR REPLACE FUNCTION fanline.require_pair(user_id bigint, other_id bigint, verb text)
+RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock_shared(fanline.user_lock(id)) FROM generate_series(0, 255) id;
-    IF NOT EXISTS (SELECT FROM fanline.users WHERE erased_at IS NOT NULL) THEN
-        RETURN '{}';
+    IF user_id = other_id THEN
+        PERFORM fanline.refuse(422, format('A user cannot %s themselves.', verb));
     END IF;
-    RETURN ARRAY(SELECT id FROM fanline.users WHERE erased_at IS NOT NULL AND id = ANY (user_ids));
+    PERFORM fanline.require_user(user_id), fanline.require_user(other_id);
 END
 $$;
 
-CREATE OR REPLACE FUNCTION fanline.user_fault(user_id bigint, erased bigint[]) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE
-        WHEN (user_id >= 0) IS NOT TRUE THEN 'a user id must be a whole number from 0'
-        WHEN user_id = ANY (erased) THEN 'user ' || user_id::text || ' was erased'
-    END
+-- Adds `step` to a user's count once for each time that the user is listed.
+CREATE OR REPLACE FUNCTION fanline.count_followers(followee_ids bigint[], step integer) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO fanline.follower_counts AS counted (user_id, followers)
+    SELECT id, count(*) * step FROM unnest(followee_ids) id GROUP BY id ORDER BY id
+    ON CONFLICT (user_id) DO UPDATE SET followers = counted.followers + excluded.followers;
+END
+$$;
+
+-- Gives back those of the follows that existed.
+CREATE OR REPLACE FUNCTION fanline.remove_follows(INOUT follower_ids bigint[], INOUT followee_ids bigint[])
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    WITH removed AS (
+        DELETE FROM fanline.follows USING unnest(follower_ids, followee_ids) pair (follower, followee)
+        WHERE follower_id = pair.follower AND followee_id = pair.followee
+        RETURNING follower_id, followee_id
+    )
+    SELECT array_agg(follower_id), array_agg(followee_id) INTO follower_ids, followee_ids
+    FROM removed;
+    PERFORM fanline.count_followers(followee_ids, -1);
+END
+$$;
+
+-- `remove_follows`, with an event for each.
+CREATE OR REPLACE FUNCTION fanline.end_follows(follower_ids bigint[], followee_ids bigint[])
+RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN 0 < fanline.emit_many('follow.deleted', ARRAY(
+        SELECT json_build_object('follower_id', follower::text, 'followee_id', followee::text)
+        FROM fanline.remove_follows(follower_ids, followee_ids) removed,
+             unnest(removed.follower_ids, removed.followee_ids) pair (follower, followee)));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.follow(follower_id bigint, followee_id bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    PERFORM fanline.require_pair(follower_id, followee_id, 'follow');
+    IF EXISTS (SELECT FROM fanline.blocks WHERE (blocker_id, blocked_id)
+               IN ((follower_id, followee_id), (followee_id, follower_id))) THEN
+        PERFORM fanline.refuse(409, format(
+            'There is a block between users %s and %s. Lift it first.', follower_id, followee_id));
+    END IF;
+    INSERT INTO fanline.follows (follower_id, followee_id) VALUES (follower_id, followee_id)
+    ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM fanline.count_followers(ARRAY[followee_id], 1);
+    PERFORM fanline.emit_many('follow.created', ARRAY[
+        json_build_object('follower_id', follower_id::text, 'followee_id', followee_id::text)]);
+    RETURN true;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.unfollow(follower_id bigint, followee_id bigint) RETURNS boolean
+LANGUAGE sql AS $$
+    SELECT pg_advisory_xact_lock_shared(fanline.user_lock(follower_id)),
+           pg_advisory_xact_lock_shared(fanline.user_lock(followee_id));
+    SELECT fanline.end_follows(ARRAY[follower_id], ARRAY[followee_id])
+$$;
+
+-- It ends the follows both ways. One that slips in at the same moment is hidden by the reads.
+CREATE OR REPLACE FUNCTION fanline.block(blocker_id bigint, blocked_id bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM fanline.require_pair(blocker_id, blocked_id, 'block');
+    PERFORM fanline.end_follows(ARRAY[blocker_id, blocked_id], ARRAY[blocked_id, blocker_id]);
+    INSERT INTO fanline.blocks VALUES (blocker_id, blocked_id) ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.unblock(blocker_id bigint, blocked_id bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    DELETE FROM fanline.blocks known
+    WHERE known.blocker_id = unblock.blocker_id AND known.blocked_id = unblock.blocked_id;
+    RETURN FOUND;
+END
+$$;
+
+-- Only reads look at mutes, so an unmute has nothing to put back.
+CREATE OR REPLACE FUNCTION fanline.mute(muter_id bigint, muted_id bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM fanline.require_pair(muter_id, muted_id, 'mute');
+    INSERT INTO fanline.mutes VALUES (muter_id, muted_id) ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.unmute(muter_id bigint, muted_id bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    DELETE FROM fanline.mutes known
+    WHERE known.muter_id = unmute.muter_id AND known.muted_id = unmute.muted_id;
+    RETURN FOUND;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.delete_relations_of(erased bigint) RETURNS void LANGUAGE sql AS $$
+    SELECT fanline.end_follows(array_agg(follower_id), array_agg(followee_id))
+    FROM fanline.follows WHERE follower_id = erased;
+    DELETE FROM fanline.follows WHERE followee_id = erased;
+    DELETE FROM fanline.follower_counts WHERE user_id = erased;
+    DELETE FROM fanline.blocks WHERE blocker_id = erased OR blocked_id = erased;
+    DELETE FROM fanline.mutes WHERE muter_id = erased OR muted_id = erased
 $$;
 
 CREATE OR REPLACE FUNCTION fanline.pair_fault(user_id bigint, other_id bigint, erased bigint[], verb text)
@@ -45,19 +152,14 @@ CREATE OR REPLACE FUNCTION fanline.count_follows(followee_ids bigint[], created_
 RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 BEGIN
     PERFORM fanline.count_followers(followee_ids, 1);
-    IF EXISTS (SELECT FROM fanline.posts) THEN
-        -- Posts that were imported before their author's fame must not be copied to everybody.
-        UPDATE fanline.posts SET pulled = true WHERE NOT pulled AND author_id = ANY (ARRAY(
-            SELECT id FROM (SELECT DISTINCT unnest(followee_ids)) followee (id)
-            WHERE EXISTS (SELECT FROM fanline.celebrities WHERE user_id = id OFFSET 0)));
-    END IF;
+    PERFORM fanline.pull_posts_of(followee_ids) WHERE EXISTS (SELECT FROM fanline.posts);
     PERFORM fanline.count_activity(
         followee_ids, created_ats,
         array_fill('follows_gained'::text, ARRAY[cardinality(followee_ids)]));
 END
 $$;
 
--- Counts one part. Call it again while it returns true.
+-- Counts one part of the follows that imports left uncounted. Call it again while it returns true.
 CREATE OR REPLACE FUNCTION fanline.count_uncounted_follows() RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
 DECLARE
@@ -83,8 +185,6 @@ $$;
 
 -- With `count_later`, the caller sees to `count_uncounted_follows`. Once there are posts, timelines
 -- depend on the counts, and it has no effect.
--- In all of these, `IN (SELECT ...)` under an OR is a hash lookup. As a join between two steps of
--- unknown size it could become a nested loop.
 CREATE OR REPLACE FUNCTION fanline.import_follows(
     follower_ids bigint[], followee_ids bigint[], created_ats timestamptz[],
     count_later boolean DEFAULT false
@@ -176,90 +276,5 @@ BEGIN
     )
     SELECT place, coalesce(fault, 'duplicate') FROM given
     WHERE fault IS NOT NULL OR (user_id, other_id) NOT IN (SELECT * FROM added) ORDER BY place;
-END
-$$;
-
--- A null leaves that setting as it is. A row that changes nothing is a duplicate.
-CREATE OR REPLACE FUNCTION fanline.import_users(ids bigint[], verified boolean[], push boolean[])
-RETURNS TABLE (row_number bigint, verdict text) LANGUAGE plpgsql
-SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
-#variable_conflict use_column
-DECLARE
-    erased bigint[] := fanline.erased_among(ids);
-BEGIN
-    RETURN QUERY
-    WITH given AS (
-        SELECT *, coalesce(fanline.user_fault(id, erased), CASE
-            WHEN row_number() OVER same_user = 1 THEN NULL
-            WHEN (verified, push) IS NOT DISTINCT FROM
-                 (first_value(verified) OVER same_user, first_value(push) OVER same_user)
-                THEN 'duplicate'
-            ELSE 'an earlier row gives this user other values'
-        END) AS fault
-        FROM unnest(ids, import_users.verified, import_users.push)
-             WITH ORDINALITY given (id, verified, push, place)
-        WINDOW same_user AS (PARTITION BY id ORDER BY place)
-    ), changed AS (
-        INSERT INTO fanline.users AS known (id, verified, push)
-        SELECT given.id, coalesce(given.verified, stored.verified, false),
-               coalesce(given.push, stored.push, true)
-        FROM given LEFT JOIN LATERAL (
-            SELECT * FROM fanline.users WHERE users.id = given.id FOR UPDATE) stored ON true
-        WHERE fault IS NULL
-        ON CONFLICT (id) DO UPDATE SET verified = excluded.verified, push = excluded.push
-        WHERE (known.verified, known.push) <> (excluded.verified, excluded.push)
-        RETURNING id
-    )
-    SELECT place, coalesce(fault, 'duplicate') FROM given
-    WHERE fault IS NOT NULL OR id NOT IN (SELECT id FROM changed) ORDER BY place;
-END
-$$;
-
-CREATE OR REPLACE FUNCTION fanline.import_posts(
-    ids bigint[], author_ids bigint[], bodies text[], created_ats timestamptz[]
-) RETURNS TABLE (row_number bigint, verdict text) LANGUAGE plpgsql
-SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
-DECLARE
-    erased bigint[] := fanline.erased_among(author_ids);
-    taken CONSTANT text := 'a different post has this id';
-    new record;
-BEGIN
-    WITH checked AS (
-        SELECT *, coalesce(
-            CASE WHEN post IS NULL THEN 'the post id is missing' END,
-            fanline.user_fault(author, erased), fanline.post_fault(post, words, at)) AS fault
-        FROM unnest(ids, author_ids, bodies, created_ats)
-             WITH ORDINALITY given (post, author, words, at, place)
-    ), given AS MATERIALIZED (
-        SELECT post, author, words, at, place, coalesce(
-            fault,
-            (SELECT CASE WHEN author_id = author AND (body = words OR deleted_at IS NOT NULL)
-                        THEN 'duplicate' ELSE taken END
-             FROM fanline.posts WHERE id = post),
-            CASE
-                WHEN row_number() OVER same_id = 1 THEN NULL
-                WHEN author = first_value(author) OVER same_id
-                 AND words = first_value(words) OVER same_id THEN 'duplicate'
-                ELSE taken
-            END) AS fault
-        FROM checked WINDOW same_id AS (PARTITION BY post, fault IS NULL ORDER BY place)
-    ), added AS (
-        INSERT INTO fanline.posts (id, author_id, created_at, pulled, body)
-        SELECT post, author, coalesce(at, now()),
-               EXISTS (SELECT FROM fanline.celebrities WHERE user_id = author OFFSET 0), words
-        FROM given WHERE fault IS NULL ON CONFLICT DO NOTHING RETURNING id, author_id, created_at
-    )
-    SELECT * INTO new
-    FROM (SELECT array_agg(id) AS posts, array_agg(author_id) AS authors,
-                 array_agg(created_at) AS times, count(*)::integer AS size FROM added) imported,
-         (SELECT array_agg(place) AS places, array_agg(coalesce(fault, 'duplicate')) AS verdicts
-          FROM given WHERE fault IS NOT NULL OR post NOT IN (SELECT id FROM added)) left_out;
-
-    IF new.size > 0 THEN
-        PERFORM fanline.count_activity(
-            new.authors, new.times, array_fill('posts'::text, ARRAY[new.size]));
-        PERFORM fanline.fan_out_imported(new.posts);
-    END IF;
-    RETURN QUERY SELECT * FROM unnest(new.places, new.verdicts) ORDER BY 1;
 END
 $$;
