@@ -1,15 +1,19 @@
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import csv
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from typer import Option
 
 from fanline.cli.output import AsJson, note, print_json, progress, say
 from fanline.errors import FanlineError, UsageError
 
 if TYPE_CHECKING:
-    from fanline.producers.imports import Rejection, Summary
+    from fanline.producers.imports.loader import Summary
 
 app = typer.Typer(
     name="import",
@@ -27,68 +31,46 @@ _KINDS = {
     "devices": "Import user_id, provider, address and what the provider needs, such as secret.",
 }
 
-File = Annotated[
-    str,
-    typer.Argument(
-        metavar="FILE", help="CSV, an edge list or JSON Lines, gzipped or not; - is standard input."
-    ),
-]
-Column = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FIELD=COLUMN",
-        help="Take a field from this column, by name or by number from 1. "
-        "With nothing after the =, leave an optional field unread. Repeatable.",
-    ),
-]
-Encoding = Annotated[
-    str | None, typer.Option(help="Such as cp1252. UTF-8, UTF-16 and UTF-32 are recognised.")
-]
-Separator = Annotated[
-    str | None, typer.Option(help="One sign, or tab or space. The usual ones are recognised.")
-]
-Order = Annotated[
-    Literal["dmy", "mdy", "ymd"] | None, typer.Option(help="How to read dates like 01/02/2024.")
-]
-Timezone = Annotated[
-    str, typer.Option(help="For times that name no zone, such as Europe/Berlin or +05:30.")
-]
-Rejections = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Write every rejected row's line and reason here, as CSV."),
-]
+_FILE = "CSV, an edge list or JSON Lines, gzipped or not; - is standard input."
+_COLUMN = (
+    "Take a field from this column, by name or by number from 1. "
+    "With nothing after the =, leave an optional field unread. Repeatable."
+)
+_ENCODING = "Such as cp1252. UTF-8, UTF-16 and UTF-32 are recognised."
+_SEPARATOR = "One sign, or tab or space. The usual ones are recognised."
+_ORDER = "How to read dates like 01/02/2024."
+_TIMEZONE = "For times that name no zone, such as Europe/Berlin or +05:30."
+_REJECTIONS = "Write every rejected row's line and reason here, as CSV."
 
 
 def _command(kind: str) -> Callable[..., None]:
     def command(
-        file: File,
-        column: Column = None,
-        encoding: Encoding = None,
-        separator: Separator = None,
-        date_order: Order = None,
-        timezone: Timezone = "UTC",
-        rejections: Rejections = None,
+        file: Annotated[str, typer.Argument(metavar="FILE", help=_FILE)],
+        column: Annotated[list[str] | None, Option(metavar="FIELD=COLUMN", help=_COLUMN)] = None,
+        encoding: Annotated[str | None, Option(help=_ENCODING)] = None,
+        separator: Annotated[str | None, Option(help=_SEPARATOR)] = None,
+        date_order: Annotated[Literal["dmy", "mdy", "ymd"] | None, Option(help=_ORDER)] = None,
+        timezone: Annotated[str, Option(help=_TIMEZONE)] = "UTC",
+        rejections: Annotated[Path | None, Option(metavar="FILE", help=_REJECTIONS)] = None,
         as_json: AsJson = False,
     ) -> None:
-        import gc
-        from dataclasses import asdict
-
         from fanline.cli.running import run
         from fanline.processes.environment import load_settings, migrated_database
-        from fanline.producers.imports import DateOrder, Options, import_file
+        from fanline.producers.imports import Options, import_file
         from fanline.producers.imports.times import find_zone
 
         options = Options(
             columns=dict(map(_pick, column or ())),
             encoding=encoding,
             separator=separator,
-            date_order=DateOrder(date_order) if date_order else None,
+            date_order=date_order,
             timezone=find_zone(timezone),
         )
 
         async def load() -> "Summary":
             async with migrated_database(load_settings()) as db:
-                with _rejection_log(rejections, file) as log, progress(f"Importing {kind}") as show:
+                log = _rejection_log(rejections, file) if rejections else None
+                with progress(f"Importing {kind}") as show:
                     return await import_file(
                         db, kind, file, options, on_progress=show, on_rejections=log
                     )
@@ -120,16 +102,7 @@ def _pick(given: str) -> tuple[str, str]:
     return field, column
 
 
-@contextmanager
-def _rejection_log(
-    path: Path | None, source: str
-) -> Iterator[Callable[[Sequence["Rejection"]], None] | None]:
-    import csv
-    from contextlib import suppress
-
-    if path is None:
-        yield None
-        return
+def _rejection_log(path: Path, source: str) -> Callable[[Sequence[Sequence[object]]], None]:
     with suppress(OSError):  # One of the two doesn't exist.
         if path.samefile("/dev/stdin" if source == "-" else source):
             raise UsageError("--rejections would overwrite the file to import. Name another.")
@@ -142,7 +115,7 @@ def _rejection_log(
             raise FanlineError(f"Cannot write --rejections {path}: {error.strerror}.") from error
 
     write([("line", "reason")], "w")
-    yield write
+    return write
 
 
 def _print_summary(kind: str, summary: "Summary", log: Path | None) -> None:

@@ -1,16 +1,10 @@
-"""Loads an existing app's history from files. See docs/post-service/importing.md."""
+"""Loads an existing app's history from files. See docs/post-service/importing.md.
 
-from fanline.producers.imports.loader import ImportStopped, Summary, import_file
-from fanline.producers.imports.problems import Rejection
+`source` gives a file's lines, `records` splits them, `layout` and `columns` find the fields,
+`values` and `times` read the cells, `reader` makes batches of them, and `loader` stores those.
+"""
+
+from fanline.producers.imports.loader import ImportStopped, import_file
 from fanline.producers.imports.reader import Options, follow_pairs
-from fanline.producers.imports.times import DateOrder
 
-__all__ = [
-    "DateOrder",
-    "ImportStopped",
-    "Options",
-    "Rejection",
-    "Summary",
-    "follow_pairs",
-    "import_file",
-]
+__all__ = ["ImportStopped", "Options", "follow_pairs", "import_file"]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from fanline.errors import UsageError
 from fanline.producers.imports.kinds import Kind
-from fanline.producers.imports.problems import quoted
+from fanline.producers.imports.values import looks_like_id, quoted
 
 Positions = dict[str, int]
 """The index of each field's column. An optional field that the file lacks is left out."""
@@ -24,33 +24,32 @@ def _stem(name: str) -> str:
 class Columns:
     def __init__(self, kind: Kind, picks: Mapping[str, str]) -> None:
         """A pick is a column's name, or its number from 1, or empty to leave a field unread."""
-        self._kind = kind
-        self._picks = {self._field_named(name): pick.strip() for name, pick in picks.items()}
+        self.kind = kind
+        self.picks = {self._field_named(name): pick.strip() for name, pick in picks.items()}
         for field in kind.required:
-            if self._picks.get(field) == "":
+            if self.picks.get(field) == "":
                 raise UsageError(f"{kind.name} need {field}. Give it a column's name or number.")
 
-    @property
-    def numbered(self) -> bool:
-        """Whether the picks alone place every required field, so that no header is needed."""
-        return all(_number(self._picks.get(field, "")) for field in self._kind.required)
+    def is_data(self, cells: Sequence[str]) -> bool:
+        return sum(map(looks_like_id, cells)) >= len(self.kind.ids)
 
-    @property
-    def any_required_picked(self) -> bool:
-        return any(field in self._picks for field in self._kind.required)
+    def named_by(self, cells: Sequence[str]) -> Positions | None:
+        """`find` for a row that may be no header. Picks by number alone would fit any row."""
+        numbered = all(_number(self.picks.get(field, "")) for field in self.kind.required)
+        return None if numbered else self.find(cells)
 
-    def picking(self, more: Mapping[str, str]) -> "Columns":
-        return Columns(self._kind, {**self._picks, **more})
-
-    def unplaced(self, positions: Positions) -> list[str]:
-        """The optional fields that have no column and weren't switched off."""
-        names = (field.name for field in self._kind.fields)
-        return [name for name in names if name not in positions and name not in self._picks]
+    def in_given_order(self, cells: Sequence[str]) -> Positions | None:
+        """For a row without a header. With as many ids as fields, the first id is who acts."""
+        required, picks = self.kind.required, self.picks
+        ids = [str(number) for number, cell in enumerate(cells, 1) if looks_like_id(cell)]
+        if required == self.kind.ids and len(ids) == len(required) and not picks.keys() & required:
+            picks = picks | dict(zip(required, ids, strict=True))
+        return Columns(self.kind, picks).find([""] * len(cells))
 
     def find(self, header: Sequence[str]) -> Positions | None:
         """None unless the header leaves one choice for each required field."""
         picked: Positions = {}
-        for field, pick in self._picks.items():
+        for field, pick in self.picks.items():
             if pick:
                 found = _picked(pick, header)
                 if len(found) != 1:
@@ -58,14 +57,14 @@ class Columns:
                 picked[field] = found[0]
         if len(set(picked.values())) < len(picked):
             return None
-        for spelling in self._kind.spellings:
+        for spelling in self.kind.spellings:
             positions, torn = dict(picked), False
             for field, names in spelling.items():
-                if field not in self._picks:
+                if field not in self.picks:
                     found = _named(field, names.split(), header, taken=set(positions.values()))
                     positions.update((field, index) for index in found)
                     torn |= len(found) > 1
-            if all(field in positions for field in self._kind.required):
+            if all(field in positions for field in self.kind.required):
                 return None if torn else positions
         return None
 
@@ -73,21 +72,21 @@ class Columns:
         """What to say of a header in which `find` failed."""
         shown = ", ".join(quoted(name.strip()) for name in header[:20] if name.strip())
         has = f"Its columns are {shown}" if shown else f"It has {len(header)} unnamed columns"
-        for field, pick in self._picks.items():
+        for field, pick in self.picks.items():
             if pick and len(_picked(pick, header)) != 1:
                 return f"--column {field}={pick} does not name exactly one column. {has}."
-        options = " ".join(f"--column {field}=COLUMN" for field in self._kind.required)
+        options = " ".join(f"--column {field}=COLUMN" for field in self.kind.required)
         return (
-            f"{has}, which leaves open {self._kind.question}. Pick a different one for each "
+            f"{has}, which leaves open {self.kind.question}. Pick a different one for each "
             f"field, by name or by number from 1: {options}"
         )
 
     def _field_named(self, name: str) -> str:
-        for field in self._kind.fields:
-            if _stem(name) == _stem(field.name):
-                return field.name
-        known = ", ".join(field.name for field in self._kind.fields)
-        raise UsageError(f"--column: {self._kind.name} have no field {name}. They have {known}.")
+        for field in self.kind.fields:
+            if _stem(name) == _stem(field):
+                return field
+        known = ", ".join(self.kind.fields)
+        raise UsageError(f"--column: {self.kind.name} have no field {name}. They have {known}.")
 
 
 def _number(pick: str) -> int:

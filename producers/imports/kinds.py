@@ -1,74 +1,36 @@
 """What can be imported: each kind's fields, and the headers that they go by."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from fanline.consumers.push.providers import OPTION_NAMES
-from fanline.producers.imports.devices import DeviceCheck
-from fanline.producers.imports.values import read_flag, read_id, read_text
-
-Row = list[Any]
-"""A line number, then one value for each field."""
-
-
-@dataclass(frozen=True)
-class Field:
-    name: str
-    sql_type: str | None
-    """None for a field that the kind's check folds into another."""
-    read: Callable[[str], object] | None
-    """None for a time, whose reader depends on the import's options."""
-    required: bool = True
 
 
 @dataclass(frozen=True)
 class Kind:
     name: str
     """Its rows go to the SQL function `fanline.import_<name>`."""
-    fields: tuple[Field, ...]
-    """In the order of that function's arguments, with the ids first."""
+    fields: Mapping[str, str]
+    """Each argument of that function, with its SQL type."""
+    optional: tuple[str, ...]
     spellings: tuple[Mapping[str, str], ...]
     """Sets of header names, tried in turn: in lower case, without signs or a closing `id`."""
     question: str
-    tables: tuple[str, ...]
-    """The ones that an import fills."""
-    has_free_text: bool = False
-    counts_later: bool = False
-    """Whether its function takes `count_later`."""
-    make_check: Callable[[], Callable[[Row], Row | str]] | None = None
-    """The check sees a whole row, and gives the row to store or the reason to reject it."""
+    """What an unclear header leaves open."""
+    also_fills: tuple[str, ...] = ()
+    """The tables beside its own."""
 
     @property
     def required(self) -> list[str]:
-        return [field.name for field in self.fields if field.required]
+        return [field for field in self.fields if field not in self.optional]
 
     @property
-    def id_count(self) -> int:
-        return sum(field.read is read_id for field in self.fields)
+    def ids(self) -> list[str]:
+        return [field for field, sql_type in self.fields.items() if sql_type == "bigint"]
 
     @property
-    def arguments(self) -> dict[str, str]:
-        return {field.name: field.sql_type for field in self.fields if field.sql_type}
-
-
-def _id(name: str) -> Field:
-    return Field(name, "bigint", read_id)
-
-
-def _pair_spellings(
-    actor: tuple[str, str], other: tuple[str, str], **optional: str
-) -> tuple[dict[str, str], ...]:
-    """`user` and its like take their meaning from the column beside them."""
-    (actor_field, actor_names), (other_field, other_names) = actor, other
-    pairs = (
-        (actor_names, other_names),
-        (actor_names, f"{_USER} {_TARGET}"),
-        (f"{_USER} {_SOURCE}", other_names),
-        (_SOURCE, _TARGET),
-        (_USER, "target"),
-    )
-    return tuple({actor_field: one, other_field: two, **optional} for one, two in pairs)
+    def has_free_text(self) -> bool:
+        return "body" in self.fields
 
 
 _USER = "user account uid member profile"
@@ -76,42 +38,40 @@ _SOURCE = "from source src"
 _TARGET = "to target dst dest destination"
 _CREATED = "createdat created createdon createddate creationdate insertedat timestamp"
 _DERIVED = ("timeline_entries", "timeline_floors", "author_totals", "author_hours")
-_CREATED_AT = Field("created_at", "timestamptz", None, required=False)
 
-FOLLOWS = Kind(
+
+def _pairs(
+    name: str, actors: str, others: str, created_at: str = "", also_fills: tuple[str, ...] = ()
+) -> Kind:
+    """The first name of each is the field's. `user` takes its meaning from the other column."""
+    actor, other = (f"{names.split()[0]}_id" for names in (actors, others))
+    time = {"created_at": created_at} if created_at else {}
+    headers = (
+        (actors, others),
+        (actors, f"{_USER} {_TARGET}"),
+        (f"{_USER} {_SOURCE}", others),
+        (_SOURCE, _TARGET),
+        (_USER, "target"),
+    )
+    fields = {actor: "bigint", other: "bigint"} | dict.fromkeys(time, "timestamptz")
+    spellings = tuple({actor: one, other: two} | time for one, two in headers)
+    return Kind(name, fields, tuple(time), spellings, f"who {name} whom", also_fills)
+
+
+FOLLOWS = _pairs(
     "follows",
-    (_id("follower_id"), _id("followee_id"), _CREATED_AT),
-    _pair_spellings(
-        ("follower_id", "follower followedby subscriber fan"),
-        ("followee_id", "followee followed following follows leader"),
-        created_at=f"{_CREATED} followedat",
-    ),
-    question="who follows whom",
-    tables=("follows", "follower_counts", *_DERIVED),
-    counts_later=True,
+    "follower followedby subscriber fan",
+    "followee followed following follows leader",
+    created_at=f"{_CREATED} followedat",
+    also_fills=("follower_counts", *_DERIVED),
 )
-BLOCKS = Kind(
-    "blocks",
-    (_id("blocker_id"), _id("blocked_id")),
-    _pair_spellings(("blocker_id", "blocker blockedby"), ("blocked_id", "blocked blockee blocks")),
-    question="who blocks whom",
-    tables=("blocks",),
-)
-MUTES = Kind(
-    "mutes",
-    (_id("muter_id"), _id("muted_id")),
-    _pair_spellings(("muter_id", "muter mutedby"), ("muted_id", "muted mutee mutes")),
-    question="who mutes whom",
-    tables=("mutes",),
-)
+BLOCKS = _pairs("blocks", "blocker blockedby", "blocked blockee blocks")
+MUTES = _pairs("mutes", "muter mutedby", "muted mutee mutes")
 USERS = Kind(
     "users",
-    (
-        _id("id"),
-        Field("verified", "boolean", read_flag, required=False),
-        Field("push", "boolean", read_flag, required=False),
-    ),
-    (
+    {"id": "bigint", "verified": "boolean", "push": "boolean"},
+    optional=("verified", "push"),
+    spellings=(
         {
             "id": f"id {_USER}",
             "verified": "verified isverified",
@@ -119,12 +79,12 @@ USERS = Kind(
         },
     ),
     question="which one is the user's id",
-    tables=("users",),
 )
 POSTS = Kind(
     "posts",
-    (_id("id"), _id("author_id"), Field("body", "text", read_text), _CREATED_AT),
-    (
+    {"id": "bigint", "author_id": "bigint", "body": "text", "created_at": "timestamptz"},
+    optional=("created_at",),
+    spellings=(
         {
             "id": "id post status tweet",
             "author_id": f"author poster {_USER}",
@@ -133,19 +93,15 @@ POSTS = Kind(
         },
     ),
     question="which ones are the post's id, its author and its text",
-    tables=("posts", *_DERIVED),
-    has_free_text=True,
+    also_fills=_DERIVED,
 )
 DEVICES = Kind(
     "devices",
-    (
-        _id("user_id"),
-        Field("provider", "text", read_text),
-        Field("address", "text", read_text),
-        Field("options", "jsonb", read_text, required=False),
-        *(Field(name, None, read_text, required=False) for name in OPTION_NAMES),
-    ),
-    tuple(
+    # A field without a type is no argument: the reader folds it into `options`.
+    {"user_id": "bigint", "provider": "text", "address": "text", "options": "jsonb"}
+    | dict.fromkeys(OPTION_NAMES, ""),
+    optional=("options", *OPTION_NAMES),
+    spellings=tuple(
         {
             "user_id": f"owner {_USER}",
             "provider": "provider service",
@@ -157,8 +113,6 @@ DEVICES = Kind(
         for address in ("address url endpoint", "token devicetoken pushtoken registration")
     ),
     question="which ones are the user, the provider and the address",
-    tables=("devices",),
-    make_check=DeviceCheck,
 )
 
 KINDS = {kind.name: kind for kind in (FOLLOWS, POSTS, BLOCKS, MUTES, USERS, DEVICES)}

@@ -1,196 +1,169 @@
-"""Recognises a file's form from its first lines: separator, header, and where the rows begin."""
+"""Finds the table in a file's first lines: its header, its columns, and where its rows begin."""
 
+import csv
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from statistics import mode
 
+from fanline.producers.imports import records
 from fanline.producers.imports.columns import Columns, Positions, squeezed
-from fanline.producers.imports.kinds import Kind
-from fanline.producers.imports.problems import Unreadable, quoted
-from fanline.producers.imports.records import (
-    WHITESPACE,
-    Delimited,
-    JsonLines,
-    Line,
-    is_comment,
-    is_filler,
-    json_object,
-)
-from fanline.producers.imports.source import MAX_ROW_CHARACTERS, OVERLONG
-from fanline.producers.imports.values import looks_like_address, looks_like_id
+from fanline.producers.imports.records import WHITESPACE, Record, is_comment, is_filler
+from fanline.producers.imports.source import MAX_ROW_CHARACTERS, OVERLONG, Line
+from fanline.producers.imports.values import ADDRESS, looks_like_id, quoted
 
 HEAD_LINES = 1000
 _MAX_COLUMNS = 2000
-_SEPARATORS = ("\t", ",", ";", "|", WHITESPACE)
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+_SNIFFER = csv.Sniffer()
+_SNIFFER.preferred = ["\t", ";", ",", "|", WHITESPACE]
 
-_Row = tuple[int, list[str]]
+
+class NoTable(Exception):
+    """The message says why, and what to do."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    syntax: Delimited | JsonLines
-    header: Sequence[str]
+    records: Callable[[Iterable[Line]], Iterator[Record]]
+    header: list[str]
     """One name for each column, empty where it has none."""
     positions: Positions
     first_line: int
+    whole_rows_only: bool = False
+    """Free text that was cut by a line break or a separator must not pass for whole."""
 
 
-def take_head(lines: Iterator[Line]) -> list[Line]:
-    head: list[Line] = []
-    size = 0
-    for line in lines:
-        head.append(line)
-        size += len(line[1])
-        if len(head) == HEAD_LINES or size > MAX_ROW_CHARACTERS or line[1] == OVERLONG:
-            break
-    return head
-
-
-class Detector:
-    def __init__(self, name: str, head: list[Line], kind: Kind, columns: Columns) -> None:
-        self._name, self._head, self._kind, self._columns = name, head, kind, columns
-        self._content = [(n, text) for n, text in head if not (is_filler(text) or is_comment(text))]
-
-    def layout(self, separator: str | None) -> Layout:
-        if not self._content:
-            raise self._refusal("It is empty, or has only comments. Check the export.")
-        first = self._content[0][1]
-        if first == OVERLONG:
-            raise self._refusal(
-                f"Its first row is longer than {MAX_ROW_CHARACTERS:,} characters. "
-                "Put one row on each line."
-            )
-        if re.match(r'\s*\{\s*"', first):
-            return self._json_lines()
-        if re.match(r"\s*(\{\s*$|\[\s*(\{|\[|$))", first):
-            raise self._refusal("It is one JSON document. Make JSON Lines of it: `jq -c '.[]'`.")
-        if declared := _SEPARATOR_LINE.fullmatch(first):
-            separator = separator or declared[1]
-            self._head = self._head[self._content[0][0] :]
-        tables = {each: self._rows(each) for each in ([separator] if separator else _SEPARATORS)}
-        for each, rows in tables.items():
-            if layout := self._by_header(each, rows):
-                return layout
-        likeliest = max(tables, key=lambda each: self._evidence(tables[each]))
-        return self._by_rows(likeliest, tables[likeliest])
-
-    def _rows(self, separator: str) -> list[_Row]:
-        records = Delimited(separator).records(self._head)
-        return [(n, c) for n, c in records if isinstance(c, list) and len(c) <= _MAX_COLUMNS]
-
-    def _is_data(self, cells: list[str]) -> bool:
-        return sum(map(looks_like_id, cells)) >= self._kind.id_count
-
-    def _evidence(self, rows: list[_Row]) -> tuple[int, int, int]:
-        """The right separator gives rows of ids, splits them, and splits them all alike."""
-        widths = [len(cells) for _, cells in rows if self._is_data(cells)]
-        return len(widths), sum(width > 1 for width in widths), -len(set(widths))
-
-    def _by_header(self, separator: str, rows: list[_Row]) -> Layout | None:
-        """Finds the first row that names the fields. Whatever stands above it is a title."""
-        if self._columns.numbered:
-            return None
-        for index, (number, cells) in enumerate(rows):
-            if looks_like_id(cells[0]) and self._is_data(cells):
-                return None
-            if not (positions := self._columns.find(cells)):
-                continue
-            # A title can hold the right words, but seldom as many as the rows have cells.
-            below = [len(row) for _, row in rows[index + 1 :]]
-            if separator != WHITESPACE or not below or len(cells) in below:
-                return self._delimited(separator, cells, positions, number + 1)
-        return None
-
-    def _by_rows(self, separator: str, rows: list[_Row]) -> Layout:
-        """Finds the first row of ids, and asks what the lines above it say of its columns."""
-        data = next((row for row in rows if self._is_data(row[1])), None)
-        if data is None:
-            raise self._no_ids()
-        number, cells = data
-        words = [row for row in rows if row[0] < number and not any(map(looks_like_id, row[1]))]
-        first_line = words[-1][0] + 1 if words else self._head[0][0]
-        header = self._header_above(number, words[-1] if words else None, len(cells), separator)
-        names = header or [""] * len(cells)
-        positions = self._columns.find(names)
-        if not positions and not header and not self._columns.any_required_picked:
-            positions = self._in_given_order(cells, names)
-        if not positions:
-            raise self._refusal(self._columns.advice(names))
-        return self._delimited(separator, names, positions, first_line)
-
-    def _header_above(
-        self, number: int, words: _Row | None, width: int, separator: str
-    ) -> list[str] | None:
-        if words:
-            if separator != WHITESPACE and len(words[1]) > 1 and _filled(words[1]) >= min(2, width):
-                return words[1]
-            if len(names := _loose_names(dict(self._head)[words[0]])) == width:
-                return names
-        comments = [text for n, text in self._head if n < number and is_comment(text)]
-        for names in map(_loose_names, reversed(comments)):
-            if len(names) == width and self._columns.find(names):
-                return names
-        return None
-
-    def _in_given_order(self, cells: list[str], names: list[str]) -> Positions | None:
-        """An edge list: with as many ids as fields, the first id is the one who acts."""
-        ids = [index for index, cell in enumerate(cells) if looks_like_id(cell)]
-        if not len(ids) == len(self._kind.required) == self._kind.id_count:
-            return None
-        numbers = {field: str(i + 1) for field, i in zip(self._kind.required, ids, strict=True)}
-        return self._columns.picking(numbers).find(names)
-
-    def _delimited(
-        self, separator: str, header: list[str], positions: Positions, first_line: int
-    ) -> Layout:
-        syntax = Delimited(separator)
-        if self._kind.has_free_text:
-            header_line = dict(self._head).get(first_line - 1, "")
-            syntax = replace(syntax, padded=f"{separator} " in header_line)
-        if 0 not in (positions[field] for field in self._kind.required[: self._kind.id_count]):
-            syntax = replace(syntax, hashtag_width=len(header))
-        return Layout(syntax, header, positions, first_line)
-
-    def _json_lines(self) -> Layout:
-        objects = (json_object(text) for _, text in self._content)
-        seen = dict.fromkeys(key for each in objects if isinstance(each, dict) for key in each)
-        keys = list(seen)[:_MAX_COLUMNS]
-        if not keys:
-            raise self._refusal("It looks like JSON Lines, but no line is a whole object.")
-        positions = self._columns.find(keys)
-        if not positions:
-            raise self._refusal(self._columns.advice(keys))
-        for field in self._columns.unplaced(positions):  # Its key may first appear far down.
-            positions[field] = len(keys)
-            keys.append(field)
-        return Layout(JsonLines(keys), keys, positions, first_line=1)
-
-    def _no_ids(self) -> Unreadable:
-        text = self._content[0][1].strip()
-        cells = [re.split(r"[,;\s]", line, maxsplit=1)[0] for _, line in self._content[:20]]
-        if squeezed(text).startswith("accountaddress") or any(map(looks_like_address, cells)):
-            return self._refusal(
-                "Like Mastodon's export, it holds account addresses, not ids. Such a file is one "
-                "account's list and does not say whose. Export numeric ids from the database, "
-                f"in the columns {' and '.join(self._kind.required)}."
-            )
-        return self._refusal(
-            f"Its first {len(self._head):,} lines have neither a header that names "
-            f"{', '.join(self._kind.required)} nor a row with their ids; it begins {quoted(text)}. "
-            "If it is the right file, pass --column, --separator or --encoding."
+def find_layout(head: list[Line], columns: Columns, separator: str | None) -> Layout:
+    content = [(n, text) for n, text in head if not (is_filler(text) or is_comment(text))]
+    if not content:
+        raise NoTable("It is empty, or has only comments. Check the export.")
+    number, first = content[0]
+    if first == OVERLONG:
+        raise NoTable(
+            f"Its first row is longer than {MAX_ROW_CHARACTERS:,} characters. "
+            "Put one row on each line."
         )
+    if re.match(r'\s*\{\s*"', first):
+        return _json_lines(content, columns)
+    if re.match(r"\s*(\{\s*$|\[\s*(\{|\[|$))", first):
+        raise NoTable("It is one JSON document. Make JSON Lines of it: `jq -c '.[]'`.")
+    if (banner := head[0][1].lower().split())[:1] == ["%%matrixmarket"]:
+        return _matrix_market(banner, number, columns)
+    if declared := _SEPARATOR_LINE.fullmatch(first):
+        head, separator = head[number:], separator or declared[1]
+    separator = separator or _separator(content, columns)
+    header, positions, first_line = _table(head, separator, columns)
+    kind, header_line = columns.kind, dict(head).get(first_line - 1, "")
+    split = partial(
+        records.delimited,
+        separator=separator,
+        padded=not kind.has_free_text or f"{separator} " in header_line,
+        hashtag_width=None if 0 in map(positions.get, kind.ids) else len(header),
+    )
+    return Layout(split, header, positions, first_line, kind.has_free_text)
 
-    def _refusal(self, why: str) -> Unreadable:
-        return Unreadable(f"{self._name} cannot be read as {self._kind.name}. {why}")
+
+def _separator(content: list[Line], columns: Columns) -> str:
+    """That of the header, or else of most rows of ids. A title has none, or another."""
+    votes = []
+    for line in content:
+        # Without the cells' text, in which the sniffer would find false signs and quotes.
+        outline = re.sub(r'"[^"]*"|[^\t;,| ]+', "", line[1])
+        sign = _SNIFFER.sniff(f"{outline} x").delimiter
+        for _, cells in _rows([line], sign):
+            if sign != WHITESPACE and columns.named_by(cells):
+                return sign
+            if columns.is_data(cells):
+                is_aligned_pair = sign == "\t" and len(line[1].split()) == 2
+                votes.append(WHITESPACE if is_aligned_pair else sign)
+    return mode(votes or [WHITESPACE])
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def _rows(lines: list[Line], separator: str) -> list[tuple[int, list[str]]]:
+    found = records.delimited(lines, separator)
+    return [(n, row) for n, row in found if isinstance(row, list) and len(row) <= _MAX_COLUMNS]
 
 
-def _loose_names(line: str) -> list[str]:
+def _table(head: list[Line], separator: str, columns: Columns) -> tuple[list[str], Positions, int]:
+    """The header, the fields' columns, and the first line below. What is above is a title."""
+    rows = _rows(head, separator)
+    for index, (number, cells) in enumerate(rows):
+        if looks_like_id(cells[0]) and columns.is_data(cells):
+            break
+        # A title can hold the right words, but seldom as many as the rows have cells.
+        widths = {len(row) for _, row in rows[index + 1 :]} if separator == WHITESPACE else ()
+        if (positions := columns.named_by(cells)) and (not widths or len(cells) in widths):
+            return cells, positions, number + 1
+
+    number, cells = next((row for row in rows if columns.is_data(row[1])), (0, []))
+    if not cells:
+        raise NoTable(_why_no_ids(head, columns))
+    titles = [(n, row) for n, row in rows if n < number and not any(map(looks_like_id, row))]
+    comments = [_names(text) for n, text in reversed(head) if n < number and is_comment(text)]
+    candidates = [names for names in comments if len(names) == len(cells) and columns.find(names)]
+    if titles:  # The last may be a header that leaves the fields open.
+        above, words = titles[-1]
+        is_split = separator != WHITESPACE and len(words) > 1
+        is_wide = is_split and sum(bool(word.strip()) for word in words) >= min(2, len(cells))
+        names = words if is_wide else _names(dict(head)[above])
+        if is_wide or len(names) == len(cells):
+            candidates = [names]
+    header = candidates[0] if candidates else [""] * len(cells)
+    if not (positions := columns.find(header) if candidates else columns.in_given_order(cells)):
+        raise NoTable(columns.advice(header))
+    return header, positions, titles[-1][0] + 1 if titles else head[0][0]
+
+
+def _names(line: str) -> list[str]:
     """The names in a line like `# columns: Followee ID, Follower ID`, whatever parts them."""
     text = re.sub(r"(?i) (id)\b", r"\1", line.rpartition(":")[2])
     names = re.split(r"[,;|\t]", text) if re.search(r"[,;|\t]", text) else text.split()
     return [name.strip("#%/ \r\n") for name in names if squeezed(name)]
+
+
+def _why_no_ids(head: list[Line], columns: Columns) -> str:
+    lines = [text.strip() for _, text in head if not (is_filler(text) or is_comment(text))] or [""]
+    cells = [re.split(r"[,;\s]", line, maxsplit=1)[0] for line in lines[:20]]
+    if squeezed(lines[0]).startswith("accountaddress") or any(map(ADDRESS.fullmatch, cells)):
+        return (
+            "Like Mastodon's export, it holds account addresses, not ids. Such a file is one "
+            "account's list and does not say whose. Export numeric ids from the database, "
+            f"in the columns {' and '.join(columns.kind.required)}."
+        )
+    return (
+        f"Its first {len(head):,} lines have neither a header that names "
+        f"{', '.join(columns.kind.required)} nor a row with their ids; it begins "
+        f"{quoted(lines[0])}. If it is the right file, pass --column, --separator or --encoding."
+    )
+
+
+def _json_lines(content: list[Line], columns: Columns) -> Layout:
+    objects = (records.json_object(text) for _, text in content)
+    seen = dict.fromkeys(key for each in objects if isinstance(each, dict) for key in each)
+    if not (keys := list(seen)[:_MAX_COLUMNS]):
+        raise NoTable("It looks like JSON Lines, but no line is a whole object.")
+    if not (positions := columns.find(keys)):
+        raise NoTable(columns.advice(keys))
+    for field in columns.kind.fields:
+        if field not in positions and field not in columns.picks:  # Its key may appear far down.
+            positions[field] = len(keys)
+            keys.append(field)
+    return Layout(partial(records.json_lines, keys=keys), keys, positions, first_line=1)
+
+
+def _matrix_market(banner: list[str], size_line: int, columns: Columns) -> Layout:
+    """An entry's row acts on its column. A symmetric matrix stores only one of each two entries."""
+    positions = columns.in_given_order(["1", "2"])
+    if not positions or "coordinate" not in banner or len(columns.kind.required) != 2:
+        raise NoTable("It is a Matrix Market file, but no list of pairs in `coordinate` form.")
+
+    def entries(lines: Iterable[Line]) -> Iterator[Record]:
+        for number, cells in records.delimited(lines, WHITESPACE):
+            yield number, (pair := cells[:2] if isinstance(cells, list) else cells)
+            if mirrored and isinstance(pair, list) and len(set(filter(looks_like_id, pair))) == 2:
+                yield number, pair[::-1]
+
+    mirrored = bool({"symmetric", "skew-symmetric", "hermitian"}.intersection(banner))
+    return Layout(entries, ["", ""], positions, size_line + 1)

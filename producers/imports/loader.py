@@ -2,50 +2,38 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psycopg
-import tenacity
-from psycopg import sql
 
 from fanline.errors import FanlineError, UsageError
 from fanline.postgres.database import Connection, is_away
-from fanline.producers.imports.kinds import KINDS, Kind
-from fanline.producers.imports.problems import Rejection
-from fanline.producers.imports.reader import Batch, Options, Reader
+from fanline.producers.imports.kinds import FOLLOWS, KINDS, Kind
+from fanline.producers.imports.reader import Batch, Options, Reader, Rejection, Row
 from fanline.text import one_line
 
 REJECTIONS_KEPT = 20
 _LARGE_IMPORT = 10_000
 _MOST_UNCOUNTED = 5_000_000
+_TRIES_AT_DEADLOCK = 5
 
 # ON COMMIT DROP leaves no session state behind, which PgBouncer's transaction mode requires.
-_CREATE_STAGING = sql.SQL("""
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    CREATE TEMPORARY TABLE import_staging (line bigint, {columns}) ON COMMIT DROP
-""")
-_COPY_TO_STAGING = "COPY pg_temp.import_staging FROM STDIN (FORMAT BINARY)"
+_CREATE_STAGING = "CREATE TEMPORARY TABLE import_staging (line bigint, {columns}) ON COMMIT DROP"
 # Duplicates are only counted, so that a repeated import sends next to nothing back.
-_IMPORT_STAGED = sql.SQL("""
+_IMPORT_STAGED = """
     SELECT verdict, count(*),
            array_agg(staged.lines[row_number]) FILTER (WHERE verdict <> 'duplicate')
     FROM (SELECT array_agg(line) AS lines, {arrays} FROM pg_temp.import_staging) AS staged,
-         {function}({arguments})
+         fanline.import_{kind}({arguments})
     GROUP BY verdict
-""")
-_COUNT_A_PART = "SELECT fanline.count_uncounted_follows()"
-_ANALYZE = sql.SQL("ANALYZE (SKIP_LOCKED) {tables}")
-
-# The app may be live, and a batch locks many rows.
-_despite_deadlocks = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(psycopg.errors.DeadlockDetected),
-    stop=tenacity.stop_after_attempt(5),
-    reraise=True,
-)
+"""
+Verdict = tuple[str, int, list[int] | None]
+"""A row of `_IMPORT_STAGED`."""
 
 
 @dataclass
@@ -61,6 +49,18 @@ class Summary:
     """The first ones only."""
     columns: dict[str, str] = field(default_factory=dict)
     """For each field that was read, the column that it came from."""
+
+    def add(self, batch: Batch, verdicts: list[Verdict]) -> None:
+        """Also adds the rows that PostgreSQL refused to the batch's rejections."""
+        duplicates = sum(count for verdict, count, _ in verdicts if verdict == "duplicate")
+        refused = [Rejection(n, verdict) for verdict, _, lines in verdicts for n in lines or ()]
+        batch.rejections = sorted(batch.rejections + refused)
+        self.imported += len(batch.rows) - duplicates - len(refused)
+        self.duplicates += duplicates
+        self.self_follows += batch.self_follows
+        self.rejected += len(batch.rejections)
+        self.rejections += batch.rejections[: REJECTIONS_KEPT - len(self.rejections)]
+        self.rows = self.imported + self.duplicates + self.self_follows + self.rejected
 
 
 class ImportStopped(FanlineError):
@@ -93,30 +93,34 @@ async def import_file(
     """
     if kind not in KINDS:
         raise UsageError(f"Cannot import {kind}. Choose from {', '.join(KINDS)}.")
-    batches = Reader(KINDS[kind], path, options or Options()).batches()
-    staging = _Staging(db, KINDS[kind])
-    summary, last_line, counted = Summary(), 0, 0
-    upcoming = _read_ahead(batches)
+    reader = Reader(KINDS[kind], path, options or Options())
+    summary, last_line, counted, analyzed = Summary(columns=reader.column_names), 0, 0, 0
+    tables = ", ".join(f"fanline.{table}" for table in (kind, *KINDS[kind].also_fills))
+
+    async def analyze(if_grown_by: float) -> None:
+        nonlocal analyzed
+        if summary.imported >= max(_LARGE_IMPORT, analyzed * if_grown_by):
+            await db.execute(f"ANALYZE (SKIP_LOCKED) {tables}", prepare=False)
+            analyzed = summary.imported
+
+    upcoming = _read_ahead(batches := reader.batches())
     try:
         await _count_follows(db)  # Those of an import that was cut short.
         while batch := await asyncio.wrap_future(upcoming):
             upcoming = _read_ahead(batches)
-            duplicates, refused = await staging.write(batch) if batch.rows else (0, [])
-            rejections = sorted(batch.rejections + refused)
-            _count(summary, batch, duplicates, rejections)
+            summary.add(batch, await _write(db, KINDS[kind], batch.rows))
             last_line = batch.last_line
-            if on_rejections and rejections:
-                on_rejections(rejections)
+            if on_rejections and batch.rejections:
+                on_rejections(batch.rejections)
             if on_progress:
                 total = round(summary.rows / batch.share_read) if batch.share_read else None
                 on_progress(summary.rows, total)
             if summary.imported - counted >= _MOST_UNCOUNTED:
                 await _count_follows(db)
                 counted = summary.imported
-            # Plans made for empty tables would slow the later batches down.
-            await staging.analyze(summary.imported, if_grown_by=8)
+            await analyze(if_grown_by=8)  # Plans made for empty tables would slow the rest down.
         await _count_follows(db)
-        await staging.analyze(summary.imported, if_grown_by=1.1)
+        await analyze(if_grown_by=1.1)
     except FanlineError as error:
         with suppress(psycopg.Error):
             await _count_follows(db)
@@ -128,25 +132,45 @@ async def import_file(
     return summary
 
 
-@_despite_deadlocks
+async def _write(db: Connection, kind: Kind, rows: list[Row]) -> list[Verdict]:
+    types = {name: sql_type for name, sql_type in kind.fields.items() if sql_type}
+    create = _CREATE_STAGING.format(columns=", ".join(map(" ".join, types.items())))
+    call = _IMPORT_STAGED.format(
+        arrays=", ".join(f"array_agg({name}) AS {name}" for name in types),
+        kind=kind.name,
+        arguments=", ".join(types) + (", count_later => true" if kind is FOLLOWS else ""),
+    )
+
+    async def stage() -> None:
+        await db.execute(create, prepare=False)
+        async with db.cursor().copy("COPY pg_temp.import_staging FROM STDIN (FORMAT BINARY)") as to:
+            to.set_types(["bigint", *types.values()])
+            for row in rows:
+                await to.write_row(row)
+
+    return await _transact(db, call, stage) if rows else []
+
+
 async def _count_follows(db: Connection) -> None:
-    """Counts the follows that imports have left uncounted."""
-    more = True
-    while more:
-        async with db.transaction():
-            await db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-            more = await (await db.execute(_COUNT_A_PART)).fetchone() == (True,)
+    while await _transact(db, "SELECT fanline.count_uncounted_follows()") == [(True,)]:
+        pass
 
 
-def _count(summary: Summary, batch: Batch, duplicates: int, rejections: list[Rejection]) -> None:
-    rows = len(batch.rows) + len(batch.rejections) + batch.self_follows
-    summary.rows += rows
-    summary.imported += rows - duplicates - batch.self_follows - len(rejections)
-    summary.duplicates += duplicates
-    summary.self_follows += batch.self_follows
-    summary.rejected += len(rejections)
-    summary.rejections += rejections[: REJECTIONS_KEPT - len(summary.rejections)]
-    summary.columns = batch.columns
+async def _transact(
+    db: Connection, query: str, first: Callable[[], Awaitable[None]] | None = None
+) -> list[Any]:
+    """Tries again after a deadlock: the app may be live, and a batch locks many rows."""
+    tries_left = _TRIES_AT_DEADLOCK
+    while True:
+        try:
+            async with db.transaction():
+                await db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                if first:
+                    await first()
+                return await (await db.execute(query, prepare=False)).fetchall()
+        except psycopg.errors.DeadlockDetected:
+            if not (tries_left := tries_left - 1):
+                raise
 
 
 def _read_ahead(batches: Iterator[Batch]) -> Future[Batch | None]:
@@ -163,47 +187,3 @@ def _read_ahead(batches: Iterator[Batch]) -> Future[Batch | None]:
     # Not an executor's thread: one that waits on a silent pipe would hold up the exit.
     threading.Thread(target=read, name="import reader", daemon=True).start()
     return upcoming
-
-
-class _Staging:
-    def __init__(self, db: Connection, kind: Kind) -> None:
-        self._db = db
-        self._rows_at_analyze = 0
-        self._types = ["bigint", *kind.arguments.values()]
-        names = [sql.Identifier(name) for name in kind.arguments]
-        types = [sql.SQL(type_name) for type_name in kind.arguments.values()]
-        comma = sql.SQL(", ")
-        self._create = _CREATE_STAGING.format(
-            columns=comma.join(n + sql.SQL(" ") + t for n, t in zip(names, types, strict=True))
-        )
-        self._import = _IMPORT_STAGED.format(
-            arrays=comma.join(sql.SQL("array_agg({0}) AS {0}").format(name) for name in names),
-            function=sql.Identifier("fanline", f"import_{kind.name}"),
-            arguments=comma.join(
-                [sql.SQL("staged.") + name for name in names]
-                + [sql.SQL("count_later => true")] * kind.counts_later
-            ),
-        )
-        self._analyze = _ANALYZE.format(
-            tables=comma.join(sql.Identifier("fanline", table) for table in kind.tables)
-        )
-
-    @_despite_deadlocks
-    async def write(self, batch: Batch) -> tuple[int, list[Rejection]]:
-        """Returns how many rows were duplicates, and the rows that were refused."""
-        async with self._db.transaction(), self._db.cursor() as cursor:
-            await cursor.execute(self._create, prepare=False)
-            async with cursor.copy(_COPY_TO_STAGING) as copy:
-                copy.set_types(self._types)
-                for row in batch.rows:
-                    await copy.write_row(row)
-            await cursor.execute(self._import, prepare=False)
-            verdicts = await cursor.fetchall()
-        duplicates = sum(count for verdict, count, _ in verdicts if verdict == "duplicate")
-        refused = [Rejection(n, verdict) for verdict, _, lines in verdicts for n in lines or ()]
-        return duplicates, refused
-
-    async def analyze(self, imported: int, *, if_grown_by: float) -> None:
-        if imported >= max(_LARGE_IMPORT, self._rows_at_analyze * if_grown_by):
-            await self._db.execute(self._analyze, prepare=False)
-            self._rows_at_analyze = imported

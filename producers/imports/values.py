@@ -3,9 +3,8 @@
 import re
 
 from fanline.producers.ids import MAX_ID, parse_id
-from fanline.producers.imports.problems import BadValue, quoted
+from fanline.text import clip
 
-_LARGEST_EXACT_FLOAT = 2**53
 _NULLS = frozenset({"", "null", "\\n", "none", "nan", "n/a"})
 _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
@@ -15,8 +14,17 @@ _FLAGS = {
 _DRESSED_ID = re.compile(r"""=?["']?\+?(?P<digits>[0-9]+)(?P<point>[.,]00?)?["']?""")
 _SCIENTIFIC = re.compile(r"[0-9]+([.,][0-9]+)?e\+?[0-9]+", re.IGNORECASE)
 _GROUPED = re.compile(r"[0-9]{1,3}([.,'\s][0-9]{3})+")
-_ADDRESS = re.compile(r"@?[^@\s]+@[^@\s]+|@\w+")
+ADDRESS = re.compile(r"@?[^@\s]+@[^@\s]+|@\w+")
 _UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+class BadValue(Exception):
+    """Rejects one row. The message goes on from the field's name, as in `is missing`."""
+
+
+def quoted(value: str) -> str:
+    """A value from the file, short and safe enough for a message."""
+    return '"' + clip(value, 60).replace("\n", "\\n") + '"'
 
 
 def is_null(cell: str) -> bool:
@@ -28,10 +36,6 @@ def looks_like_id(cell: str) -> bool:
     return bool(_DRESSED_ID.fullmatch(cell) or _SCIENTIFIC.fullmatch(cell))
 
 
-def looks_like_address(cell: str) -> bool:
-    return _ADDRESS.fullmatch(cell.strip()) is not None
-
-
 def read_id(cell: str) -> int:
     if cell.isdigit() and cell.isascii() and len(cell) < 19:  # Nearly every cell, and quicker.
         return int(cell)
@@ -41,7 +45,7 @@ def read_id(cell: str) -> int:
         raise BadValue(_why_no_id(cell))
     if (number := parse_id(dressed["digits"].lstrip("0") or "0")) is None:
         raise BadValue(f"{quoted(cell)} is above the largest id, {MAX_ID}")
-    if dressed["point"] and number >= _LARGEST_EXACT_FLOAT:
+    if dressed["point"] and number >= 2**53:  # A float is exact only below that.
         raise BadValue(_rounded(cell))
     return number
 
@@ -53,7 +57,7 @@ def _why_no_id(cell: str) -> str:
         return _rounded(cell)
     if _GROUPED.fullmatch(cell):
         return f"{quoted(cell)} has a thousands or decimal separator; export ids as plain digits"
-    if looks_like_address(cell):
+    if ADDRESS.fullmatch(cell):
         return f"{quoted(cell)} is an address, not a numeric id"
     return f"{quoted(cell)} is not a whole number from 0 up"
 

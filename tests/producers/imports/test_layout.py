@@ -25,6 +25,8 @@ FORMS = {
     "trailing separators": CSV.replace("\n", ",\n"),
     "blank rows": "\n,\n" + CSV.replace("8\n", "8\n  \n,\n") + ",\n\x1a",
     "titles": "Our follows from May to June\nRows,2\n\nWho,Whom\n" + CSV,
+    "a date as the title": "3 March 2026\n" + CSV,
+    "another sign in a name": f"follower,followee,a;b\n7,8,x\n0,{BIG},y\n",
     "code fence": f"```csv\n{CSV}```\n",
     "psql": f" followee | follower\n----+----\n 8 | 7\n {BIG} | 0\n(2 rows)\n",
     "markdown": f"| follower | followee |\n|---|---|\n| 7 | 8 |\n| 0 | {BIG} |\n",
@@ -68,6 +70,7 @@ def test_every_form_gives_the_same_follows(read, form):
         ("Account address,Show boosts\nann@example.org,true\n", "Mastodon.*addresses, not ids"),
         ("ann@example.org\nbo@example.org\n", "addresses, not ids"),
         ("", "empty"),
+        ("%%MatrixMarket matrix array real general\n2 1\n1\n0\n", "Matrix Market.*coordinate"),
         ("Dear reader,\nthis is a letter.\n", "neither a header"),
         ('[{"follower": 1, "followee": 2}]', "JSON Lines"),
         (b"PK\x03\x04" + bytes(50), "save the sheet as CSV"),
@@ -120,6 +123,20 @@ def test_a_pick_must_name_a_column(read, columns):
 def test_a_wrong_option_is_a_usage_error(read, options):
     with pytest.raises(UsageError):
         read(CSV, **options)
+
+
+@pytest.mark.parametrize(
+    ("form", "value", "follows"),
+    [
+        ("pattern symmetric", "", [(2, 1), (1, 2), (3, 2), (2, 3)]),
+        ("real symmetric", " 0.5", [(2, 1), (1, 2), (3, 2), (2, 3)]),
+        ("integer general", " 1", [(2, 1), (3, 2)]),
+    ],
+)
+def test_a_matrix_market_file_gives_its_entries_and_not_its_size(read, form, value, follows):
+    entries = "".join(f"{pair}{value}\n" for pair in ("2 1", "3 2", "3 3"))
+    result = read(f"%%MatrixMarket matrix coordinate {form}\n% A graph\n3 4 3\n{entries}")
+    assert (result.rows, result.rejected, result.batches[0].self_follows) == (follows, {}, 1)
 
 
 def test_any_sign_can_be_the_separator(read):

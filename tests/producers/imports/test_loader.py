@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import os
 import threading
+from contextlib import nullcontext
 from datetime import UTC, datetime
 
 import pytest
@@ -181,6 +182,21 @@ async def test_a_large_import_leaves_statistics_and_no_staging_table(db, saved, 
     statistics = f"SELECT reltuples FROM pg_class WHERE oid = 'fanline.{kind}'::regclass"
     assert await rows(db, statistics) == [(2,)]
     assert await rows(db, "SELECT to_regclass('pg_temp.import_staging')") == [(None,)]
+
+
+@pytest.mark.parametrize("deadlocks", [4, 5])
+async def test_a_batch_is_tried_five_times_at_a_deadlock(db, saved, deadlocks):
+    await db.execute(f"""
+        CREATE SEQUENCE tries;
+        CREATE FUNCTION deadlock() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF nextval('tries') <= {deadlocks} THEN RAISE deadlock_detected; END IF;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER deadlock BEFORE INSERT ON fanline.mutes EXECUTE FUNCTION deadlock()
+    """)
+    with pytest.raises(ImportStopped, match="deadlock") if deadlocks == 5 else nullcontext():
+        await import_file(db, "mutes", saved("1,2\n"))
+    assert await rows(db, "SELECT count(*) FROM fanline.mutes") == [(5 - deadlocks,)]
 
 
 async def test_a_lost_connection_says_what_was_imported(db, pool, saved):

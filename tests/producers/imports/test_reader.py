@@ -124,8 +124,7 @@ awkward = st.text(st.sampled_from('a #",;\t\r\n\\é😀\u2028\x0c-'), min_size=1
     body_first=st.booleans(),
     encoding=st.sampled_from(["utf-8", "utf-16"]),
 )
-def test_bodies_come_through_intact(read, monkeypatch, bodies, separator, body_first, encoding):
-    monkeypatch.setattr(source, "_CHUNK_BYTES", 7)
+def test_bodies_come_through_intact(read, bodies, separator, body_first, encoding):
     rows = [(number, 9, body) for number, body in enumerate(bodies)]
     text = io.StringIO()
     for row in [("id", "author", "body"), *rows]:

@@ -3,9 +3,8 @@ from datetime import datetime
 import pytest
 
 from fanline.errors import FanlineError, UsageError
-from fanline.producers.imports import DateOrder
-from fanline.producers.imports.problems import BadValue
-from fanline.producers.imports.times import TimeReader, find_zone
+from fanline.producers.imports.times import AmbiguousDate, TimeReader, find_zone
+from fanline.producers.imports.values import BadValue
 
 DAY, MOMENT = "2024-01-31T00:00Z", "2024-01-31T21:30Z"
 
@@ -45,6 +44,7 @@ def test_spellings(cell, expected):
         "2024-01-31 21:30 CST",
         "1/31/2024 25:00",
         "0001-01-01T00:00+05",
+        *("Jan 2024", "2024-01", "31 Jan", "21:30", "Monday", "2024", "7"),
     ],
 )
 def test_what_is_no_certain_time_rejects_its_row(cell):
@@ -57,13 +57,21 @@ def test_an_ambiguous_date_stops_and_names_line_value_and_option(read):
     message = 'Line 3: created_at "01/02/2024" is ambiguous. Pass --date-order dmy for 1 February'
     with pytest.raises(FanlineError, match=message):
         read(content)
-    assert read(content, date_order=DateOrder.DMY).rows[1][2].month == 2
-    month_first = read(content, date_order=DateOrder.MDY)
+    assert read(content, date_order="dmy").rows[1][2].month == 2
+    month_first = read(content, date_order="mdy")
     assert (month_first.rows[0][2].month, list(month_first.rejected)) == (1, [2])
 
 
-def test_the_date_order_leaves_plain_dates_alone():
-    assert TimeReader(DateOrder.DMY)("2024-01-02").month == 1
+@pytest.mark.parametrize("cell", ["01.02.24", "31/01/24", "31-Jan-24", "Thu 1 2 2024 9:30 PM"])
+def test_two_digit_years_and_other_signs_leave_the_order_open_too(cell):
+    with pytest.raises(AmbiguousDate, match="--date-order dmy"):
+        TimeReader()(cell)
+    assert TimeReader("dmy")(cell).year == 2024
+
+
+@pytest.mark.parametrize("cell", ["2024-01-02", "2024/1/2", "2024.01.02 9:30", "Jan 2, 2024"])
+def test_the_date_order_leaves_plain_dates_alone(cell):
+    assert TimeReader("dmy")(cell).month == 1
 
 
 def test_the_zone_applies_only_to_times_without_one():
