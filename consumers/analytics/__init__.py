@@ -1,5 +1,62 @@
-"""Exact counts of posts, deletes, follows and pushes, per author and per hour."""
+"""Counts per author and hour. They commit with the inbox rows, which makes them exact."""
 
-from fanline.consumers.analytics.handlers import analytics
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated
 
-__all__ = ["analytics"]
+from msgspec import Meta, Struct
+
+from fanline import Consumer, Event, Permanent
+from fanline.postgres.arrays import array_literal
+from fanline.postgres.database import Connection
+from fanline.producers.ids import WireId
+
+analytics = Consumer("analytics", importance="low")
+
+# Each type's column, and the field that says whose count it is.
+_COUNTED = {
+    "post.created": ("posts", "author_id"),
+    "post.deleted": ("deletes", "author_id"),
+    "follow.created": ("follows_gained", "followee_id"),
+    "follow.deleted": ("follows_lost", "followee_id"),
+    "push.sent": ("pushes", "by_author"),
+}
+_COUNT = """
+    SELECT fanline.count_activity(%s, ARRAY(SELECT to_timestamp(unnest(%s::float8[]))), %s, %s)
+"""
+
+
+class Activity(Struct):
+    author_id: WireId | None = None
+    followee_id: WireId | None = None
+    by_author: list[tuple[WireId, Annotated[int, Meta(ge=0, lt=2**31)]]] | None = None
+    created_at: Annotated[datetime, Meta(tz=True)] | None = None
+    """Set for a post that came with a time of its own."""
+
+
+class User(Struct):
+    user_id: WireId
+
+
+# One handler for all types, since two would wait for each other's row of the current hour.
+@analytics.transactional(*_COUNTED, data=Activity)
+async def count(events: list[Event[Activity]], db: Connection) -> None:
+    authors, times, measures, amounts = [], [], [], []
+    for event in events:
+        measure, field = _COUNTED[event.event_type]
+        if (whose := getattr(event.data, field)) is None:
+            raise Permanent(f"The data of {event.event_type} lacks {field}.")
+        time = (event.data.created_at or event.occurred_at).timestamp()
+        for author, amount in whose if isinstance(whose, list) else [(whose, 1)]:
+            authors.append(int(author))
+            times.append(time)
+            measures.append(measure)
+            amounts.append(amount)
+    columns: list[Sequence[float | str]] = [authors, times, measures, amounts]
+    await db.execute(_COUNT, [array_literal(each) for each in columns])
+
+
+@analytics.transactional("user.erased", data=User, batch_size=100)
+async def erase(events: list[Event[User]], db: Connection) -> None:
+    users = [int(event.data.user_id) for event in events]
+    await db.execute("SELECT fanline.erase_counts(%s::bigint[])", [users])

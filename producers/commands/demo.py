@@ -1,5 +1,8 @@
+import gc
+import os
+import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
@@ -7,52 +10,51 @@ from rich.text import Text
 from fanline.cli.output import AsJson, note, print_json, print_table, say, stderr
 from fanline.errors import FanlineError
 
-if TYPE_CHECKING:
-    from fanline.producers.demo.run import Report
-
 app = typer.Typer()
+
+
+_GRAPH = "Follows, as `fanline import follows` reads them. By default a generated graph."
+_THROUGHPUT = """\
+  {timed_posts:,} posts in {timed_seconds:.1f} s, from the first write to the last timeline row,
+  push and count. Retries are included, and the replay is not."""
+_SUCCESS = """
+Every timeline, push and count is exact, after {duplicates_skipped:,} duplicate deliveries,
+{retries} retries and {dead_letters_replayed} replayed dead letters. Next, run your own: \
+fanline up"""
 
 
 @app.command()
 def demo(
-    graph: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Follows, as `fanline import follows` reads them. By default a generated graph.",
-        ),
-    ] = None,
+    graph: Annotated[Path | None, typer.Option(metavar="FILE", help=_GRAPH)] = None,
     posts: Annotated[
         int, typer.Option(min=1, max=5_000_000, metavar="N", help="How many posts to write.")
     ] = 10_000,
     as_json: AsJson = False,
 ) -> None:
     """Watch the whole pipeline on throwaway servers, with failures, and check every result."""
-    import gc
-    import signal
-    from functools import partial
-
     from fanline.cli.running import run
     from fanline.embedded import Embedded
     from fanline.producers.demo.board import Board
-    from fanline.producers.demo.graph import check_file
-    from fanline.producers.demo.rig import Rig, forget_users_settings
-    from fanline.producers.demo.run import make_plan, run_demo
+    from fanline.producers.demo.graph import graph_of, power_law_pairs, read_graph
+    from fanline.producers.demo.plan import Plan
+    from fanline.producers.demo.processes import Processes
+    from fanline.producers.demo.run import Demo
 
-    forget_users_settings()
-    if graph:
-        check_file(graph)
+    # libpq's settings too: PGHOSTADDR would outrank the host in the throwaway database's URL.
+    for name in list(os.environ):
+        if name.upper().startswith(("FANLINE_", "PG", "OTEL_", "DJANGO_")):
+            del os.environ[name]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.freeze()
     gc.set_threshold(200_000)  # The import makes many lists, none of them in a cycle.
     try:
         with Board(stderr) as board:
             board.show("Graph")
-            plan = make_plan(graph, posts)
-            board.show("Graph", plan.graph.users, plan.graph.users)
+            plan = Plan(read_graph(graph) if graph else graph_of(power_law_pairs()), posts)
+            board.show("Graph", len(plan.graph), len(plan.graph))
             board.show("Servers")
-            with Embedded.throwaway(partial(board.tell, "Servers")) as servers:
-                report = run(run_demo(plan, graph, Rig(servers), board))
+            with Embedded.throwaway(lambda news: board.show("Servers", news=news)) as servers:
+                report = run(Demo(plan, Processes(servers), board).run(graph))
     except KeyboardInterrupt:
         note("Interrupted. The demo's processes, servers and files are gone.")
         raise
@@ -60,46 +62,28 @@ def demo(
         print_json(report)
     else:
         _print_report(report)
-    if not report.ok:
-        failed = ", ".join(check.name for check in report.checks if not check.passed)
+    if failed := ", ".join(check.name for check in report["checks"] if not check.passed):
         raise FanlineError(f"The demo's results differ from what its input must give: {failed}.")
 
 
-def _print_report(report: "Report") -> None:
+def _print_report(report: dict[str, Any]) -> None:
     verdicts = {True: Text("exact", "green"), False: Text("DIFFERS", "bold red")}
     say("")
-    print_table(
-        ["Check", "Expected", "Found", ""],
-        [[each.name, each.expected, each.found, verdicts[each.passed]] for each in report.checks],
-    )
-    for check in report.checks:
+    checks = [[c.name, c.expected, c.found, verdicts[c.passed]] for c in report["checks"]]
+    print_table(["Check", "Expected", "Found", ""], checks)
+    for check in report["checks"]:
         for difference in check.differences:
             say(f"{check.name}: {difference}", "red")
     say("")
-    print_table(
-        ["Process", "CPU while timed", "Peak memory"],
-        [
-            [
-                each.process,
-                Text(f"{each.cpu_seconds:.1f} s", justify="right"),
-                Text(f"{each.peak_mb} MB" if each.peak_mb else "", justify="right"),
-            ]
-            for each in report.processes
-        ],
-    )
-    say(f"\n{report.posts_per_second:,} posts/s", "bold")
-    say(
-        f"  {report.timed_posts:,} posts in {report.timed_seconds:.1f} s, from the first write to "
-        "the last timeline row,\n  push and count. Retries are included, and the replay is not.",
-        "dim",
-    )
-    if latency := report.latency:
-        say(f"{latency.p50_ms:g} ms from commit to timeline (p99 {latency.p99_ms:g} ms)", "bold")
-        say(f"  {latency.posts} posts over HTTP, one at a time, with no other load.", "dim")
-    if report.ok:
-        say(
-            f"\nEvery timeline, push and count is exact, after {report.duplicates_skipped:,} "
-            f"duplicate deliveries,\n{report.retries} retries and {report.dead_letters_replayed} "
-            "replayed dead letters. Next, run your own: fanline up",
-            "green",
-        )
+    usage = []
+    for each in report["processes"]:
+        figures = (f"{each.cpu_seconds:.1f} s", f"{each.peak_mb} MB" if each.peak_mb else "")
+        usage.append([each.process, *(Text(figure, justify="right") for figure in figures)])
+    print_table(["Process", "CPU while timed", "Peak memory"], usage)
+    say("\n{posts_per_second:,} posts/s".format_map(report), "bold")
+    say(_THROUGHPUT.format_map(report), "dim")
+    if latency := report["latency"]:
+        say("{p50_ms:g} ms from commit to timeline (p99 {p99_ms:g} ms)".format_map(latency), "bold")
+        say(f"  {latency['posts']} posts over HTTP, one at a time, with no other load.", "dim")
+    if report["ok"]:
+        say(_SUCCESS.format_map(report), "green")

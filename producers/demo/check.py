@@ -1,16 +1,16 @@
-"""Compares the stores with the plan, user by user, as the rows stream by."""
+"""Compares what the pipeline did with the plan, user by user."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fanline.postgres.database import Connection
-from fanline.producers.demo.plan import MARK_OFFSET, MARK_PRIME, Plan, Tally
+from fanline.producers.demo.plan import CHECKSUM_OFFSET, CHECKSUM_PRIME, Plan
+from fanline.producers.demo.receiver import Receiver
 
 _DIFFERENCES_KEPT = 5
-
-_TIMELINES = """
-    SELECT user_id, count(*), sum(base * base %% %(prime)s * base %% %(prime)s)::bigint
-    FROM (SELECT user_id, (post_id + %(offset)s) %% %(prime)s AS base
+_TIMELINES = f"""
+    SELECT user_id, count(*), sum(base * base % {CHECKSUM_PRIME} * base % {CHECKSUM_PRIME})::bigint
+    FROM (SELECT user_id, (post_id + {CHECKSUM_OFFSET}) % {CHECKSUM_PRIME} AS base
           FROM fanline.timeline_entries) entry
     GROUP BY user_id
 """
@@ -44,55 +44,30 @@ class Check:
             self.differences.append(f"{subject}: expected {expected}, found {found}")
 
 
-class _PerUser:
-    """Takes rows of a user's id and values, of which the first is counted."""
+async def check_all(
+    db: Connection, plan: Plan, receiver: Receiver, pages: Mapping[int, list[int]]
+) -> list[Check]:
+    """In the order of a post's way. `pages` has the post ids that each reader got over HTTP."""
 
-    def __init__(
-        self, name: str, values: str, plan: Plan, expected: Callable[[int], tuple[int, ...]]
-    ) -> None:
-        self._check = Check(name, sum(expected(user)[0] for user in range(plan.graph.users)))
-        self._values = values
-        self._graph = plan.graph
-        self._expected = expected
-        self._seen = bytearray(plan.graph.users)
+    async def rows(query: str) -> list[tuple[int, ...]]:
+        return await (await db.execute(query)).fetchall()
 
-    def take(self, row: tuple[int, ...]) -> None:
-        user_id, found = row[0], row[1:]
-        user = self._graph.find(user_id)
-        self._check.found += found[0]
-        self._compare(user_id, None if user is None else self._expected(user), found)
-        if user is not None:
-            self._seen[user] = True
-
-    def result(self) -> Check:
-        for user, seen in enumerate(self._seen):
-            if not seen and any(expected := self._expected(user)):
-                self._compare(self._graph.ids[user], expected, None)
-        return self._check
-
-    def _compare(self, user_id: int, expected: object, found: object) -> None:
-        self._check.compare(f"user {user_id} ({self._values})", expected, found)
-
-
-async def check_stores(db: Connection, plan: Plan, alive: Callable[[int], None]) -> list[Check]:
-    """`alive` gets the number of rows compared so far, now and then."""
-    timelines = _PerUser("timeline rows", "posts, checksum", plan, plan.timelines.of)
-    authors = _PerUser("posts counted by author", "posts, followers, pushes", plan, plan.counts_of)
-    marking, compared = {"prime": MARK_PRIME, "offset": MARK_OFFSET}, 0
-    for users, query, parameters in ((timelines, _TIMELINES, marking), (authors, _AUTHORS, None)):
-        async with db.cursor().copy(f"COPY ({query}) TO STDOUT".encode(), parameters) as copy:
-            async for row in copy.rows():
-                users.take(tuple(map(int, row)))
-                compared += 1
-                if compared % 5000 == 0:
-                    alive(compared)
-    [totals] = await (await db.execute(_TOTALS)).fetchall()
-    follows, posts, hourly_posts, hourly_pushes, dead, still_open = totals
+    read = Check("posts read over HTTP", 0, sum(map(len, pages.values())))
+    for reader, found in pages.items():
+        read.expected += len(expected := plan.first_page(reader))
+        read.compare(f"user {reader}", expected, found)
+    received = ((user, *tally) for user, tally in receiver.tally.items())
+    pushes = _per_user("pushes received", "pushes, checksum", plan.pushes, received)
+    pushes.compare("pushes with a wrong signature or content", 0, receiver.forged)
+    [(follows, posts, hourly_posts, hourly_pushes, dead, still_open)] = await rows(_TOTALS)
+    counts = "posts, followers, pushes"
     return [
-        Check("follows", plan.graph.follows, follows),
+        Check("follows", plan.follows, follows),
         Check("posts", plan.posts, posts),
-        timelines.result(),
-        authors.result(),
+        _per_user("timeline rows", "posts, checksum", plan.timelines(), await rows(_TIMELINES)),
+        read,
+        pushes,
+        _per_user("posts counted by author", counts, plan.author_counts(), await rows(_AUTHORS)),
         Check("posts counted by hour", plan.posts, hourly_posts),
         Check("pushes counted by hour", plan.all_pushes, hourly_pushes),
         Check("dead letters", plan.dead_letters, dead),
@@ -100,20 +75,14 @@ async def check_stores(db: Connection, plan: Plan, alive: Callable[[int], None])
     ]
 
 
-def check_pushes(plan: Plan, received: Tally, forged: int) -> Check:
-    devices = _PerUser("pushes received", "pushes, checksum", plan, plan.pushes.of)
-    for user in plan.devices:
-        devices.take((plan.graph.ids[user], *received.of(user)))
-    check = devices.result()
-    check.compare("pushes with a wrong signature or content", 0, forged)
-    return check
-
-
-def check_pages(pages: Iterable[tuple[int, list[int], list[int]]]) -> Check:
-    """Each is a user's id, the post ids that a read must give, and those that it gave."""
-    check = Check("posts read over HTTP", 0)
-    for user_id, expected, found in pages:
-        check.expected += len(expected)
-        check.found += len(found)
-        check.compare(f"user {user_id}", expected, found)
+def _per_user(
+    name: str, labels: str, expected: Mapping[int, Sequence[int]], rows: Iterable[tuple[int, ...]]
+) -> Check:
+    """A row is a user's id and then values, of which the first is counted."""
+    check, unseen = Check(name, sum(values[0] for values in expected.values())), dict(expected)
+    for row in rows:
+        check.found += row[1]
+        check.compare(f"user {row[0]} ({labels})", unseen.pop(row[0], None), row[1:])
+    for user, values in unseen.items():
+        check.compare(f"user {user} ({labels})", values, None)
     return check

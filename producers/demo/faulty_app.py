@@ -1,6 +1,6 @@
-"""The demo's FANLINE_APP: the built-in consumers, with a bug planted in the timeline's handler.
+"""The demo's FANLINE_APP: the post service's consumers, with a bug in the timeline's handler.
 
-Only the demo's own workers import it. They run in a directory that has the two files.
+Only the demo's own processes import it. They run in a directory that has `faults.json`.
 """
 
 import json
@@ -9,15 +9,12 @@ from pathlib import Path
 from fanline import Event
 from fanline.consumers.analytics import analytics
 from fanline.consumers.push import push
-from fanline.consumers.timeline import timeline
-from fanline.consumers.timeline.handlers import Post, fan_out
+from fanline.consumers.timeline import Post, fan_out, timeline
 from fanline.postgres.database import Connection
-from fanline.producers.demo.faults import FAULTS_FILE, MENDED_FILE
 
 __all__ = ["analytics", "push", "timeline"]
 
-_faults = json.loads(Path(FAULTS_FILE).read_text())
-_flaky, _doomed = frozenset(_faults["flaky"]), frozenset(_faults["doomed"])
+_flaky, _doomed = map(frozenset, json.loads(Path("faults.json").read_text()))
 _real = timeline.handlers.pop("post.created")
 
 
@@ -27,6 +24,6 @@ async def fail_or_fan_out(events: list[Event[Post]], db: Connection) -> None:
         post_id = int(event.data.post_id)
         if post_id in _flaky and event.attempt == 1:
             raise RuntimeError("The demo fails this post once.")
-        if post_id in _doomed and not Path(MENDED_FILE).exists():
+        if post_id in _doomed and not Path("mended").exists():
             raise RuntimeError("The demo fails this post until its bug is mended.")
     await fan_out(events, db)

@@ -1,8 +1,8 @@
-"""A follow graph in flat arrays: a follow takes 4 bytes, where a set of pairs would take 150."""
+"""The demo's follow graph, from a file or generated."""
 
 import random
 from array import array
-from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -13,49 +13,31 @@ from fanline.producers.imports import follow_pairs
 MAX_ROWS = 5_000_000
 MAX_USERS = 500_000
 
-
-class Graph:
-    """Users are numbered from 0 in the order of their ids. Only `ids` holds the ids themselves."""
-
-    def __init__(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """From `(follower, followee)` pairs of ids, which may repeat."""
-        self.ids, followers, followees = _numbered(pairs)
-        sizes = array("I", [0]) * len(self.ids)
-        for followee in followees:
-            sizes[followee] += 1
-        # A user's followers lie in `_followers` from `_starts[user]` up to `_ends[user]`.
-        self._starts = array("I", accumulate(sizes, initial=0))
-        self._ends = self._starts[:-1]
-        self._followers = array("I", [0]) * len(followers)
-        for follower, followee in zip(followers, followees, strict=True):
-            self._followers[self._ends[followee]] = follower
-            self._ends[followee] += 1
-        for user in range(len(self.ids)):  # Dropping the repeats leaves a gap after each run.
-            start, distinct = self._starts[user], array("I", sorted(set(self.followers(user))))
-            self._ends[user] = start + len(distinct)
-            self._followers[start : self._ends[user]] = distinct
-        self.users = len(self.ids)
-        self.follows = sum(self._ends) - sum(self._starts[:-1])
-
-    def followers(self, user: int) -> Sequence[int]:
-        return self._followers[self._starts[user] : self._ends[user]]
-
-    def find(self, user_id: int) -> int | None:
-        user = bisect_left(self.ids, user_id)
-        return user if user < self.users and self.ids[user] == user_id else None
-
-    def write(self, file: Path) -> None:
-        with file.open("w") as edges:
-            for user, user_id in enumerate(self.ids):
-                edges.writelines(f"{self.ids[other]} {user_id}\n" for other in self.followers(user))
+Graph = dict[int, Sequence[int]]
+"""Every user's followers, in the order of the users' ids."""
 
 
-def check_file(file: Path) -> None:
-    """Reads up to the first follow."""
+def graph_of(pairs: Iterable[tuple[int, int]]) -> Graph:
+    """In arrays, where a follow takes 8 bytes. In a set of pairs it would take 150."""
+    followers: dict[int, array[int]] = defaultdict(lambda: array("q"))
+    for rows, (follower, followee) in enumerate(pairs, 1):
+        followers[followee].append(follower)
+        followers.setdefault(follower, array("q"))
+        if rows > MAX_ROWS or len(followers) > MAX_USERS:
+            raise UsageError(
+                f"The demo takes a graph of up to {MAX_ROWS:,} follows among {MAX_USERS:,} users, "
+                "and this one is larger. Pass a part of it, or load it into servers of your own "
+                "with `fanline import follows`."
+            )
+    return {user: array("q", list(set(followers.pop(user)))) for user in sorted(followers)}
+
+
+def read_graph(file: Path) -> Graph:
     if str(file) == "-" or (file.exists() and not file.is_file()):
         raise UsageError(f"--graph {file} is no plain file, and the demo reads it twice. Pass one.")
-    if next(follow_pairs(file), None) is None:
+    if not (graph := graph_of(follow_pairs(file))):
         raise UsageError(f"{file} holds no follow. Give two ids on each line, the follower first.")
+    return graph
 
 
 def power_law_pairs(users: int = 10_000, follows_each: int = 10) -> Iterator[tuple[int, int]]:
@@ -66,24 +48,3 @@ def power_law_pairs(users: int = 10_000, follows_each: int = 10) -> Iterator[tup
         for followee in chance.choices(ids, cum_weights=fame, k=follows_each):
             if followee != follower:
                 yield follower, followee
-
-
-def _numbered(pairs: Iterable[tuple[int, int]]) -> tuple["array[int]", "array[int]", "array[int]"]:
-    """The sorted ids, and the two ends of each pair as places in them."""
-    met: dict[int, int] = {}
-    followers, followees = array("I"), array("I")
-    for follower, followee in pairs:
-        followers.append(met.setdefault(follower, len(met)))
-        followees.append(met.setdefault(followee, len(met)))
-        if len(followers) > MAX_ROWS or len(met) > MAX_USERS:
-            raise UsageError(
-                f"The demo takes a graph of up to {MAX_ROWS:,} follows among {MAX_USERS:,} users, "
-                "and this one is larger. Pass a part of it, or load it into servers of your own "
-                "with `fanline import follows`."
-            )
-    ids = array("q", sorted(met))
-    places = array("I", (bisect_left(ids, user_id) for user_id in met))
-    for ends in (followers, followees):
-        for row, user in enumerate(ends):
-            ends[row] = places[user]
-    return ids, followers, followees

@@ -3,7 +3,7 @@
 import math
 import random
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from fanline.producers.demo.graph import Graph
@@ -11,103 +11,90 @@ from fanline.producers.demo.graph import Graph
 CELEBRITY_FOLLOWERS = 50_000
 """From here on an author's posts are merged in when a timeline is read, and not stored in it."""
 PAGE = 50
-MARK_PRIME = 2**31 - 1
-MARK_OFFSET = 1_234_567_891
-
-_USERS_PER_DEVICE = 100
-_HTTP_POSTS = 100
-_POSTS_PER_DUPLICATE = 100
-_READERS = 20
+CHECKSUM_PRIME = 2**31 - 1
+CHECKSUM_OFFSET = 1_234_567_891
 
 
-def mark(post_id: int) -> int:
-    """Scrambles an id, so that the sum of a timeline's marks tells which posts it holds."""
-    return pow(post_id + MARK_OFFSET, 3, MARK_PRIME)
+def checksum(post_id: int) -> int:
+    """Scrambles an id, so that the sum over a timeline tells which posts it holds."""
+    return pow(post_id + CHECKSUM_OFFSET, 3, CHECKSUM_PRIME)
 
 
 def text_of(post_id: int) -> str:
     return f"Post {post_id} of the demo"
 
 
-class Tally:
-    """A count of posts and the sum of their marks, for each user."""
+class Tally(dict[int, tuple[int, int]]):
+    """For each user, a number of posts and the sum of their checksums."""
 
-    def __init__(self, users: int) -> None:
-        self.counts = array("I", [0]) * users
-        self.marks = array("q", [0]) * users
-
-    def add(self, user: int, count: int, marks: int) -> None:
-        self.counts[user] += count
-        self.marks[user] += marks
-
-    def of(self, user: int) -> tuple[int, int]:
-        return self.counts[user], self.marks[user]
+    def add(self, user: int, count: int, checksums: int) -> None:
+        before = self.get(user, (0, 0))
+        self[user] = (before[0] + count, before[1] + checksums)
 
 
 class Plan:
     """Posts have the ids 1 to `posts`. The first `bulk` go in batches, the rest over HTTP."""
 
     def __init__(self, graph: Graph, posts: int) -> None:
-        chance, users = random.Random(2), range(graph.users)
+        chance, users = random.Random(2), list(graph)
         self.graph = graph
+        self.follows = sum(map(len, graph.values()))
         self.posts = posts
-        self.bulk = posts - min(_HTTP_POSTS, posts // 10)
-        self._authors = array("I", (chance.randrange(graph.users) for _ in range(posts)))
-        self.devices = frozenset(chance.sample(users, math.ceil(graph.users / _USERS_PER_DEVICE)))
+        self.bulk = posts - min(100, posts // 10)
+        self.duplicates = self.bulk // 100
+        self._authors = array("q", (chance.choice(users) for _ in range(posts)))
+        self.devices = frozenset(chance.sample(users, math.ceil(len(users) / 100)))
 
-        # All are early posts, so that their retries run beside the load and not after it.
+        # A flaky post or push fails once, and a doomed one until it is replayed. All are early
+        # ones, so that their retries run beside the load and not after it.
         early = chance.sample(range(1, min(self.bulk, 1000) + 1), min(self.bulk, 13))
+        bulk = range(1, self.bulk + 1)
+        pushes = list(islice(((p, u) for p in bulk for u in self.notified(self.author(p))), 22))
         self.doomed_posts, self.flaky_posts = early[:3], early[3:]
-        pushes = list(islice(self._pushes(self.bulk), 22))
         self.doomed_pushes, self.flaky_pushes = pushes[:2], pushes[2:]
         self.dead_letters = len(self.doomed_posts) + len(self.doomed_pushes)
-        self.duplicates = self.bulk // _POSTS_PER_DUPLICATE
+        self.readers = chance.sample(users, min(len(users), 20))
 
-        self.written = Tally(graph.users)
-        for post_id, author in enumerate(self._authors, 1):
-            self.written.add(author, 1, mark(post_id))
-        self.timelines, self.pushes = Tally(graph.users), Tally(graph.users)
-        self._sources = {user: {user} for user in chance.sample(users, min(graph.users, _READERS))}
-        self._follow_the_posts()
-        late = range(self.bulk + 1, posts + 1)
-        self.all_pushes = sum(self.pushes.counts)
-        self.bulk_pushes = self.all_pushes - sum(len(self._notified(self.author(p))) for p in late)
+        self.pushes = self._spread(self.notified)
+        self.all_pushes = sum(count for count, _ in self.pushes.values())
+        late = self._authors[self.bulk :]
+        self.bulk_pushes = self.all_pushes - sum(len(self.notified(author)) for author in late)
 
     def author(self, post_id: int) -> int:
         return self._authors[post_id - 1]
 
-    def author_id(self, post_id: int) -> int:
-        return self.graph.ids[self.author(post_id)]
+    def notified(self, author: int) -> list[int]:
+        return sorted(self.devices.intersection(self.graph[author]))
 
-    def counts_of(self, user: int) -> tuple[int, int, int]:
-        """An author's posts, followers and pushes."""
-        posts = self.written.counts[user]
-        return posts, len(self.graph.followers(user)), posts * len(self._notified(user))
+    def timelines(self) -> Tally:
+        def stored_for(author: int) -> Iterable[int]:
+            followers = self.graph[author]
+            return (author, *followers) if len(followers) < CELEBRITY_FOLLOWERS else ()
 
-    def first_pages(self) -> Iterator[tuple[int, list[int]]]:
-        """Some users' ids, each with the posts that a read of their timeline must begin with."""
-        for user, sources in self._sources.items():
-            newest = (post for post in range(self.posts, 0, -1) if self.author(post) in sources)
-            yield self.graph.ids[user], list(islice(newest, PAGE))
+        return self._spread(stored_for)
 
-    def _follow_the_posts(self) -> None:
-        readers = frozenset(self._sources)
-        for author in range(self.graph.users):
-            count, marks = self.written.of(author)
-            if not count:
-                continue
-            followers = self.graph.followers(author)
-            if len(followers) < CELEBRITY_FOLLOWERS:
-                for user in (author, *followers):
-                    self.timelines.add(user, count, marks)
-            for user in self._notified(author):
-                self.pushes.add(user, count, marks)
-            for user in readers.intersection(followers):
-                self._sources[user].add(author)
+    def author_counts(self) -> dict[int, tuple[int, int, int]]:
+        """The posts, followers and pushes of each user who has any."""
+        written, counts = self._written(), {}
+        for user, followers in self.graph.items():
+            if (posts := written.get(user, (0, 0))[0]) or followers:
+                counts[user] = (posts, len(followers), posts * len(self.notified(user)))
+        return counts
 
-    def _notified(self, author: int) -> frozenset[int]:
-        return self.devices.intersection(self.graph.followers(author))
+    def first_page(self, reader: int) -> list[int]:
+        seen = {reader} | {user for user, followers in self.graph.items() if reader in followers}
+        return list(islice((p for p in range(self.posts, 0, -1) if self.author(p) in seen), PAGE))
 
-    def _pushes(self, last_post: int) -> Iterator[tuple[int, int]]:
-        for post_id in range(1, last_post + 1):
-            yield from ((post_id, user) for user in sorted(self._notified(self.author(post_id))))
+    def _written(self) -> Tally:
+        written = Tally()
+        for post_id, author in enumerate(self._authors, 1):
+            written.add(author, 1, checksum(post_id))
+        return written
+
+    def _spread(self, audience: Callable[[int], Iterable[int]]) -> Tally:
+        """What each user gets, if every author's posts go to that audience."""
+        received = Tally()
+        for author, posts in self._written().items():
+            for user in audience(author):
+                received.add(user, *posts)
+        return received

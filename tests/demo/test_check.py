@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-import aiohttp
+import httpx
 import msgspec
 import pytest
 from standardwebhooks import Webhook
@@ -10,9 +10,9 @@ from standardwebhooks import Webhook
 from fanline.errors import UsageError
 from fanline.producers.demo import graph as graphs
 from fanline.producers.demo import plan as plans
-from fanline.producers.demo.check import check_pages, check_pushes, check_stores
-from fanline.producers.demo.graph import Graph, power_law_pairs
-from fanline.producers.demo.plan import Plan, mark, text_of
+from fanline.producers.demo.check import check_all
+from fanline.producers.demo.graph import graph_of, power_law_pairs
+from fanline.producers.demo.plan import Plan, checksum, text_of
 from fanline.producers.demo.receiver import Receiver
 
 PAIRS = [(a * 7, b * 7) for a, b in power_law_pairs(users=150, follows_each=4)]
@@ -20,43 +20,44 @@ PAIRS = [(a * 7, b * 7) for a, b in power_law_pairs(users=150, follows_each=4)]
 
 @pytest.fixture
 def plan():
-    return Plan(Graph(reversed(PAIRS)), 300)
+    return Plan(graph_of(reversed(PAIRS)), 300)
 
 
 def test_the_plan_agrees_with_a_plain_model(monkeypatch):
     monkeypatch.setattr(plans, "CELEBRITY_FOLLOWERS", 30)
-    plan, follows = Plan(Graph(reversed(PAIRS)), 300), set(PAIRS)
-    authors = {post: plan.author_id(post) for post in range(1, 301)}
+    plan, follows = Plan(graph_of(reversed(PAIRS)), 300), set(PAIRS)
+    authors = {post: plan.author(post) for post in range(1, 301)}
     famous = {a for a in authors.values() if sum(b == a for _, b in follows) >= 30}
-    assert famous and plan.graph.follows == len(follows) < len(PAIRS)
+    assert famous and plan.follows == len(follows) < len(PAIRS)
 
-    pages = dict(plan.first_pages())
-    for user, user_id in enumerate(plan.graph.ids):
+    timelines = plan.timelines()
+    for user_id in plan.graph:
         followed = [post for post, author in authors.items() if (user_id, author) in follows]
         seen = sorted(followed + [post for post, author in authors.items() if author == user_id])
         stored = [post for post in seen if authors[post] not in famous]
-        pushed = followed if user in plan.devices else []
-        assert plan.timelines.of(user) == (len(stored), sum(map(mark, stored)))
-        assert plan.pushes.of(user) == (len(pushed), sum(map(mark, pushed)))
-        if user_id in pages:
-            assert pages[user_id] == seen[::-1][:50]
+        pushed = followed if user_id in plan.devices else []
+        assert timelines.get(user_id, (0, 0)) == (len(stored), sum(map(checksum, stored)))
+        assert plan.pushes.get(user_id, (0, 0)) == (len(pushed), sum(map(checksum, pushed)))
+        assert plan.first_page(user_id) == seen[::-1][:50]
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(graphs, "MAX_ROWS", 100)
     with pytest.raises(UsageError, match="up to 100 follows"):
-        Graph(PAIRS)
+        graph_of(PAIRS)
 
 
 async def test_the_check_of_the_stores_can_fail(db, plan):
     async def failed():
-        checks = await check_stores(db, plan, lambda _: None)
+        checks = await check_all(db, plan, Receiver(plan), {})
         # No push is sent here and nothing dies, so those are left out of this test.
-        return {c.name for c in checks if not c.passed} - {"dead letters", "pushes counted by hour"}
+        return {c.name for c in checks if not c.passed and "pushes" not in c.name} - {
+            "dead letters"
+        }
 
     plan.devices = frozenset()
     ids = list(range(1, 301))
-    authors = list(map(plan.author_id, ids))
+    authors = list(map(plan.author, ids))
     await db.execute(
         "SELECT fanline.import_follows(%s::bigint[], %s::bigint[], NULL)",
         list(map(list, zip(*PAIRS, strict=True))),
@@ -88,34 +89,35 @@ async def test_the_check_of_the_stores_can_fail(db, plan):
             assert await failed() == {expected}, damage
 
 
-def test_a_page_in_another_order_fails():
-    assert check_pages([(7, [2, 1], [2, 1])]).passed
-    assert not check_pages([(7, [2, 1], [1, 2])]).passed
+async def passes(name, *arguments):
+    return next(check.passed for check in await check_all(*arguments) if check.name == name)
 
 
-@pytest.mark.parametrize("fault", [None, "lost", "repeated", "signature", "text"])
-async def test_the_check_of_the_pushes_can_fail(plan, fault):
-    receiver, secret = Receiver(plan), "whsec_" + "A" * 32
-    receiver.mend()
-    for user in plan.devices:
-        receiver.expect(user, secret)
+async def test_a_page_in_another_order_fails(db, plan):
+    page = plan.first_page(7)
+    assert await passes("posts read over HTTP", db, plan, Receiver(plan), {7: page})
+    assert not await passes("posts read over HTTP", db, plan, Receiver(plan), {7: page[::-1]})
+
+
+async def test_the_check_of_the_pushes_can_fail(db, plan):
+    secret = "whsec_" + "A" * 32
 
     async def push(post, user, key=secret, text=None):
-        ids = {"post_id": post, "author_id": plan.author_id(post), "user_id": plan.graph.ids[user]}
+        ids = {"post_id": post, "author_id": plan.author(post), "user_id": user}
         body, now = msgspec.json.encode(ids | {"body": text or text_of(post)}), datetime.now(UTC)
         headers = {
             "webhook-id": "id",
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": Webhook(key).sign("id", now, body),
         }
-        async with http.post(receiver.url_of(user), data=body, headers=headers) as reply:
-            return reply.status
+        reply = await http.post(f"http://{address}/{user}", content=body, headers=headers)
+        return reply.status_code
 
     first, *others = [
         (post, user)
         for post in range(1, 301)
         for user in plan.devices
-        if user in plan.graph.followers(plan.author(post))
+        if user in plan.graph[plan.author(post)]
     ]
     firsts = {
         None: [{}],
@@ -123,9 +125,13 @@ async def test_the_check_of_the_pushes_can_fail(plan, fault):
         "repeated": [{}, {}],
         "signature": [{}, {"key": "whsec_" + "B" * 32}],
         "text": [{"text": "another"}],
-    }[fault]
-    async with receiver.listening(), aiohttp.ClientSession() as http:
-        for target, options in [(first, o) for o in firsts] + [(each, {}) for each in others]:
-            if await push(*target, **options) == 500:
-                await push(*target, **options)
-    assert check_pushes(plan, receiver.tally, receiver.forged).passed == (fault is None)
+    }
+    for fault, sends in firsts.items():
+        receiver = Receiver(plan)
+        receiver.doomed.clear()
+        receiver.secrets = dict.fromkeys(plan.devices, secret)
+        async with receiver.listening() as address, httpx.AsyncClient(trust_env=False) as http:
+            for target, options in [(first, o) for o in sends] + [(each, {}) for each in others]:
+                if await push(*target, **options) == 500:
+                    await push(*target, **options)
+        assert await passes("pushes received", db, plan, receiver, {}) == (fault is None), fault

@@ -11,7 +11,8 @@ from rich.console import Console
 
 from fanline.embedded.processes import is_alive
 from fanline.errors import FanlineError
-from fanline.producers.demo import rig as rigs
+from fanline.producers.demo import board as boards
+from fanline.producers.demo import processes
 from fanline.producers.demo.board import Board
 from fanline.producers.demo.graph import power_law_pairs
 from fanline.settings import Settings
@@ -85,19 +86,23 @@ async def test_a_bad_graph_fails_before_any_server_starts(user, content):
     assert result.err.startswith("fanline: ") and result.err.count("\n") == 1
 
 
-async def test_a_run_that_gets_no_further_is_given_up(monkeypatch):
-    monkeypatch.setattr(rigs, "STALL_SECONDS", 0.1)
+async def test_a_run_that_gets_no_further_is_given_up():
     board = Board(Console(file=io.StringIO()))
     board.show("Relay", 3, 10)
-    with pytest.raises(FanlineError, match=r"no further for 0.1 s, at Relay 3/10"):
-        await rigs.watch(board, [], {})
+    idle = processes.Processes.__new__(processes.Processes)
+    idle.children, idle._servers = [], {}
+    await idle.watch(board)
+    board.moved_at -= processes.STALL_SECONDS + 1
+    with pytest.raises(FanlineError, match="no further for 90 s, at Relay 3/10"):
+        await idle.watch(board)
 
 
 @pytest.mark.parametrize("width", [80, 120])
 def test_the_live_view_has_a_whole_line_for_each_stage(width):
     console = Console(file=io.StringIO(), width=width)
     board = Board(console)
-    board.show("Follows", 870_160, 870_161)
+    for stage in boards._STAGES:
+        board.show(stage, 870_160, 870_161)
     console.print(board)
     lines = console.file.getvalue().splitlines()
     assert len(lines) == 16 and not any("…" in line for line in lines)
