@@ -6,8 +6,7 @@ CREATE OR REPLACE VIEW fanline.celebrities AS
     WHERE followers >= (SELECT celebrity_followers FROM fanline.feed_settings);
 
 CREATE OR REPLACE FUNCTION fanline.require_pair(user_id bigint, other_id bigint, verb text)
-RETURNS void
-LANGUAGE plpgsql AS $$
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF user_id = other_id THEN
         PERFORM fanline.refuse(422, format('A user cannot %s themselves.', verb));
@@ -17,8 +16,7 @@ END
 $$;
 
 -- Adds `step` to a user's count once for each time that the user is listed.
-CREATE OR REPLACE FUNCTION fanline.count_followers(followee_ids bigint[], step integer) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION fanline.count_followers(followee_ids bigint[], step integer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO fanline.follower_counts AS counted (user_id, followers)
     SELECT id, count(*) * step FROM unnest(followee_ids) id GROUP BY id ORDER BY id
@@ -43,8 +41,7 @@ $$;
 
 -- `remove_follows`, with an event for each.
 CREATE OR REPLACE FUNCTION fanline.end_follows(follower_ids bigint[], followee_ids bigint[])
-RETURNS boolean
-LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN 0 < fanline.emit_many('follow.deleted', ARRAY(
         SELECT json_build_object('follower_id', follower::text, 'followee_id', followee::text)
@@ -82,8 +79,7 @@ LANGUAGE sql AS $$
 $$;
 
 -- It ends the follows both ways. One that slips in at the same moment is hidden by the reads.
-CREATE OR REPLACE FUNCTION fanline.block(blocker_id bigint, blocked_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION fanline.block(blocker_id bigint, blocked_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM fanline.require_pair(blocker_id, blocked_id, 'block');
     PERFORM fanline.end_follows(ARRAY[blocker_id, blocked_id], ARRAY[blocked_id, blocker_id]);
@@ -102,8 +98,7 @@ END
 $$;
 
 -- Only reads look at mutes, so an unmute has nothing to put back.
-CREATE OR REPLACE FUNCTION fanline.mute(muter_id bigint, muted_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION fanline.mute(muter_id bigint, muted_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM fanline.require_pair(muter_id, muted_id, 'mute');
     INSERT INTO fanline.mutes VALUES (muter_id, muted_id) ON CONFLICT DO NOTHING;
@@ -134,18 +129,6 @@ RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(
         fanline.user_fault(user_id, erased), fanline.user_fault(other_id, erased),
         CASE WHEN user_id = other_id THEN 'a user cannot ' || verb || ' themselves' END)
-$$;
-
--- Each row with its fault, if any. Of those that repeat a pair, all but the first are duplicates.
-CREATE OR REPLACE FUNCTION fanline.checked_pairs(
-    user_ids bigint[], other_ids bigint[], erased bigint[], verb text
-) RETURNS TABLE (place bigint, user_id bigint, other_id bigint, fault text)
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT place, one, other, coalesce(
-        fanline.pair_fault(one, other, erased, verb),
-        CASE WHEN row_number() OVER (PARTITION BY one, other ORDER BY place) > 1
-            THEN 'duplicate' END)
-    FROM unnest(user_ids, other_ids) WITH ORDINALITY given (one, other, place)
 $$;
 
 CREATE OR REPLACE FUNCTION fanline.count_follows(followee_ids bigint[], created_ats timestamptz[])
@@ -235,46 +218,46 @@ BEGIN
 END
 $$;
 
--- Like `block`, it ends the follows between the two.
-CREATE OR REPLACE FUNCTION fanline.import_blocks(blocker_ids bigint[], blocked_ids bigint[])
+-- Blocks or mutes, as `verb` says. Of the rows that repeat a pair, all but the first are duplicates.
+CREATE OR REPLACE FUNCTION fanline.import_pairs(verb text, user_ids bigint[], other_ids bigint[])
 RETURNS TABLE (row_number bigint, verdict text) LANGUAGE plpgsql
 SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
 DECLARE
-    erased bigint[] := fanline.erased_among(blocker_ids || blocked_ids);
-    ended record;
+    erased bigint[] := fanline.erased_among(user_ids || other_ids);
 BEGIN
     RETURN QUERY
-    WITH given AS (SELECT * FROM fanline.checked_pairs(blocker_ids, blocked_ids, erased, 'block')),
-    added AS (
-        INSERT INTO fanline.blocks SELECT user_id, other_id FROM given WHERE fault IS NULL
+    WITH given AS (
+        SELECT place, one, other, coalesce(fanline.pair_fault(one, other, erased, verb), CASE
+            WHEN row_number() OVER (PARTITION BY one, other ORDER BY place) > 1 THEN 'duplicate'
+        END) AS fault
+        FROM unnest(user_ids, other_ids) WITH ORDINALITY given (one, other, place)
+    ), blocked AS (
+        INSERT INTO fanline.blocks SELECT one, other FROM given WHERE fault IS NULL AND verb = 'block'
+        ON CONFLICT DO NOTHING RETURNING *
+    ), muted AS (
+        INSERT INTO fanline.mutes SELECT one, other FROM given WHERE fault IS NULL AND verb = 'mute'
         ON CONFLICT DO NOTHING RETURNING *
     )
     SELECT place, coalesce(fault, 'duplicate') FROM given
-    WHERE fault IS NOT NULL OR (user_id, other_id) NOT IN (SELECT * FROM added) ORDER BY place;
-
-    ended := fanline.remove_follows(blocker_ids || blocked_ids, blocked_ids || blocker_ids);
-    IF ended.followee_ids IS NOT NULL THEN
-        PERFORM fanline.count_activity(
-            ended.followee_ids, NULL,
-            array_fill('follows_lost'::text, ARRAY[cardinality(ended.followee_ids)]));
-        PERFORM fanline.apply_follows(ended.follower_ids, ended.followee_ids);
-    END IF;
+    WHERE fault IS NOT NULL OR (one, other) NOT IN (TABLE blocked UNION ALL TABLE muted) ORDER BY 1;
 END
 $$;
 
 CREATE OR REPLACE FUNCTION fanline.import_mutes(muter_ids bigint[], muted_ids bigint[])
+RETURNS TABLE (row_number bigint, verdict text) LANGUAGE sql AS $$
+    SELECT * FROM fanline.import_pairs('mute', muter_ids, muted_ids)
+$$;
+
+-- Like `block`, it ends the follows between the two.
+CREATE OR REPLACE FUNCTION fanline.import_blocks(blocker_ids bigint[], blocked_ids bigint[])
 RETURNS TABLE (row_number bigint, verdict text) LANGUAGE plpgsql
-SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
-DECLARE
-    erased bigint[] := fanline.erased_among(muter_ids || muted_ids);
+SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' AS $$
 BEGIN
-    RETURN QUERY
-    WITH given AS (SELECT * FROM fanline.checked_pairs(muter_ids, muted_ids, erased, 'mute')),
-    added AS (
-        INSERT INTO fanline.mutes SELECT user_id, other_id FROM given WHERE fault IS NULL
-        ON CONFLICT DO NOTHING RETURNING *
-    )
-    SELECT place, coalesce(fault, 'duplicate') FROM given
-    WHERE fault IS NOT NULL OR (user_id, other_id) NOT IN (SELECT * FROM added) ORDER BY place;
+    RETURN QUERY SELECT * FROM fanline.import_pairs('block', blocker_ids, blocked_ids);
+    PERFORM fanline.count_activity(
+                followee_ids, NULL, array_fill('follows_lost'::text, ARRAY[cardinality(followee_ids)])),
+            fanline.apply_follows(follower_ids, followee_ids)
+    FROM fanline.remove_follows(blocker_ids || blocked_ids, blocked_ids || blocker_ids)
+    WHERE followee_ids IS NOT NULL;
 END
 $$;

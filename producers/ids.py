@@ -28,6 +28,12 @@ WireId = (
 """An id inside an event's data. `int()` of it always fits a BIGINT."""
 
 
+class ErasedUser(msgspec.Struct):
+    """The data of `user.erased`, which every consumer handles."""
+
+    user_id: WireId
+
+
 def parse_id(given: object) -> int | None:
     """The id that a number or plain digits stand for, or None."""
     if isinstance(given, str):

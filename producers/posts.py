@@ -1,7 +1,7 @@
 """The routes for posts."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Self
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
@@ -41,6 +41,11 @@ class Post(BaseModel):
     body: str
     created_at: UtcTime
 
+    @classmethod
+    def of(cls, *row: object) -> Self:
+        """From values in the order of the fields."""
+        return cls.model_validate(dict(zip(cls.model_fields, row, strict=True)))
+
 
 class CreatedPost(Post):
     event_id: str
@@ -57,19 +62,13 @@ async def create_post(post: NewPost, request: Request) -> CreatedPost:
         raise Problem(429, detail, _SHED_RETRY_AFTER)
     post_id, created_at, event_id = stored
     state.relay_hint.nudge()
-    return CreatedPost(
-        id=post_id,
-        author_id=post.author_id,
-        body=post.body,
-        created_at=created_at,
-        event_id=event_id,
-    )
+    return CreatedPost.of(post_id, post.author_id, post.body, created_at, event_id)
 
 
 @router.get("/posts/{post_id}")
 async def read_post(post_id: Id, pool: Database) -> Post:
-    for author_id, body, created_at in await fetch(pool, _READ, [post_id]):
-        return Post(id=post_id, author_id=author_id, body=body, created_at=created_at)
+    for row in await fetch(pool, _READ, [post_id]):
+        return Post.of(post_id, *row)
     raise Problem(404, f"There is no post {post_id}, or it was deleted.")
 
 

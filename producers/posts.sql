@@ -2,8 +2,7 @@
 
 -- Why this cannot be a post, or null. The limit on ids leaves room for generated ones above them.
 CREATE OR REPLACE FUNCTION fanline.post_fault(id bigint, body text, created_at timestamptz)
-RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE
         WHEN id NOT BETWEEN 0 AND 9000000000000000000
             THEN 'a post id must be from 0 to 9000000000000000000'
@@ -14,8 +13,8 @@ LANGUAGE sql IMMUTABLE AS $$
     END
 $$;
 
-CREATE OR REPLACE FUNCTION fanline.next_post_id() RETURNS bigint
-LANGUAGE plpgsql SET enable_sort = off SET jit = off AS $$
+CREATE OR REPLACE FUNCTION fanline.next_post_id() RETURNS bigint LANGUAGE plpgsql
+SET enable_sort = off SET jit = off AS $$
 DECLARE
     drawn bigint;
     highest bigint;
@@ -31,8 +30,7 @@ $$;
 CREATE OR REPLACE FUNCTION fanline.submit_post(
     author_id bigint, body text, id bigint, created_at timestamptz, idempotency_key text,
     OUT post_id bigint, OUT posted_at timestamptz, OUT event_id text
-)
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     fault text := fanline.post_fault(id, body, created_at);
@@ -89,12 +87,9 @@ BEGIN
 
     PERFORM fanline.emit_many(
         'post.created',
-        ARRAY[CASE WHEN created_at IS NULL
-            THEN json_build_object('post_id', post_id::text, 'author_id', author_id::text)
-            ELSE json_build_object(
-                'post_id', post_id::text, 'author_id', author_id::text,
-                'created_at', to_char(created_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'))
-        END],
+        ARRAY[json_strip_nulls(json_build_object(
+            'post_id', post_id::text, 'author_id', author_id::text,
+            'created_at', to_char(created_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')))],
         ARRAY[event_id], occurred_at => CASE WHEN created_at IS NULL THEN posted_at END,
         vip => EXISTS (SELECT FROM fanline.users author WHERE author.id = author_id AND author.verified));
 END
@@ -124,8 +119,8 @@ $$;
 -- `submit_post` for a JSON array of posts. One that is shed, refused or held up by a lock gives
 -- nulls and leaves no trace, so that it delays no other and its caller can send it alone.
 CREATE OR REPLACE FUNCTION fanline.submit_posts(posts json)
-RETURNS TABLE (post_id bigint, posted_at timestamptz, event_id text)
-LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
+RETURNS TABLE (post_id bigint, posted_at timestamptz, event_id text) LANGUAGE plpgsql
+SET lock_timeout = '10ms' AS $$
 DECLARE
     given record;
 BEGIN
@@ -145,8 +140,8 @@ END
 $$;
 
 -- Returns whether there was such a post to delete.
-CREATE OR REPLACE FUNCTION fanline.delete_post(post_id bigint) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+CREATE OR REPLACE FUNCTION fanline.delete_post(post_id bigint) RETURNS boolean LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     author bigint;
 BEGIN
@@ -218,7 +213,8 @@ END
 $$;
 
 -- Posts that were imported before their author became a celebrity must not be copied to everybody.
-CREATE OR REPLACE FUNCTION fanline.pull_posts_of(author_ids bigint[]) RETURNS void LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION fanline.pull_posts_of(author_ids bigint[]) RETURNS void
+LANGUAGE sql AS $$
     UPDATE fanline.posts SET pulled = true WHERE NOT pulled AND author_id = ANY (ARRAY(
         SELECT id FROM (SELECT DISTINCT unnest(author_ids)) author (id)
         WHERE EXISTS (SELECT FROM fanline.celebrities WHERE user_id = id OFFSET 0)))

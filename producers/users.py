@@ -24,11 +24,8 @@ class User(BaseModel):
 @router.put("")
 async def set_user(user_id: Id, changes: UserChanges, pool: Database) -> User:
     """A user needs no such call in order to post or follow."""
-    [(verified, push)] = await fetch(
-        pool,
-        "SELECT verified, push FROM fanline.set_user(%s, %s, %s)",
-        [user_id, changes.verified, changes.push],
-    )
+    query = "SELECT verified, push FROM fanline.set_user(%s, %s, %s)"
+    [(verified, push)] = await fetch(pool, query, [user_id, changes.verified, changes.push])
     return User(id=user_id, verified=verified, push=push)
 
 
@@ -39,38 +36,21 @@ async def erase_user(user_id: Id, pool: Database, hint: Hint) -> None:
     hint.nudge()
 
 
-@router.put("/following/{other_id}", status_code=204)
-async def follow(user_id: Id, other_id: Id, pool: Database, hint: Hint) -> None:
-    """The other's earlier posts join the timeline too. Refused across a block."""
-    await fetch(pool, "SELECT fanline.follow(%s, %s)", [user_id, other_id])
-    hint.nudge()
+def _relation(method: str, path: str, function: str, description: str = "") -> None:
+    """Adds the route that calls this SQL function for the two users."""
+
+    @router.api_route(
+        path, methods=[method], name=function, description=description, status_code=204
+    )
+    async def change(user_id: Id, other_id: Id, pool: Database, hint: Hint) -> None:
+        await fetch(pool, f"SELECT fanline.{function}(%s, %s)", [user_id, other_id])
+        hint.nudge()
 
 
-@router.delete("/following/{other_id}", status_code=204)
-async def unfollow(user_id: Id, other_id: Id, pool: Database, hint: Hint) -> None:
-    await fetch(pool, "SELECT fanline.unfollow(%s, %s)", [user_id, other_id])
-    hint.nudge()
-
-
-@router.put("/blocks/{other_id}", status_code=204)
-async def block(user_id: Id, other_id: Id, pool: Database, hint: Hint) -> None:
-    """Ends the follows between the two, both ways, and refuses new ones."""
-    await fetch(pool, "SELECT fanline.block(%s, %s)", [user_id, other_id])
-    hint.nudge()
-
-
-@router.delete("/blocks/{other_id}", status_code=204)
-async def unblock(user_id: Id, other_id: Id, pool: Database) -> None:
-    """The follows that the block ended stay ended."""
-    await fetch(pool, "SELECT fanline.unblock(%s, %s)", [user_id, other_id])
-
-
-@router.put("/mutes/{other_id}", status_code=204)
-async def mute(user_id: Id, other_id: Id, pool: Database) -> None:
-    """Hides the other's posts and pushes, and keeps the follow."""
-    await fetch(pool, "SELECT fanline.mute(%s, %s)", [user_id, other_id])
-
-
-@router.delete("/mutes/{other_id}", status_code=204)
-async def unmute(user_id: Id, other_id: Id, pool: Database) -> None:
-    await fetch(pool, "SELECT fanline.unmute(%s, %s)", [user_id, other_id])
+_FOLLOW, _BLOCK, _MUTE = "/following/{other_id}", "/blocks/{other_id}", "/mutes/{other_id}"
+_relation("PUT", _FOLLOW, "follow", "Brings in the other's earlier posts. Refused across a block.")
+_relation("DELETE", _FOLLOW, "unfollow")
+_relation("PUT", _BLOCK, "block", "Ends the follows between the two, and refuses new ones.")
+_relation("DELETE", _BLOCK, "unblock", "The follows that the block ended stay ended.")
+_relation("PUT", _MUTE, "mute", "Hides the other's posts and pushes, and keeps the follow.")
+_relation("DELETE", _MUTE, "unmute")

@@ -8,8 +8,8 @@
 --   the rows that it left out, by their place in the arrays, with 'duplicate' or the reason. Its
 --   `IN (SELECT ...)` under an OR is a hash lookup, where a join could become a nested loop.
 
-CREATE OR REPLACE FUNCTION fanline.refuse(status integer, reason text) RETURNS void LANGUAGE plpgsql
-AS $$
+CREATE OR REPLACE FUNCTION fanline.refuse(status integer, reason text) RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
     RAISE USING ERRCODE = 'RF' || status, MESSAGE = reason;
 END
@@ -17,14 +17,14 @@ $$;
 
 -- Writers share a user's lock and an erasure takes it alone. Users share 256 locks, so that a
 -- transaction of any size fits PostgreSQL's lock table.
-CREATE OR REPLACE FUNCTION fanline.user_lock(user_id bigint) RETURNS bigint LANGUAGE sql IMMUTABLE
-AS $$
+CREATE OR REPLACE FUNCTION fanline.user_lock(user_id bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtextextended('fanline.user', 0) # (user_id & 255)
 $$;
 
 -- Refuses an erased user, and holds off an erasure until the caller's transaction ends.
-CREATE OR REPLACE FUNCTION fanline.require_user(user_id bigint) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+CREATE OR REPLACE FUNCTION fanline.require_user(user_id bigint) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     IF (user_id >= 0) IS NOT TRUE THEN
         PERFORM fanline.refuse(422, 'A user id is a whole number from 0.');
@@ -43,8 +43,8 @@ END
 $$;
 
 -- `require_user` for a batch: holds off every erasure, and returns those who are erased.
-CREATE OR REPLACE FUNCTION fanline.erased_among(user_ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql
-AS $$
+CREATE OR REPLACE FUNCTION fanline.erased_among(user_ids bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock_shared(fanline.user_lock(id)) FROM generate_series(0, 255) id;
     IF NOT EXISTS (SELECT FROM fanline.users WHERE erased_at IS NOT NULL) THEN
@@ -113,8 +113,8 @@ $$;
 
 -- Leaves only the tombstone in `users`. The consumers purge their own tables on `user.erased`.
 -- Writers queue up behind its wait for the lock, so that wait has a limit.
-CREATE OR REPLACE FUNCTION fanline.erase_user(user_id bigint) RETURNS boolean
-LANGUAGE plpgsql SET lock_timeout = '10s' AS $$
+CREATE OR REPLACE FUNCTION fanline.erase_user(user_id bigint) RETURNS boolean LANGUAGE plpgsql
+SET lock_timeout = '10s' AS $$
 #variable_conflict use_variable
 BEGIN
     IF (user_id >= 0) IS NOT TRUE THEN

@@ -1,6 +1,5 @@
 """Counts per author and hour. They commit with the inbox rows, which makes them exact."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from msgspec import Meta, Struct
 from fanline import Consumer, Event, Permanent
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
-from fanline.producers.ids import WireId
+from fanline.producers.ids import ErasedUser, WireId
 
 analytics = Consumer("analytics", importance="low")
 
@@ -34,29 +33,22 @@ class Activity(Struct):
     """Set for a post that came with a time of its own."""
 
 
-class User(Struct):
-    user_id: WireId
-
-
 # One handler for all types, since two would wait for each other's row of the current hour.
 @analytics.transactional(*_COUNTED, data=Activity)
 async def count(events: list[Event[Activity]], db: Connection) -> None:
-    authors, times, measures, amounts = [], [], [], []
+    rows = []
     for event in events:
         measure, field = _COUNTED[event.event_type]
         if (whose := getattr(event.data, field)) is None:
             raise Permanent(f"The data of {event.event_type} lacks {field}.")
         time = (event.data.created_at or event.occurred_at).timestamp()
         for author, amount in whose if isinstance(whose, list) else [(whose, 1)]:
-            authors.append(int(author))
-            times.append(time)
-            measures.append(measure)
-            amounts.append(amount)
-    columns: list[Sequence[float | str]] = [authors, times, measures, amounts]
-    await db.execute(_COUNT, [array_literal(each) for each in columns])
+            rows.append((int(author), time, measure, amount))
+    if rows:
+        await db.execute(_COUNT, [array_literal(column) for column in zip(*rows, strict=True)])
 
 
-@analytics.transactional("user.erased", data=User, batch_size=100)
-async def erase(events: list[Event[User]], db: Connection) -> None:
+@analytics.transactional("user.erased", data=ErasedUser, batch_size=100)
+async def erase(events: list[Event[ErasedUser]], db: Connection) -> None:
     users = [int(event.data.user_id) for event in events]
     await db.execute("SELECT fanline.erase_counts(%s::bigint[])", [users])

@@ -61,8 +61,8 @@ $$;
 
 -- For those of the users who are erased. Their part leaves the hourly totals too, which are thus
 -- the same whether an event was counted before the erasure or dropped after it.
-CREATE OR REPLACE FUNCTION fanline.erase_counts(user_ids bigint[]) RETURNS void LANGUAGE plpgsql
-AS $$
+CREATE OR REPLACE FUNCTION fanline.erase_counts(user_ids bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     erased bigint[] := ARRAY(
         SELECT id FROM fanline.users WHERE id = ANY (user_ids) AND erased_at IS NOT NULL);

@@ -34,19 +34,12 @@ _SUMMARY = f"""
     ORDER BY hour NULLS FIRST
 """
 _RANKING = f"""
-    SELECT author_id, {_COLUMNS} FROM counts, LATERAL (
-        SELECT CASE %(by)s
-            WHEN 'posts' THEN posts WHEN 'deletes' THEN deletes WHEN 'pushes' THEN pushes
-            WHEN 'follows_gained' THEN follows_gained WHEN 'follows_lost' THEN follows_lost
-        END) ranked (score)
-    WHERE score > 0 AND {_NOT_ERASED} ORDER BY score DESC, author_id LIMIT %(limit)s
+    SELECT author_id, {_COLUMNS} FROM {{counts}}
+    WHERE {{by}} > 0 AND {_NOT_ERASED} ORDER BY {{by}} DESC, author_id LIMIT %(limit)s
 """
-_TOP_EVER = f"WITH counts AS (SELECT * FROM fanline.author_totals) {_RANKING}"
-_TOP_IN_WINDOW = f"""
-    WITH counts AS (
-        SELECT author_id, {_SUMS} FROM fanline.author_hours WHERE {_IN_WINDOW} GROUP BY author_id
-    ) {_RANKING}
-"""
+_COUNTS_IN_WINDOW = f"""(
+    SELECT author_id, {_SUMS} FROM fanline.author_hours WHERE {_IN_WINDOW} GROUP BY author_id
+) counts"""
 
 Measure = Literal["posts", "deletes", "follows_gained", "follows_lost", "pushes"]
 Hours = Annotated[int, Query(ge=1, le=MAX_HOURS, description="The length of the window.")]
@@ -107,10 +100,9 @@ async def read_top_authors(
     until: Until = None,
 ) -> TopAuthors:
     """The authors with the highest count: of all time, or with `hours` or `until` in a window."""
-    query = _TOP_EVER if hours is None and until is None else _TOP_IN_WINDOW
-    rows = await fetch(
-        pool, query, {"by": by, "limit": limit, "hours": hours or 24, "until": until}
-    )
+    counts = "fanline.author_totals" if hours is None and until is None else _COUNTS_IN_WINDOW
+    parameters = {"limit": limit, "hours": hours or 24, "until": until}
+    rows = await fetch(pool, _RANKING.format(counts=counts, by=by), parameters)
     return TopAuthors(authors=[AuthorCounts(author_id=row[0], **_counts(row)) for row in rows])
 
 

@@ -4,11 +4,12 @@ from collections.abc import AsyncIterator
 
 from fanline import Consumer, Event
 from fanline.consumers.push import deliveries
-from fanline.consumers.push.deliveries import Audience, ErasedUser, PlannedPush
+from fanline.consumers.push.deliveries import Audience, PlannedPush
 from fanline.consumers.push.destinations import CONCURRENCY
 from fanline.consumers.push.sender import Sender, open_sender
 from fanline.consumers.push.settings import PushSettings
 from fanline.postgres.database import Pool
+from fanline.producers.ids import ErasedUser
 
 push = Consumer("push", importance="normal")
 push.transactional("post.created", "push.plan", data=Audience, batch_size=500)(deliveries.plan)

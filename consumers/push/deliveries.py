@@ -9,7 +9,7 @@ from fanline.consumers.push.notification import Notification
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.coalescing import Coalescer
 from fanline.postgres.database import Connection, Pool, hint_relay
-from fanline.producers.ids import WireId
+from fanline.producers.ids import ErasedUser, WireId
 
 # A chunk ends at whichever comes first. Followers bound the work when few of them have a device.
 # Devices bound the sends that another post finds ahead of it in the queue.
@@ -56,10 +56,6 @@ class Audience(msgspec.Struct, frozen=True, gc=False):
 class PlannedPush(msgspec.Struct, frozen=True, gc=False):
     post_id: WireId
     device_id: WireId
-
-
-class ErasedUser(msgspec.Struct, frozen=True, gc=False):
-    user_id: WireId
 
 
 class Checked(msgspec.Struct, frozen=True, gc=False):

@@ -3,8 +3,7 @@
 -- Why a user gets no push about an author, or null. Planning asks, and sending asks again, since a
 -- push can wait for hours. A subquery that gives a value is one probe, where EXISTS may hash a table.
 CREATE OR REPLACE FUNCTION fanline.push_objection(reader bigint, author bigint)
-RETURNS TABLE (objection text)
-LANGUAGE sql STABLE AS $$
+RETURNS TABLE (objection text) LANGUAGE sql STABLE AS $$
     SELECT coalesce(
         (SELECT 'erased' FROM fanline.users WHERE id = author AND erased_at IS NOT NULL),
         (SELECT CASE WHEN erased_at IS NOT NULL THEN 'erased' WHEN NOT push THEN 'opted out' END
@@ -19,9 +18,9 @@ $$;
 CREATE OR REPLACE FUNCTION fanline.plan_pushes(
     post_ids bigint[], first_followers bigint[], vips boolean[],
     earliest_event_at timestamptz, most_followers integer, most_devices integer
-) RETURNS TABLE (place bigint, next_follower bigint) LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan SET work_mem = '16MB' AS $$
+) RETURNS TABLE (place bigint, next_follower bigint) LANGUAGE plpgsql SET enable_seqscan = off
+SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan
+SET work_mem = '16MB' AS $$
 #variable_conflict use_column
 DECLARE
     result record;
@@ -79,9 +78,8 @@ $$;
 -- one JSON document, which a client decodes several times faster than rows.
 CREATE OR REPLACE FUNCTION fanline.check_pushes(
     post_ids bigint[], device_ids bigint[], max_age_seconds double precision, most_characters integer
-) RETURNS text LANGUAGE plpgsql STABLE
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+) RETURNS text LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN coalesce(json_agg(checked), '[]') FROM (
         SELECT pair.post_id, pair.device_id, verdict.objection,

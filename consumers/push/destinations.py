@@ -89,7 +89,7 @@ class Destinations:
             self._review(destination)
         try:
             if not await admitted:
-                raise Busy
+                raise Busy("it is slow, and has its share of the requests already")
         except asyncio.CancelledError:
             if admitted.done() and not admitted.cancelled() and admitted.result():
                 self._release(origin, destination)

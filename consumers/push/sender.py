@@ -3,7 +3,7 @@
 import random
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
-from typing import TYPE_CHECKING, assert_never
+from typing import assert_never
 
 import structlog
 
@@ -15,10 +15,7 @@ from fanline.consumers.push.providers import PROVIDERS, Provider
 from fanline.consumers.push.replies import Kind, NoReply, Verdict
 from fanline.consumers.push.settings import PushSettings
 from fanline.postgres.database import Pool
-from fanline.producers.url_guard import Allowlist, ForbiddenUrl
-
-if TYPE_CHECKING:
-    from fanline.consumers.push.transport import Lookup
+from fanline.producers.url_guard import ForbiddenUrl
 
 log = structlog.get_logger(__name__)
 
@@ -65,10 +62,8 @@ class Sender:
                 if wait := self._pauses.seconds_left(origin, notification.address):
                     return Verdict(Kind.LATER, "it asked for a pause", wait)
                 verdict = await provider.send(notification)
-        except Busy:
-            return Verdict(Kind.LATER, "it is slow, and has its share of the requests already")
-        except NoReply as silence:
-            return Verdict(Kind.LATER, str(silence))
+        except (Busy, NoReply) as why:
+            return Verdict(Kind.LATER, str(why))
         if verdict.wait and verdict.kind in (Kind.LATER, Kind.FAILED):
             paused = origin if verdict.whole_destination else notification.address
             self._pauses.begin(paused, verdict.wait)
@@ -108,15 +103,13 @@ def backoff(notification: Notification, chance: float) -> float:
 
 
 @asynccontextmanager
-async def open_sender(
-    pool: Pool, settings: PushSettings, lookup: "Lookup | None" = None
-) -> AsyncIterator[Sender]:
+async def open_sender(pool: Pool, settings: PushSettings) -> AsyncIterator[Sender]:
     """Raises `UsageError` for a bad setting."""
     # Here, because every command loads the consumer and only its worker needs an HTTP client.
-    from fanline.consumers.push.transport import Transport, system_lookup
+    from fanline.consumers.push.transport import Transport
 
     async with (
-        Transport(settings, Allowlist.load(), lookup or system_lookup) as transport,
+        Transport(settings) as transport,
         aclosing(Deliveries(pool, settings.push_max_age)) as deliveries,
     ):
         providers = {

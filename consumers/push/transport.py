@@ -7,7 +7,7 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 
@@ -21,9 +21,6 @@ from fanline.producers.url_guard import Allowlist, check_addresses, check_url
 
 MAX_REPLY_BYTES = 16 * 1024
 
-Lookup = Callable[[str], list[str]]
-"""Gives a name's addresses. It may block."""
-
 
 def system_lookup(host: str) -> list[str]:
     return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
@@ -32,9 +29,8 @@ def system_lookup(host: str) -> list[str]:
 class GuardedResolver(AbstractResolver):
     """Resolves once and checks every answer. The client connects to these and to no others."""
 
-    def __init__(self, allowlist: Allowlist, lookup: Lookup, *, secure: bool) -> None:
+    def __init__(self, allowlist: Allowlist, *, secure: bool) -> None:
         self._allowlist = allowlist
-        self._lookup = lookup
         self._secure = secure
         # The loop has so few threads that a couple of silent name servers would stall all names.
         self._threads = ThreadPoolExecutor(64, thread_name_prefix="lookup")
@@ -43,7 +39,7 @@ class GuardedResolver(AbstractResolver):
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
     ) -> list[ResolveResult]:
         loop = asyncio.get_running_loop()
-        addresses = await loop.run_in_executor(self._threads, self._lookup, host)
+        addresses = await loop.run_in_executor(self._threads, system_lookup, host)
         check_addresses(host, port, addresses, self._allowlist, secure=self._secure)
         return [
             ResolveResult(
@@ -64,14 +60,14 @@ class GuardedResolver(AbstractResolver):
 class Transport(AsyncExitStack):
     """Follows no redirect, keeps no cookie, and ignores proxy variables. Leaving it closes it."""
 
-    def __init__(self, settings: PushSettings, allowlist: Allowlist, lookup: Lookup) -> None:
+    def __init__(self, settings: PushSettings) -> None:
         super().__init__()
-        self.allowlist = allowlist
+        self.allowlist = Allowlist.load()
         self._timeout = settings.push_timeout
         tls = settings.tls_context()
         # Apart, so that no connection or lookup that one rule allowed is reused under another.
-        self._plain = self._session(tls, GuardedResolver(allowlist, lookup, secure=False))
-        self._secure = self._session(tls, GuardedResolver(allowlist, lookup, secure=True))
+        self._plain = self._session(tls, GuardedResolver(self.allowlist, secure=False))
+        self._secure = self._session(tls, GuardedResolver(self.allowlist, secure=True))
         self._unguarded = self._session(tls, aiohttp.ThreadedResolver())
 
     async def post(self, address: str, headers: Mapping[str, str], body: bytes) -> Reply:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from fanline import Consumer, Event, emit_async
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
-from fanline.producers.ids import WireId
+from fanline.producers.ids import ErasedUser, WireId
 
 timeline = Consumer("timeline", importance="high")
 
@@ -26,10 +26,6 @@ class Chunk(Post):
 class Follow(Struct):
     follower_id: WireId
     followee_id: WireId
-
-
-class User(Struct):
-    user_id: WireId
 
 
 class Audience(Struct):
@@ -66,8 +62,8 @@ async def apply_follows(events: list[Event[Follow]], db: Connection) -> None:
     await db.execute("SELECT fanline.apply_follows(%s, %s)", [followers, followees])
 
 
-@timeline.transactional("user.erased", data=User, batch_size=100)
-async def erase(events: list[Event[User]], db: Connection) -> None:
+@timeline.transactional("user.erased", data=ErasedUser, batch_size=100)
+async def erase(events: list[Event[ErasedUser]], db: Connection) -> None:
     users = array_literal([int(event.data.user_id) for event in events])
     await db.execute("SELECT fanline.erase_timelines(%s)", [users])
 
@@ -88,11 +84,7 @@ async def _apply_to_audiences(query: str, events: list[Event[Post]], db: Connect
 
 
 async def _emit_chunk(db: Connection, cause: Event[Any], after: str | None) -> None:
+    chunk, event_id = Chunk(str(cause.data.post_id), after), cause.follow_up_id("chunk")
     await emit_async(
-        db,
-        "timeline.chunk",
-        Chunk(str(cause.data.post_id), after),
-        event_id=cause.follow_up_id("chunk"),
-        target=timeline.name,
-        vip=cause.vip,
+        db, "timeline.chunk", chunk, event_id=event_id, target=timeline.name, vip=cause.vip
     )

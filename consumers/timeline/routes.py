@@ -6,7 +6,8 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from fanline.producers.ids import ID_PATTERN
-from fanline.web.routing import Database, Id, UtcTime, fetch
+from fanline.producers.posts import Post
+from fanline.web.routing import Database, Id, fetch
 
 MAX_PAGE = 200
 
@@ -21,15 +22,8 @@ Cursor = Annotated[
 router = APIRouter(tags=["Timelines"])
 
 
-class TimelinePost(BaseModel):
-    id: Id
-    author_id: Id
-    body: str
-    created_at: UtcTime
-
-
 class TimelinePage(BaseModel):
-    posts: list[TimelinePost]
+    posts: list[Post]
     next_cursor: Id | None = Field(description="Null at the end.")
 
 
@@ -42,11 +36,7 @@ async def read_timeline(
 ) -> TimelinePage:
     """The user's own posts and those of everyone they follow, newest first."""
     # One more than the page tells whether there is another.
-    rows = await fetch(
-        pool, "SELECT * FROM fanline.timeline_page(%s, %s, %s)", [user_id, limit + 1, cursor]
-    )
-    posts = [
-        TimelinePost(id=post_id, author_id=author_id, body=body, created_at=created_at)
-        for post_id, author_id, body, created_at in rows[:limit]
-    ]
+    query = "SELECT * FROM fanline.timeline_page(%s, %s, %s)"
+    rows = await fetch(pool, query, [user_id, limit + 1, cursor])
+    posts = [Post.of(*row) for row in rows[:limit]]
     return TimelinePage(posts=posts, next_cursor=posts[-1].id if len(rows) > limit else None)

@@ -1,28 +1,23 @@
 """The trim pass: cuts stored timelines to their cap, and drops the entries of deleted posts."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from psycopg import AsyncConnection
+from fanline.postgres.database import Connection
 
 
-@dataclass(frozen=True)
-class TrimStep:
+class TrimStep(NamedTuple):
     resume_after: int | None
     """The next step's `after`, or None when the pass is complete."""
     timelines: int
     removed: int
 
 
-async def trim_step(
-    db: AsyncConnection[Any], after: int | None = None, *, entries: int = 50_000
-) -> TrimStep:
+async def trim_step(db: Connection, after: int | None = None, *, entries: int = 50_000) -> TrimStep:
     """Trims the timelines of the users after `after`, until it has met about `entries` entries.
 
     It is one statement, safe to repeat and to run beside the workers. No read changes its result.
     """
-    cursor = await db.execute(
-        "SELECT * FROM fanline.trim_timelines(%s, %s)", [-1 if after is None else after, entries]
-    )
+    bounds = [-1 if after is None else after, entries]
+    cursor = await db.execute("SELECT * FROM fanline.trim_timelines(%s, %s)", bounds)
     [row] = await cursor.fetchall()
     return TrimStep(*row)

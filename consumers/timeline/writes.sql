@@ -2,8 +2,8 @@
 -- follows, so events may come twice and in any order.
 
 -- Whoever adds entries shares one of two locks: 'fan_out' for a new post, 'backfill' for a new follow.
-CREATE OR REPLACE FUNCTION fanline.timeline_lock(work text) RETURNS bigint LANGUAGE sql IMMUTABLE
-AS $$
+CREATE OR REPLACE FUNCTION fanline.timeline_lock(work text) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtextextended('fanline.timeline.' || work, 0)
 $$;
 
@@ -81,8 +81,7 @@ $$;
 
 -- Returns the posts whose followers are left for chunks.
 CREATE OR REPLACE FUNCTION fanline.fan_out_posts(post_ids bigint[]) RETURNS SETOF bigint
-LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET work_mem = '16MB' AS $$
 DECLARE
     readers bigint[];
@@ -103,8 +102,8 @@ $$;
 
 -- `fan_out_posts` in reverse, for deleted posts.
 CREATE OR REPLACE FUNCTION fanline.withdraw_posts(post_ids bigint[]) RETURNS SETOF bigint
-LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off AS $$
 BEGIN
     PERFORM fanline.await_timeline_writers();
     RETURN QUERY
@@ -123,8 +122,8 @@ $$;
 -- Adds the post for the next chunk of followers, or removes it if it is deleted by now.
 -- Returns the follower to go on after, or null at the end.
 CREATE OR REPLACE FUNCTION fanline.timeline_chunk(of_post bigint, after_follower bigint)
-RETURNS bigint
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
+SET jit = off AS $$
 DECLARE
     chunk integer := (SELECT chunk_followers FROM fanline.feed_settings);
     post record;
@@ -150,8 +149,7 @@ $$;
 -- For those of the follows that exist. Where an author has more posts than a backfill takes, the
 -- floor rises to the newest that is left out.
 CREATE OR REPLACE FUNCTION fanline.backfill(follower_ids bigint[], followee_ids bigint[])
-RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET work_mem = '64MB' AS $$
 DECLARE
     depth integer := (SELECT backfill_posts FROM fanline.feed_settings);
@@ -185,9 +183,8 @@ $$;
 -- Makes the timelines agree with these follows, whether they exist or not. The backfill comes
 -- second and so sees a follow that was renewed during the purge; a later one waits for its rows.
 CREATE OR REPLACE FUNCTION fanline.apply_follows(follower_ids bigint[], followee_ids bigint[])
-RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
-SET enable_mergejoin = off SET jit = off AS $$
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock_shared(fanline.timeline_lock('backfill'));
     DELETE FROM fanline.timeline_entries USING (
@@ -209,8 +206,7 @@ $$;
 -- An import builds timelines before its rows are committed, so a worker could miss its follows
 -- while it misses the worker's post, or the reverse. It therefore keeps such workers waiting.
 CREATE OR REPLACE FUNCTION fanline.backfill_imported(follower_ids bigint[], followee_ids bigint[])
-RETURNS void
-LANGUAGE sql AS $$
+RETURNS void LANGUAGE sql AS $$
     SELECT pg_advisory_xact_lock(fanline.timeline_lock('fan_out'));
     SELECT fanline.backfill(follower_ids, followee_ids) WHERE EXISTS (SELECT FROM fanline.posts)
 $$;
@@ -241,8 +237,8 @@ END
 $$;
 
 -- Removes the entries of posts that are deleted or erased, and returns how many.
-CREATE OR REPLACE FUNCTION fanline.prune_timelines(user_ids bigint[]) RETURNS bigint
-LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+CREATE OR REPLACE FUNCTION fanline.prune_timelines(user_ids bigint[]) RETURNS bigint LANGUAGE sql
+SET enable_seqscan = off SET jit = off AS $$
     WITH removed AS (
         DELETE FROM fanline.timeline_entries
         WHERE user_id = ANY (user_ids) AND NOT EXISTS (
@@ -253,8 +249,8 @@ LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
 $$;
 
 -- For those of the users who are erased. Their follows and posts are gone, so nothing adds more.
-CREATE OR REPLACE FUNCTION fanline.erase_timelines(user_ids bigint[]) RETURNS void LANGUAGE plpgsql
-AS $$
+CREATE OR REPLACE FUNCTION fanline.erase_timelines(user_ids bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     erased bigint[] := ARRAY(
         SELECT id FROM fanline.users WHERE id = ANY (user_ids) AND erased_at IS NOT NULL);

@@ -77,8 +77,8 @@ def _print_report(report: dict[str, Any]) -> None:
     say("")
     usage = []
     for each in report["processes"]:
-        figures = (f"{each.cpu_seconds:.1f} s", f"{each.peak_mb} MB" if each.peak_mb else "")
-        usage.append([each.process, *(Text(figure, justify="right") for figure in figures)])
+        figures = (f"{each['cpu_seconds']:.1f} s", each["peak_mb"] and f"{each['peak_mb']} MB")
+        usage.append([each["process"], *(Text(text or "", justify="right") for text in figures)])
     print_table(["Process", "CPU while timed", "Peak memory"], usage)
     say("\n{posts_per_second:,} posts/s".format_map(report), "bold")
     say(_THROUGHPUT.format_map(report), "dim")

@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -22,15 +22,6 @@ RETRY_DELAYS = ("50ms", "100ms", "200ms", "400ms", "800ms", "1600ms")
 STALL_SECONDS = 90
 """Longer than a handler may take."""
 _TITLES = {"postgres": "PostgreSQL", "rabbitmq": "RabbitMQ", "redis": "Redis"}
-
-
-@dataclass(frozen=True)
-class Usage:
-    process: str
-    cpu_seconds: float
-    """During the timed posts."""
-    peak_mb: int | None
-    """Over the whole run. None for a server."""
 
 
 class Processes:
@@ -90,12 +81,14 @@ class Processes:
             spent[title] = sum(_cpu_seconds(each.pid) for each in with_descendants([server]))
         return spent
 
-    def usage(self, before: dict[str, float], after: dict[str, float]) -> list[Usage]:
+    def usage(self, before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:
+        """CPU between two readings, and the peak memory of the whole run, but for a server."""
         peaks = {child.name: child.peak_memory for child in self.children}
         peaks["demo"] = peak_memory(os.getpid())
+        mb = {name: round(peak / 1e6) or None for name, peak in peaks.items()}
         return [
-            Usage(name, round(after[name] - seconds, 1), round(peaks.get(name, 0) / 1e6) or None)
-            for name, seconds in before.items()
+            {"process": name, "cpu_seconds": round(after[name] - cpu, 1), "peak_mb": mb.get(name)}
+            for name, cpu in before.items()
         ]
 
     def _start(self, *arguments: str) -> Child:

@@ -3,7 +3,7 @@
 CREATE OR REPLACE FUNCTION fanline.max_devices_per_user() RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN 100;
 
--- The verdict is 'created', 'renewed' (the user had that address already) or 'full'.
+-- The verdict is 'created', or 'renewed' if the user had that address already.
 CREATE OR REPLACE FUNCTION fanline.register_device(
     user_id bigint, provider text, address text, options jsonb, keep_options boolean DEFAULT false,
     OUT device_id bigint, OUT verdict text
@@ -32,8 +32,9 @@ BEGIN
             WHERE d.user_id = given AND d.disabled_at IS NOT NULL ORDER BY d.disabled_at LIMIT 1
         );
         IF NOT FOUND THEN
-            verdict := 'full';
-            RETURN;
+            PERFORM fanline.refuse(409, format(
+                'User %s has %s devices, the limit. Delete one first.',
+                given, fanline.max_devices_per_user()));
         END IF;
     END IF;
     INSERT INTO fanline.devices (user_id, provider, address, options)

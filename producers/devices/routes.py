@@ -1,8 +1,8 @@
 """Registers, lists and deletes a user's devices."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Response
 from psycopg.rows import class_row
 from psycopg.types.json import Jsonb
 from pydantic import BaseModel, Field
@@ -16,9 +16,7 @@ router = APIRouter(prefix="/users/{user_id}/devices", tags=["Devices"])
 
 Provider = Literal[*PROVIDERS]  # type: ignore[valid-type]
 
-_REGISTER = (
-    "SELECT *, fanline.max_devices_per_user() FROM fanline.register_device(%s, %s, %s, %s, %s)"
-)
+_REGISTER = "SELECT * FROM fanline.register_device(%s, %s, %s, %s, %s)"
 _DEVICES = """
     SELECT id, user_id, provider, address, options->>'environment' AS environment,
            options->>'address_type' AS address_type, registered_at, disabled_at, disabled_reason
@@ -64,47 +62,29 @@ class Devices(BaseModel):
     devices: list[Device]
 
 
-async def _allowlist(request: Request) -> Allowlist:
-    state = request.app.state
-    if not hasattr(state, "allowlist"):
-        try:
-            state.allowlist = Allowlist.load()
-        except UsageError as error:
-            raise Problem(503, str(error)) from error
-    allowlist: Allowlist = state.allowlist
-    return allowlist
-
-
 @router.post(
     "",
     status_code=201,
     responses={200: {"model": RegisteredDevice, "description": "It was registered already."}},
 )
 async def register_device(
-    user_id: Id,
-    new: NewDevice,
-    response: Response,
-    pool: Database,
-    allowlist: Annotated[Allowlist, Depends(_allowlist)],
+    user_id: Id, new: NewDevice, response: Response, pool: Database
 ) -> RegisteredDevice:
     """Registering an address again updates its device, and enables it if it was disabled."""
     given = new.model_dump(exclude={"provider", "address", "keys"}) | dict(new.keys or {})
+    allowlist = Allowlist.load()
     try:
-        provider, address, options = check_device(new.provider, new.address, given, allowlist)
+        *fields, options = check_device(new.provider, new.address, given, allowlist)
     except UsageError as error:
         raise Problem(422, str(error)) from error
     # A repeated request must not replace the secret that the receiver verifies with.
     keep_secret = new.provider == "webhook" and not (new.secret or "").strip()
     async with pool.connection() as db, db.transaction():
-        registering = await db.execute(
-            _REGISTER, [user_id, provider, address, Jsonb(options), keep_secret]
-        )
-        ((device_id, verdict, limit),) = await registering.fetchall()
-        if verdict == "full":
-            raise Problem(409, f"User {user_id} has {limit} devices, the limit. Delete one first.")
+        cursor = await db.execute(_REGISTER, [user_id, *fields, Jsonb(options), keep_secret])
+        [(device_id, verdict)] = await cursor.fetchall()
         reading = db.cursor(row_factory=class_row(RegisteredDevice))
         await reading.execute(f"{_DEVICES} AND id = %s", [user_id, device_id])
-        (device,) = await reading.fetchall()
+        [device] = await reading.fetchall()
     if verdict == "renewed":
         response.status_code = 200
     if verdict == "created" or not keep_secret:

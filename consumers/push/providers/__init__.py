@@ -27,10 +27,11 @@ Options = dict[str, str]
 
 @dataclass
 class Provider(ABC):
-    """One that has keys reads them in `__post_init__`, and raises `UsageError` for a bad one."""
-
     settings: PushSettings
     transport: "Transport"
+
+    def __post_init__(self) -> None:  # noqa: B027 - Not all have keys.
+        """Reads the provider's keys. Raises `UsageError` for a bad setting."""
 
     @staticmethod
     @abstractmethod

@@ -2,17 +2,16 @@
 
 import re
 import time
+from contextlib import suppress
 from urllib.parse import quote, urlencode
 
 import jwt
 import msgspec
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fanline.consumers.push.notification import TITLE, Notification
 from fanline.consumers.push.providers import Options, Provider, choice
-from fanline.consumers.push.providers.tokens import NoToken, Token
+from fanline.consumers.push.providers.tokens import NoToken, Token, private_key
 from fanline.consumers.push.replies import OUTAGES, Kind, Reply, Verdict
 from fanline.errors import UsageError
 from fanline.producers.url_guard import Allowlist
@@ -105,14 +104,11 @@ def judge(reply: Reply) -> Verdict:
 
 
 def _read_account(content: bytes) -> tuple[_ServiceAccount, RSAPrivateKey]:
-    try:
+    with suppress(ValueError, msgspec.DecodeError):
         account = msgspec.json.decode(content, type=_ServiceAccount)
-        key = load_pem_private_key(account.private_key.encode(), password=None)
-    except (ValueError, TypeError, UnsupportedAlgorithm, msgspec.DecodeError):
-        key = None
-    if not isinstance(key, RSAPrivateKey):
-        raise UsageError(
-            "FANLINE_PUSH_FCM_KEY_FILE names no service account's key. Use the JSON file from the "
-            "Firebase console, under Project settings, Service accounts."
-        )
-    return account, key
+        if isinstance(key := private_key(account.private_key.encode()), RSAPrivateKey):
+            return account, key
+    raise UsageError(
+        "FANLINE_PUSH_FCM_KEY_FILE names no service account's key. Use the JSON file from the "
+        "Firebase console, under Project settings, Service accounts."
+    )

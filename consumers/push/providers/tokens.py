@@ -62,15 +62,18 @@ class Token:
         self._stale_at = time.time() + seconds
 
 
-def p256_key(settings: PushSettings, name: str) -> ec.EllipticCurvePrivateKey:
-    """From the file that a setting names: PEM, or the base64url that Web Push tools print."""
-    content = settings.read(name).strip()
-    key: object = None
+def private_key(content: bytes) -> object:
+    """From PEM, or from the base64url that Web Push tools print. None if it is neither."""
     with suppress(ValueError, TypeError, UnsupportedAlgorithm):
         if b"-----" in content:
-            key = load_pem_private_key(content, password=None)
-        elif len(raw := base64.urlsafe_b64decode(content + b"==")) == 32:
-            key = ec.derive_private_key(int.from_bytes(raw), ec.SECP256R1())
+            return load_pem_private_key(content, password=None)
+        if len(raw := base64.urlsafe_b64decode(content + b"==")) == 32:
+            return ec.derive_private_key(int.from_bytes(raw), ec.SECP256R1())
+    return None
+
+
+def p256_key(settings: PushSettings, name: str) -> ec.EllipticCurvePrivateKey:
+    key = private_key(settings.read(name).strip())
     if not (isinstance(key, ec.EllipticCurvePrivateKey) and isinstance(key.curve, ec.SECP256R1)):
         raise UsageError(
             f"FANLINE_{name.upper()} names no P-256 private key. Use a PEM file without a password."

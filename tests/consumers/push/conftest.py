@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 import trustme
 
+from fanline.consumers.push import transport
 from fanline.consumers.push.sender import open_sender
 from fanline.consumers.push.settings import PushSettings
 from tests.support.push import World, receiving
@@ -34,13 +35,14 @@ async def tls_receiver(tmp_path):
 @pytest.fixture
 async def start_sender(pool, receiver, monkeypatch):
     """Every name resolves to loopback, so that no test can reach another host."""
+    monkeypatch.setattr(transport, "system_lookup", lambda host: ["127.0.0.1"])
     async with AsyncExitStack() as stack:
 
-        async def start(allow="127.0.0.1", lookup=lambda host: ["127.0.0.1"], **settings):
+        async def start(allow="127.0.0.1", **settings):
             monkeypatch.setenv("FANLINE_PUSH_ALLOW_HOSTS", allow)
             urls = dict.fromkeys(("fcm_url", "apns_url", "apns_sandbox_url"), receiver.url)
             named = {f"push_{name}": value for name, value in (urls | settings).items()}
-            return await stack.enter_async_context(open_sender(pool, PushSettings(**named), lookup))
+            return await stack.enter_async_context(open_sender(pool, PushSettings(**named)))
 
         yield start
 

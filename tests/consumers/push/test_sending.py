@@ -8,6 +8,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from fanline import Permanent, RetryAfter, Unavailable
+from fanline.consumers.push import transport
 from fanline.consumers.push.deliveries import Deliveries
 from fanline.consumers.push.destinations import CONCURRENCY, PER_DESTINATION
 from fanline.consumers.push.sender import PushFailed
@@ -192,7 +193,7 @@ async def test_concurrent_sends_share_their_statements(world, pool, sender, rece
 
 
 async def test_a_name_is_judged_by_what_it_resolves_to_when_sending(
-    world, start_sender, tls_receiver
+    world, start_sender, tls_receiver, monkeypatch
 ):
     device = await world.device(2, "webhook", f"https://hooks.test:{tls_receiver.port}/s3cret")
     literal = await world.device(3, "webhook", f"{tls_receiver.url}/s3cret")
@@ -200,9 +201,13 @@ async def test_a_name_is_judged_by_what_it_resolves_to_when_sending(
     post = await world.post()
 
     strict = await start_sender(allow="", ca_file=tls_receiver.ca_file)
-    partly = await start_sender(lookup=lambda host: ["127.0.0.1", "127.0.0.2"])
-    for sender, refused in ((strict, device), (strict, literal), (partly, device)):
-        assert "FANLINE_PUSH_ALLOW_HOSTS" in str(await failure(sender, (post, refused), Permanent))
+    partly = await start_sender()
+    cases = [(strict, device, []), (strict, literal, []), (partly, device, ["127.0.0.2"])]
+    for sender, refused, more in cases:
+        with monkeypatch.context() as patch:
+            patch.setattr(transport, "system_lookup", lambda _, more=more: ["127.0.0.1", *more])
+            refusal = await failure(sender, (post, refused), Permanent)
+        assert "FANLINE_PUSH_ALLOW_HOSTS" in str(refusal)
     lenient = await start_sender(ca_file=tls_receiver.ca_file)
     assert "certificate" in str(await failure(lenient, (post, misnamed), Unavailable))
     assert tls_receiver.requests == []
