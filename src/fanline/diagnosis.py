@@ -1,4 +1,7 @@
-"""Reads from an error's shape how patient to be with it. It imports none of the clients."""
+"""Reads from an error's shape how patient to be with it. It imports none of the clients.
+
+A new shape of error goes here. The waits are in `retry`, and `outcome` decides from both.
+"""
 
 import errno
 import re
@@ -6,7 +9,8 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from email.utils import mktime_tz, parsedate_tz
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from enum import IntEnum
 from typing import Any
 
@@ -76,28 +80,39 @@ _UNCLEAR_CLASS = re.compile(
 def diagnose(error: BaseException) -> Diagnosis:
     """Raises nothing, whatever the error's attributes do."""
     try:
-        worst = max(_readings(error), key=lambda found: (found.kind, found.wait_ms))
+        worst = max(_diagnoses(error), key=lambda found: (found.kind, found.wait_ms))
         return replace(worst, classes=_classes(error))
     except BaseException:
         return Diagnosis(Kind.ORDINARY, classes=type(error).__mro__)
 
 
-def _readings(error: BaseException) -> Iterator[Diagnosis]:
+def retry_after_seconds(header: str, now: float) -> float | None:
+    """The wait that a `Retry-After` asks for, as seconds or as a date. None if it is neither."""
+    if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?([eE][0-9]+)?\s*", header):
+        return float(header)
+    try:
+        date = parsedate_to_datetime(header)
+    except (ValueError, OverflowError):
+        return None
+    return max(date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now, 0)
+
+
+def _diagnoses(error: BaseException) -> Iterator[Diagnosis]:
     seen: set[int] = set()
     waiting = [error]
     while waiting and len(seen) < _MOST_CAUSES:
         if id(cause := waiting.pop()) in seen:
             continue
         seen.add(id(cause))
-        if stated := _stated(cause) or _from_reply(cause) or _from_database(cause):
-            yield stated
+        if found := _stated(cause) or _from_smtp(cause) or _from_http(cause) or _from_sql(cause):
+            yield found
         else:
             yield Diagnosis(_from_connection(cause))
             waiting += _wrapped(cause)
 
 
 def _wrapped(error: BaseException) -> list[BaseException]:
-    """What it stands for. An error that was merely being handled at the time is not among them."""
+    """The errors that it wraps. One that was merely being handled at the time is not among them."""
     inner: list[object] = [error.__cause__]
     if isinstance(error, BaseExceptionGroup):
         inner += error.exceptions
@@ -126,26 +141,26 @@ def _stated(error: BaseException) -> Diagnosis | None:
     return None
 
 
-def _from_reply(error: BaseException) -> Diagnosis | None:
-    if codes := _smtp_codes(error):
-        if 421 in codes:
-            return Diagnosis(Kind.AWAY)
-        return Diagnosis(Kind.UNCLEAR if min(codes) < 500 else Kind.ORDINARY)
+def _from_smtp(error: BaseException) -> Diagnosis | None:
+    replies = [getattr(error, "smtp_code", None)]
+    if type(error).__module__ == "smtplib":
+        replies += [code for code, _ in getattr(error, "recipients", {}).values()]
+    if not (codes := [code for code in replies if isinstance(code, int)]):
+        return None
+    kind = Kind.UNCLEAR if min(codes) < 500 else Kind.ORDINARY
+    return Diagnosis(Kind.AWAY if 421 in codes else kind)
+
+
+def _from_http(error: BaseException) -> Diagnosis | None:
     status, headers = _http_reply(error)
     if not isinstance(status, int) or not 400 <= status < 600:
         return None
     if status in _AWAY_STATUSES:
-        return Diagnosis(Kind.AWAY, _retry_after_ms(headers))
-    if status == 408 or (status >= 500 and status not in _LASTING_STATUSES):
-        return Diagnosis(Kind.UNCLEAR)
-    return Diagnosis(Kind.ORDINARY)
-
-
-def _smtp_codes(error: BaseException) -> list[int]:
-    codes = [getattr(error, "smtp_code", None)]
-    if type(error).__module__ == "smtplib":
-        codes += [code for code, _ in getattr(error, "recipients", {}).values()]
-    return [code for code in codes if isinstance(code, int)]
+        asked = {name.lower(): value for name, value in (headers or {}).items()}.get("retry-after")
+        seconds = retry_after_seconds(str(asked), time.time()) or 0
+        return Diagnosis(Kind.AWAY, _within(seconds * 1000, _LONGEST_RETRY_AFTER_MS))
+    unclear = status == 408 or (status >= 500 and status not in _LASTING_STATUSES)
+    return Diagnosis(Kind.UNCLEAR if unclear else Kind.ORDINARY)
 
 
 def _http_reply(error: BaseException) -> tuple[object, Any]:
@@ -166,17 +181,7 @@ def _http_reply(error: BaseException) -> tuple[object, Any]:
     return None, None
 
 
-def _retry_after_ms(headers: Any) -> int:
-    asked = {name.lower(): value for name, value in (headers or {}).items()}.get("retry-after", "")
-    try:
-        date = parsedate_tz(asked)
-        seconds = mktime_tz(date) - time.time() if date else float(asked)
-        return _within(seconds * 1000, _LONGEST_RETRY_AFTER_MS)
-    except (ValueError, OverflowError):
-        return 0
-
-
-def _from_database(error: BaseException) -> Diagnosis | None:
+def _from_sql(error: BaseException) -> Diagnosis | None:
     if (cause := as_psycopg(error)) is None:
         return None
     kind = Kind.UNCLEAR if cause.sqlstate in _UNCLEAR_SQLSTATES else Kind.ORDINARY
@@ -188,16 +193,12 @@ def _from_connection(error: BaseException) -> Kind:
         return Kind.AWAY
     if isinstance(error, OSError):
         # asyncio joins the errors of a host's several addresses into one text.
-        numbers = [error.errno, *map(int, re.findall(r"\[Errno (\d+)\]", _joined_errors(error)))]
+        joined = str(error) if str(error).startswith("Multiple exceptions: ") else ""
+        numbers = [error.errno, *map(int, re.findall(r"\[Errno (\d+)\]", joined))]
         if isinstance(error, ConnectionRefusedError) or any(n in _AWAY_ERRNOS for n in numbers):
             return Kind.AWAY
-    if any(_UNCLEAR_CLASS.search(base.__name__) for base in type(error).__mro__):
-        return Kind.UNCLEAR
-    return Kind.ORDINARY
-
-
-def _joined_errors(error: OSError) -> str:
-    return text if (text := str(error)).startswith("Multiple exceptions: ") else ""
+    unclear = any(_UNCLEAR_CLASS.search(base.__name__) for base in type(error).__mro__)
+    return Kind.UNCLEAR if unclear else Kind.ORDINARY
 
 
 def _classes(error: BaseException) -> tuple[type, ...]:

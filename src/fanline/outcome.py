@@ -18,8 +18,8 @@ _SHORT_PARKS_PER_STEP = 8
 _PARKING_CHOICES = 3
 
 Others = Literal["fine", "failing", "outage"]
-"""How the handler's other events fare: nothing says that they fail, some have failed with no
-success since, or so many that its breaker is not closed."""
+"""The handler's other events: none is known to fail; some have failed, with no success since; or
+so many have that its breaker is not closed."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def decide(
     others: Others = "fine",
     chance: float = 0.5,
 ) -> Outcome:
-    """`chance`, from 0 to below 1, picks among several waits."""
+    """`chance` is a random number from 0 to below 1, which picks among several waits."""
     kind = diagnosis.kind
     if kind is Kind.HOPELESS:
         return Dead(diagnosis.reason)

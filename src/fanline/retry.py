@@ -1,4 +1,7 @@
-"""Retry rules: how long an event waits after each failure."""
+"""Retry rules: how long an event waits after each failure.
+
+A new rule is a class method of `Retry` that lists its waits. Their queues follow from that list.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

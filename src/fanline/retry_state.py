@@ -1,4 +1,4 @@
-"""What a message carries beside its body: its failures so far and, at the end, its death.
+"""A message's headers: its retry state and, once it is a dead letter, the error that ended it.
 
 Both travel as JSON in a header, and both have a bounded size, whatever the error said.
 """
@@ -45,9 +45,9 @@ class RetryState(msgspec.Struct, frozen=True, omit_defaults=True):
     runs_singly: bool = msgspec.field(default=False, name="timed_out")
     """It or its batch took long to fail, so it gets a call of its own."""
     blocked: bool = False
-    """That call met a lock, so it runs with no other call of its handler beside it."""
+    """Its own call met a lock, so no other call of its handler runs at the same time."""
     batch_began: _Timestamp | None = None
-    """For one that was taken out of a failed batch. Any success since then speaks for it."""
+    """When its failed batch began. A success since then shows that there is no outage."""
     failed_at: _Timestamp | None = None
     """When its handler last failed on it."""
     due: _Timestamp | None = None

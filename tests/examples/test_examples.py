@@ -33,7 +33,7 @@ def test_the_unused_plugin_loads_nothing(tmp_path):
 import sys
 
 def test_it():
-    ours = [name for name in sys.modules if name.startswith(("fanline", "operations", "psycopg"))]
+    ours = [name for name in sys.modules if name.startswith(("fanline", "psycopg"))]
     assert sorted(ours) == ["fanline", "fanline.testing_plugin"]
 """
     )
@@ -45,6 +45,7 @@ def test_the_plugin_works_beside_a_projects_modules_of_the_same_names(tmp_path, 
     for name in ("migrations", "operations", "consumers"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("THEIRS = True")
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfanline_app = consumers.billing")
     (tmp_path / "operations/orders.py").write_text("PAID = 'order.paid'")
     (tmp_path / "consumers/billing.py").write_text(
         """
@@ -70,10 +71,12 @@ from fanline.testing import emitted
 
 def test_connection(fanline_connection):
     assert consumers.THEIRS and migrations.THEIRS and operations.THEIRS
+    assert fanline_connection.execute("SELECT to_regclass('fanline.posts')").fetchone() == (None,)
     emit(fanline_connection, "order.paid", 1)
     assert [event.data for event in emitted(fanline_connection)] == [1]
 
 def test_what_keeps_a_flow_from_draining(fanline_flow, fanline_database, monkeypatch):
+    monkeypatch.delenv("FANLINE_APP")
     with pytest.raises(FanlineError, match="Set `fanline_app`"):
         fanline_flow.drain()
     monkeypatch.setenv("FANLINE_APP", "consumers.billing")

@@ -12,10 +12,10 @@ Result = TypeVar("Result")
 
 
 class Coalescer(Generic[Item, Result]):
-    """A lone call goes out by itself, and those that arrive meanwhile go together in the next turn.
+    """A lone call runs by itself, and those that arrive meanwhile form the next batch.
 
-    `run` takes the items of one turn and returns a result for each, in order. With `linger`,
-    each turn waits that many seconds for more.
+    `run` takes the items of one batch and returns a result for each, in order. With `linger`,
+    each batch waits that many seconds for more.
     """
 
     def __init__(
@@ -29,35 +29,35 @@ class Coalescer(Generic[Item, Result]):
         self._at_most = at_most
         self._linger = linger
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
-        self._turns: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     def __call__(self, item: Item) -> asyncio.Future[Result]:
         """The item is run even if its caller is cancelled."""
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append((item, future))
-        if self._turns is None or self._turns.done():
-            self._turns = asyncio.create_task(self._take_turns())
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run_batches())
         return future
 
     async def aclose(self) -> None:
-        if self._turns is not None:
-            self._turns.cancel()
-            await asyncio.wait([self._turns])
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
 
-    async def _take_turns(self) -> None:
+    async def _run_batches(self) -> None:
         while self._waiting:
             await self._gather()
-            turn, self._waiting = self._waiting[: self._at_most], self._waiting[self._at_most :]
+            batch, self._waiting = self._waiting[: self._at_most], self._waiting[self._at_most :]
             try:
-                results = await self._run([item for item, _ in turn])
-                for (_, future), result in zip(turn, results, strict=True):
+                results = await self._run([item for item, _ in batch])
+                for (_, future), result in zip(batch, results, strict=True):
                     if not future.done():
                         future.set_result(result)
             except Exception as error:
                 if isinstance(error, ServerAway) or is_away(error):
-                    # Or each later turn would wait for the same outage, one after the other.
-                    turn, self._waiting = turn + self._waiting, []
-                for _, future in turn:
+                    # Or each later batch would wait for the same outage, one after the other.
+                    batch, self._waiting = batch + self._waiting, []
+                for _, future in batch:
                     if not future.done():
                         future.set_exception(error)
 

@@ -48,7 +48,7 @@ async def connect(settings: Settings) -> Connection:
         db = await AsyncConnection.connect(**_options(settings))
     try:
         async with deadline(settings, _FIRST_ANSWER_SECONDS):
-            await _suit_pooler(db)
+            await _adapt_to_pooler(db)
     except BaseException:
         await db.close()
         raise
@@ -74,7 +74,7 @@ async def is_pooled(db: Connection) -> bool:
     return await cursor.fetchone() != (db.info.backend_pid,)
 
 
-async def _suit_pooler(db: Connection) -> None:
+async def _adapt_to_pooler(db: Connection) -> None:
     if await is_pooled(db):
         db.prepare_threshold = None
 
@@ -104,7 +104,7 @@ async def pool(
     opened: Pool = AsyncConnectionPool(
         connection_class=PoolConnection,
         kwargs=({"target_session_attrs": "read-write"} if writable else {}) | _options(settings),
-        configure=_suit_pooler,
+        configure=_adapt_to_pooler,
         min_size=1 if keep_idle else 0,
         max_idle=600 if keep_idle else 2,
         max_size=size,
@@ -141,7 +141,7 @@ def explained(settings: Settings) -> Iterator[None]:
     except psycopg.Error as error:
         if is_away(error):
             cause = str(error).partition("\n")[0].rpartition("failed: ")[2]
-            raise away(settings, cause) from error
+            raise _away(settings, cause) from error
         if error.sqlstate in _GIVEN_UP_SQLSTATES:
             raise ServerAway(
                 f"PostgreSQL gave up a statement: {one_line(error.diag.message_primary or error)}. "
@@ -158,10 +158,10 @@ async def deadline(settings: Settings, seconds: float) -> AsyncIterator[None]:
             async with asyncio.timeout(seconds):
                 yield
     except TimeoutError as error:
-        raise away(settings, f"no answer in {seconds:g} s") from error
+        raise _away(settings, f"no answer in {seconds:g} s") from error
 
 
-def away(settings: Settings, cause: str) -> ServerAway:
+def _away(settings: Settings, cause: str) -> ServerAway:
     options = _options(settings)
     return ServerAway(
         f"Cannot reach PostgreSQL at {options.get('host', 'its socket')}:"
