@@ -1,1 +1,1 @@
-"""The broker: its exchanges, queues and bindings, and the one confirming publisher."""
+"""fanline's exchanges, queues and bindings as data, and how they are declared and checked."""

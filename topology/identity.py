@@ -4,22 +4,21 @@ The broker keeps each value in an exchange's `alternate-exchange`, which it comp
 declare. So a claim is atomic, lasts through a restart, and needs no management API.
 """
 
-import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from psycopg.rows import class_row
-
 from fanline.amqp.connection import Broker, connected
+from fanline.amqp.entities import Binding, Exchange
 from fanline.errors import FanlineError, ServerAway
+from fanline.lifecycle import repeat
 from fanline.postgres.database import Connection, connection
 from fanline.settings import Settings
-from fanline.topology.entities import bind, declare_one, exists
-from fanline.topology.layout import Binding, Exchange, Layout
+from fanline.store import installation
+from fanline.store.installation import Identity
+from fanline.topology.layout import Layout
 
-_WATCH_SECONDS = 2
+WATCH_SECONDS = 2
 
 _TAKE_OVER = "`fanline topology take-over`"
 _RUNBOOK = 'See "Restoring or moving the database" in docs/how-to/runbook.md.'
@@ -46,36 +45,9 @@ _REWOUND = (
 )
 _UNFINISHED = f"A take-over of the broker has not finished. Wait for it, or run {_TAKE_OVER} again."
 
-_READ = """
-    SELECT id::text AS installation, fanline.database_identity() AS database, stamp, taking_over,
-           database <> fanline.database_identity() AS copied,
-           stamp < extract(epoch FROM now()) - 60 AS stamp_is_old
-    FROM fanline.installation
-"""
-_CREATE = """
-    INSERT INTO fanline.installation (database) VALUES (fanline.database_identity())
-    ON CONFLICT DO NOTHING
-"""
-_SETTLE = "UPDATE fanline.installation SET database = fanline.database_identity()"
-_RESTAMP = "UPDATE fanline.installation SET stamp = extract(epoch FROM now()) WHERE stamp = %s"
-_BEGIN_TAKE_OVER = f"{_SETTLE}, taking_over = true"
-_END_TAKE_OVER = "UPDATE fanline.installation SET taking_over = false"
-
 
 class NotTheOwner(FanlineError):
     """The broker is not this database's to use."""
-
-
-@dataclass(frozen=True)
-class _Identity:
-    installation: str
-    """Random, and the same in all copies of a database."""
-    database: str
-    """Different in each copy."""
-    stamp: int
-    taking_over: bool
-    copied: bool
-    stamp_is_old: bool
 
 
 async def check(db: Connection, broker: Broker, layout: Layout) -> bool:
@@ -93,60 +65,60 @@ async def check_unless_away(settings: Settings, db: Connection) -> None:
 async def claim(db: Connection, broker: Broker, layout: Layout) -> None:
     """`check`, and claims a broker that nobody has. Call it before changing anything there."""
     if (own := await _compare(db, broker, layout)) is None:
-        own = await _own(db)
-        await _mark(broker, layout, own)
+        own = await installation.read_or_create(db)
+        for marker in _markers(layout, own):
+            await _require(broker, layout, own, marker)
+        await broker.bind(_proof(layout, own))
     if own.copied:
-        await db.execute(_SETTLE)
+        await installation.adopt(db)
     # The broker gets a stamp only when it is old enough to have reached any healthy standby.
-    if own.stamp_is_old and (await db.execute(_RESTAMP, [own.stamp])).rowcount:
+    if own.stamp_is_old and await installation.restamp(db, own.stamp):
         stamp = layout.marker("stamp", own.stamp)
-        await broker.call("exchange_delete", stamp.name)
-        await declare_one(broker, stamp)
-        await bind(broker, _proof(layout, own))
+        await broker.delete(stamp)
+        await broker.declare(stamp)
+        await broker.bind(_proof(layout, own))
 
 
 async def watch(settings: Settings, in_doubt: Callable[[], bool]) -> None:
     """For a process that waits for its database, which may be refusing because it is a copy."""
-    while True:
-        await asyncio.sleep(_WATCH_SECONDS)
+
+    async def claim_if_in_doubt() -> None:
         if in_doubt():
             with suppress(ServerAway):
                 async with connection(settings) as db, connected(settings) as broker:
                     await claim(db, broker, Layout(settings.prefix))
 
+    await repeat(claim_if_in_doubt, WATCH_SECONDS)
+
 
 async def proof(db: Connection, layout: Layout) -> Binding | None:
     """A binding that is there only while this database owns the broker, if it can own one."""
-    own = await _read(db)
+    own = await installation.read(db)
     return _proof(layout, own) if own and not own.taking_over else None
 
 
 async def lacks_history(db: Connection, broker: Broker, layout: Layout) -> bool:
     """Whether the broker shows that its owner had got further than this database."""
-    seen, own = await _stamp(broker, layout), await _read(db)
+    seen, own = await _stamp(broker, layout), await installation.read(db)
     return own is not None and own.stamp < seen
 
 
 async def begin_take_over(db: Connection, broker: Broker, layout: Layout) -> None:
-    """From here on the former owner is refused, and so is this database until `end_take_over`."""
-    own = await _own(db)
-    await db.execute(_BEGIN_TAKE_OVER)
+    """From now on the former owner is refused, and so is this one until the take-over ends."""
+    own = await installation.read_or_create(db)
+    await installation.set_taking_over(db, True)
     for marker in (layout.marker("stamp", 0), *_markers(layout, own)):
         # The former owner may claim the broker again between these two steps.
-        while await declare_one(broker, marker):
-            await broker.call("exchange_delete", marker.name)
-    await bind(broker, _proof(layout, own))
+        while await broker.declare(marker):
+            await broker.delete(marker)
+    await broker.bind(_proof(layout, own))
 
 
-async def end_take_over(db: Connection) -> None:
-    await db.execute(_END_TAKE_OVER)
-
-
-async def _compare(db: Connection, broker: Broker, layout: Layout) -> _Identity | None:
+async def _compare(db: Connection, broker: Broker, layout: Layout) -> Identity | None:
     """None while the broker is not claimed in full."""
-    claimed = [await exists(broker, layout.marker(name)) for name in ("installation", "database")]
+    claimed = [await broker.exists(layout.marker(name)) for name in ("installation", "database")]
     # The broker first, so that whoever claimed or stamped it has committed what is read next.
-    seen, own = await _stamp(broker, layout), await _read(db)
+    seen, own = await _stamp(broker, layout), await installation.read(db)
     if own is None:
         if any(claimed):
             raise NotTheOwner(_ANOTHER)
@@ -161,14 +133,8 @@ async def _compare(db: Connection, broker: Broker, layout: Layout) -> _Identity 
     return own if all(claimed) else None
 
 
-async def _mark(broker: Broker, layout: Layout, own: _Identity) -> None:
-    for marker in _markers(layout, own):
-        await _require(broker, layout, own, marker)
-    await bind(broker, _proof(layout, own))
-
-
-async def _require(broker: Broker, layout: Layout, own: _Identity, marker: Exchange) -> None:
-    if await declare_one(broker, marker):
+async def _require(broker: Broker, layout: Layout, own: Identity, marker: Exchange) -> None:
+    if await broker.declare(marker):
         if marker.name == layout.marker("installation").name:
             raise NotTheOwner(_ANOTHER)
         raise NotTheOwner(_COPY if own.copied else _SUPERSEDED)
@@ -177,28 +143,18 @@ async def _require(broker: Broker, layout: Layout, own: _Identity, marker: Excha
 async def _stamp(broker: Broker, layout: Layout) -> int:
     """0 if there is none, or if long names have pushed it out of the broker's refusal."""
     probe = layout.marker("stamp", 0)
-    mismatch = await declare_one(broker, probe) if await exists(broker, probe) else None
+    mismatch = await broker.declare(probe) if await broker.exists(probe) else None
     digits = mismatch.found.rpartition(".")[2] if mismatch else ""
     return int(digits) if digits.isdecimal() and len(digits) <= 10 else 0
 
 
-async def _read(db: Connection) -> _Identity | None:
-    return await (await db.cursor(row_factory=class_row(_Identity)).execute(_READ)).fetchone()
-
-
-async def _own(db: Connection) -> _Identity:
-    while (own := await _read(db)) is None:
-        await db.execute(_CREATE)
-    return own
-
-
-def _markers(layout: Layout, own: _Identity) -> list[Exchange]:
+def _markers(layout: Layout, own: Identity) -> list[Exchange]:
     return [
         layout.marker("installation", own.installation),
         layout.marker("database", own.database),
     ]
 
 
-def _proof(layout: Layout, own: _Identity) -> Binding:
+def _proof(layout: Layout, own: Identity) -> Binding:
     source, destination = (marker.name for marker in _markers(layout, own))
     return Binding(source, destination, to_exchange=True, key=f"{own.installation} {own.database}")

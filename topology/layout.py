@@ -1,55 +1,20 @@
 """The exchanges, queues and bindings as data, and the names of them all."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import ClassVar
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
+from fanline.amqp.entities import Arguments, Binding, Entity, Exchange, Queue
 from fanline.durations import spell
 from fanline.store.consumers import Registration
 
 VIP_KEY = "vip"
 TIER_HEADER = "retry-tier"  # A headers exchange skips names that start with "x-".
 
-Arguments = Mapping[str, str | int]
-
 _QUORUM: Arguments = {
     "x-queue-type": "quorum",
     # The default of 20 would dead-letter the bystanders of a crash, and on 3.13 -1 means zero.
     "x-delivery-limit": 2_000_000_000,
 }
-
-
-@dataclass(frozen=True)
-class Exchange:
-    noun: ClassVar[str] = "exchange"
-    name: str
-    kind: str
-    arguments: Arguments = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Queue:
-    noun: ClassVar[str] = "queue"
-    name: str
-    arguments: Arguments
-
-
-@dataclass(frozen=True)
-class Binding:
-    source: str
-    destination: str
-    to_exchange: bool = False
-    key: str = ""
-    arguments: Arguments = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        key = f" (key {self.key})" if self.key else ""
-        return f"{self.source} -> {self.destination}{key}"
-
-    def touches(self, noun: str, name: str) -> bool:
-        """Whether that queue or exchange is at one of its ends."""
-        destination = (Exchange.noun if self.to_exchange else Queue.noun, self.destination)
-        return (noun, name) in ((Exchange.noun, self.source), destination)
 
 
 @dataclass(frozen=True)
@@ -61,15 +26,15 @@ class Part:
     bindings: list[Binding]
 
     @property
-    def things(self) -> list[Exchange | Queue]:
+    def entities(self) -> list[Entity]:
         return [*self.exchanges, *self.queues]
 
     def without(self, left_out: Collection[tuple[str, str]]) -> "Part":
         """Leaves out queues and exchanges, given as (noun, name), and their bindings."""
         return Part(
-            [each for each in self.exchanges if (each.noun, each.name) not in left_out],
-            [each for each in self.queues if (each.noun, each.name) not in left_out],
-            [each for each in self.bindings if not any(each.touches(*key) for key in left_out)],
+            [each for each in self.exchanges if each.key not in left_out],
+            [each for each in self.queues if each.key not in left_out],
+            [each for each in self.bindings if each.ends.isdisjoint(left_out)],
         )
 
 
@@ -116,20 +81,18 @@ class Layout:
     def marker(self, name: str, value: object = "") -> Exchange:
         """Holds one fact about the broker's owner. The prefix suits the user's permissions."""
         held = {"alternate-exchange": f"{self.events}.{value}"}
-        return Exchange(f"{self.events}.owner.{name}", "fanout", held)
+        return Exchange(f"{self.events}.owner.{name}", held)
 
-    def is_shortcut(self, binding: Binding, consumer: str) -> bool:
-        """Whether it goes straight from `posts` to a lane, so that an event can reach both."""
-        return (
-            binding.source == self.events
-            and not binding.to_exchange
-            and binding.destination in (self.lane(consumer, vip=vip) for vip in (True, False))
-        )
+    def shortcuts(self, consumers: Iterable[str], bound: list[Binding] | None) -> list[Binding]:
+        """The bindings straight from `posts` to a lane, by which an event can arrive twice.
 
-    def usual_shortcuts(self, consumer: str) -> list[Binding]:
-        """With the keys that clients bind by default, for when no API can list the real ones."""
-        lanes = [self.lane(consumer, vip=vip) for vip in (True, False)]
-        return [Binding(self.events, lane, key=key) for lane in lanes for key in ("", "#", lane)]
+        If the real bindings are not known, these have the keys that clients bind by default.
+        """
+        lanes = [self.lane(name, vip=vip) for name in consumers for vip in (True, False)]
+        if bound is None:
+            return [Binding(self.events, to, key=key) for to in lanes for key in ("", "#", to)]
+        direct = [each for each in bound if each.source == self.events and not each.to_exchange]
+        return [each for each in direct if each.destination in lanes]
 
     def parts(self, consumers: Iterable[Registration]) -> list[Part]:
         """What all share, and then each consumer's own."""
@@ -139,7 +102,7 @@ class Layout:
     def shared(self) -> Part:
         onward = {**_dead_lettering(""), "x-dead-letter-routing-key": self.undecodable}
         return Part(
-            [Exchange(self.events, "fanout"), Exchange(self.dead, "fanout")],
+            [Exchange(self.events), Exchange(self.dead)],
             [Queue(self.undecodable, _QUORUM), Queue(self.dead, onward)],
             [Binding(self.dead, self.dead)],
         )
@@ -151,9 +114,9 @@ class Layout:
         otherwise = f"{lanes}.normal"
         part = Part(
             [
-                Exchange(otherwise, "fanout"),
-                Exchange(lanes, "direct", {"alternate-exchange": otherwise}),
-                Exchange(retry, "headers"),
+                Exchange(otherwise),
+                Exchange(lanes, {"alternate-exchange": otherwise}, "direct"),
+                Exchange(retry, kind="headers"),
             ],
             [Queue(name, _dead_lettering(self.dead)) for name in (vip, worker)],
             # The relay's empty key has a binding too, as the detour costs the broker a third more.

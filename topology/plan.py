@@ -8,21 +8,23 @@ from typing import Any, Literal
 
 from fanline import Consumer
 from fanline.amqp.connection import Broker
+from fanline.amqp.entities import MIGRATE, Entity, Exchange, Mismatch, shown
 from fanline.amqp.management import Management, NoAnswer
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
-from fanline.store import consumers as registry
-from fanline.store import replacements
+from fanline.store import consumers, replacements
 from fanline.text import one_line
 from fanline.topology import identity, policies
-from fanline.topology.entities import MIGRATE, declare_one, exists, mismatches, shown
-from fanline.topology.layout import Binding, Exchange, Layout, Part, Queue
+from fanline.topology.layout import Layout, Part
 
 _DECLARE = "Run `fanline topology declare`."
 _OWN_QUEUE = re.compile(r"([\w-]+)\.(?:vip|worker|retry\.\d+(?:ms|s|m))")
 
+_COLLECTIONS = ("exchanges", "queues", "policies", "operator-policies")
+
 Action = Literal["create", "replace", "remove", "change", "keep"]
-_ByName = Mapping[str, Mapping[str, Any]]
+_Listed = Mapping[str, Mapping[str, Mapping[str, Any]]]
+"""The HTTP API's rows by collection, and then by name."""
 
 
 @dataclass(frozen=True)
@@ -52,67 +54,55 @@ class Plan:
         return [difference for difference in self.differences if difference.action != "keep"]
 
 
-@dataclass(frozen=True)
-class _Listed:
-    """The virtual host as the HTTP API shows it."""
-
-    vhost: str
-    things: Mapping[str, _ByName]
-    """By noun, then by name."""
-    bindings: list[Binding]
-    policies: _ByName
-    operator_policies: _ByName
-
-
 async def plan(
     settings: Settings, db: Connection, broker: Broker, app: Collection[Consumer]
 ) -> Plan:
     """For the app's consumers and the registered ones."""
-    layout = Layout(settings.prefix)
+    layout, api = Layout(settings.prefix), Management(settings)
     await identity.check(db, broker, layout)
-    registered, retired = await registry.active(db), await registry.retired(db)
-    consumers = registry.combined(registered, app, settings.default_retry)
-    unfinished = await replacements.unfinished(db)
-    whole = layout.parts(consumers)
-    parts = [part.without(unfinished) for part in whole]
-    things = [thing for part in parts for thing in part.things]
-    present = [thing for thing in things if await exists(broker, thing)]
+    wanted = consumers.combined(await consumers.active(db), app, settings.default_retry)
+    retired, unfinished = await consumers.retired(db), await replacements.unfinished(db)
+    parts = [part.without(unfinished) for part in layout.parts(wanted)]
+    entities = [entity for part in parts for entity in part.entities]
+    present = [entity for entity in entities if await broker.exists(entity)]
+    absent = [entity.key for entity in entities if entity not in present]
 
-    found = list(_subscriptions(app, await registry.subscriptions(db), retired))
+    found = list(_subscriptions(app, await consumers.subscriptions(db), retired))
     for noun, name in unfinished:
         problem = f"The replacement of the {noun} {name} has not finished."
         found.append(Difference("replace", noun, name, problem, MIGRATE))
-    absent = [(thing.noun, thing.name) for thing in things if thing not in present]
-    for noun, name in absent:
-        found.append(Difference("create", noun, name, f"The {noun} {name} is missing.", _DECLARE))
+    found += [_missing(noun, name) for noun, name in absent]
     try:
-        listed = await _list(Management(settings), present)
+        listed = {collection: await api.listing(collection) for collection in _COLLECTIONS}
+        bound = await api.bindings_from(each.name for each in present if isinstance(each, Exchange))
     except NoAnswer as error:
-        for thing in present:
-            found += await _arguments(broker, thing, None)
+        for entity in present:
+            found += await _arguments(broker, entity, [])
         return Plan(found, f"Bindings, policies and leftover queues were not checked. {error}")
 
-    version = str((broker.raw.server_properties or {}).get("version"))
-    for thing in present:
-        if described := listed.things[thing.noun].get(thing.name):
-            found += await _arguments(broker, thing, described)
-            found += _policies(thing, described, listed, version)
+    for entity in present:
+        if described := listed[f"{entity.noun}s"].get(entity.name):
+            if mismatches := Mismatch.from_api(entity, described):
+                found += await _arguments(broker, entity, mismatches)
+            found += _policies(entity, described, listed, broker.version, api.vhost)
     # A missing queue's bindings go without saying.
-    found += _missing_bindings([part.without(absent) for part in parts], listed)
-    found += _shortcuts(layout, consumers, listed)
-    found += _unused_delays(layout, consumers, registry.combined([], app, settings.default_retry))
-    found += _left_over(layout, whole, retired, listed)
+    for part in [part.without(absent) for part in parts]:
+        found += [_missing("binding", str(each)) for each in part.bindings if each not in bound]
+    for binding in layout.shortcuts([each.name for each in wanted], bound):
+        problem = f"The binding {binding} bypasses the lanes, so events can arrive twice."
+        found.append(Difference("remove", "binding", str(binding), problem, _DECLARE))
+    used = {consumer.name: consumer.retry_tiers_ms(settings.default_retry) for consumer in app}
+    for each in wanted:
+        for delay in sorted(each.tiers_ms.difference(used.get(each.name, each.tiers_ms))):
+            name = layout.retry_queue(each.name, delay)
+            problem = f"The queue {name} is left over from a delay that no handler uses."
+            found.append(Difference("keep", "queue", name, problem, "It stays, for older workers."))
+    found += _left_over(layout, layout.parts(wanted), retired, listed, api.vhost)
     return Plan(found, "")
 
 
-async def _list(api: Management, present: list[Exchange | Queue]) -> _Listed:
-    return _Listed(
-        api.vhost,
-        {noun: await api.listing(f"{noun}s") for noun in (Exchange.noun, Queue.noun)},
-        await api.bindings_from(thing.name for thing in present if isinstance(thing, Exchange)),
-        await api.listing("policies"),
-        await api.listing("operator-policies"),
-    )
+def _missing(kind: str, name: str) -> Difference:
+    return Difference("create", kind, name, f"The {kind} {name} is missing.", _DECLARE)
 
 
 def _subscriptions(
@@ -130,101 +120,54 @@ def _subscriptions(
             problem = f"The consumer {name} is not subscribed to {', '.join(lacking)}."
             yield Difference("create", "subscription", name, problem, _DECLARE)
         for event_type in sorted(types - consumer.handlers.keys()):
-            yield Difference(
-                "remove",
-                "subscription",
-                name,
+            problem = (
                 f"The consumer {name} is subscribed to {event_type} but has no handler for it, so "
-                "its workers park those events for ever.",
-                "Deploy the handler, or run "
-                f"`fanline consumers retire {name} --type {shlex.quote(event_type)}`.",
-                found=event_type,
+                "its workers park those events for ever."
             )
+            retire = f"fanline consumers retire {name} --type {shlex.quote(event_type)}"
+            remedy = f"Deploy the handler, or run `{retire}`."
+            yield Difference("remove", "subscription", name, problem, remedy, found=event_type)
 
 
-async def _arguments(
-    broker: Broker, thing: Exchange | Queue, described: Mapping[str, Any] | None
-) -> list[Difference]:
-    listed = mismatches(thing, described) if described else []
+async def _arguments(broker: Broker, entity: Entity, listed: list[Mismatch]) -> list[Difference]:
     # Declaring what exists changes nothing, and tells whether the broker minds the difference.
-    if (described and not listed) or not (first := await declare_one(broker, thing)):
-        return []
+    first = await broker.declare(entity)
     return [
-        Difference("replace", m.kind, m.name, m.problem, MIGRATE, m.argument, m.found, m.wanted)
-        for m in listed or [first]
+        Difference("replace", *entity.key, m.problem, MIGRATE, m.argument, m.found, m.wanted)
+        for m in (listed or [first] if first else [])
     ]
 
 
 def _policies(
-    thing: Exchange | Queue, described: Mapping[str, Any], listed: _Listed, version: str
+    entity: Entity, described: Mapping[str, Any], listed: _Listed, version: str, vhost: str
 ) -> Iterator[Difference]:
-    def definition(among: _ByName, field: str) -> Mapping[str, Any]:
-        return dict(among.get(described.get(field) or "", {}).get("definition", {}))
+    def definition(collection: str, field: str) -> Any:
+        return listed[collection].get(described.get(field) or "", {}).get("definition", {})
 
-    operators = definition(listed.operator_policies, "operator_policy")
-    effective = described.get("effective_policy_definition") or definition(
-        listed.policies, "policy"
-    )
-    for key, consequence in policies.harm(thing, effective, version).items():
+    operators = definition("operator-policies", "operator_policy")
+    effective = described.get("effective_policy_definition") or definition("policies", "policy")
+    for key, consequence in policies.harm(entity, effective, version).items():
         field = "operator_policy" if operators.get(key) == effective[key] else "policy"
         policy, value = str(described.get(field)), shown(effective[key])
-        wanted = shown(thing.arguments.get(f"x-{key}"))
-        yield Difference(
-            "change",
-            thing.noun,
-            thing.name,
-            f"The {field.replace('_', ' ')} {policy} gives the {thing.noun} {thing.name} {key} "
-            f"{value}, {consequence}; fanline needs {'it unset' if wanted == 'unset' else wanted}.",
-            f"Narrow its pattern, or run `{_rabbitmqctl(f'clear_{field}', listed, policy)}`.",
-            key,
-            value,
-            wanted,
+        wanted = shown(entity.arguments.get(f"x-{key}"))
+        problem = (
+            f"The {field.replace('_', ' ')} {policy} gives the {entity.noun} {entity.name} {key} "
+            f"{value}, {consequence}; fanline needs {'it unset' if wanted == 'unset' else wanted}."
         )
-
-
-def _missing_bindings(parts: list[Part], listed: _Listed) -> Iterator[Difference]:
-    for binding in (binding for part in parts for binding in part.bindings):
-        if binding not in listed.bindings:
-            problem = f"The binding {binding} is missing."
-            yield Difference("create", "binding", str(binding), problem, _DECLARE)
-
-
-def _shortcuts(
-    layout: Layout, consumers: list[registry.Registration], listed: _Listed
-) -> Iterator[Difference]:
-    for binding in listed.bindings:
-        if any(layout.is_shortcut(binding, consumer.name) for consumer in consumers):
-            problem = f"The binding {binding} bypasses the lanes, so events can arrive twice."
-            yield Difference("remove", "binding", str(binding), problem, _DECLARE)
-
-
-def _unused_delays(
-    layout: Layout, consumers: list[registry.Registration], app: list[registry.Registration]
-) -> Iterator[Difference]:
-    used = {consumer.name: consumer.tiers_ms for consumer in app}
-    for consumer in consumers:
-        for delay in sorted(consumer.tiers_ms - used.get(consumer.name, consumer.tiers_ms)):
-            name = layout.retry_queue(consumer.name, delay)
-            problem = f"The queue {name} is left over from a delay that no handler uses."
-            yield Difference("keep", "queue", name, problem, "It stays, for older workers.")
+        command = shlex.join(["rabbitmqctl", f"clear_{field}", "-p", vhost, policy])
+        remedy = f"Narrow its pattern, or run `{command}`."
+        yield Difference("change", *entity.key, problem, remedy, key, value, wanted)
 
 
 def _left_over(
-    layout: Layout, parts: list[Part], retired: set[str], listed: _Listed
+    layout: Layout, parts: list[Part], retired: set[str], listed: _Listed, vhost: str
 ) -> Iterator[Difference]:
     wanted = {queue.name for part in parts for queue in part.queues}
-    for name in sorted(listed.things[Queue.noun].keys() - wanted):
+    for name in sorted(listed["queues"].keys() - wanted):
         own = name.startswith(layout.prefix) and _OWN_QUEUE.fullmatch(name, len(layout.prefix))
         # Somebody else's `mail.worker` has neither a row nor an exchange of ours.
-        if own and (own[1] in retired or layout.lanes(own[1]) in listed.things[Exchange.noun]):
-            yield Difference(
-                "keep",
-                "queue",
-                name,
-                f"The queue {name} is left over: no consumer needs it.",
-                f"If its messages can go, run `{_rabbitmqctl('delete_queue', listed, name)}`.",
-            )
-
-
-def _rabbitmqctl(command: str, listed: _Listed, name: str) -> str:
-    return shlex.join(["rabbitmqctl", command, "-p", listed.vhost, name])
+        if own and (own[1] in retired or layout.lanes(own[1]) in listed["exchanges"]):
+            problem = f"The queue {name} is left over: no consumer needs it."
+            command = shlex.join(["rabbitmqctl", "delete_queue", "-p", vhost, name])
+            remedy = f"If its messages can go, run `{command}`."
+            yield Difference("keep", "queue", name, problem, remedy)

@@ -3,21 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fanline.topology.layout import Exchange, Queue
-
-_STALLS = "so a backlog waits in the outbox or is dropped"
+from fanline.amqp.entities import Entity, Exchange
 
 
-def harm(thing: Exchange | Queue, definition: Mapping[str, Any], version: str) -> dict[str, str]:
+def harm(entity: Entity, definition: Mapping[str, Any], version: str) -> dict[str, str]:
     """Each harmful key of the effective policy, with its consequence."""
-    found = {key: _consequence(thing, key, value, version) for key, value in definition.items()}
+    found = {key: _consequence(entity, key, value, version) for key, value in definition.items()}
     return {key: consequence for key, consequence in found.items() if consequence}
 
 
-def _consequence(thing: Exchange | Queue, key: str, value: Any, version: str) -> str:
-    own = thing.arguments.get(f"x-{key}")
-    if isinstance(thing, Exchange):
-        diverts = key == "alternate-exchange" and key not in thing.arguments
+def _consequence(entity: Entity, key: str, value: Any, version: str) -> str:
+    own = entity.arguments.get(f"x-{key}")
+    if isinstance(entity, Exchange):
+        diverts = key == "alternate-exchange" and key not in entity.arguments
         return "so a message that reaches no queue counts as delivered" if diverts else ""
     # For limits the lower value wins. Dead-letter arguments beat a policy; overflow does not.
     match key:
@@ -28,12 +26,12 @@ def _consequence(thing: Exchange | Queue, key: str, value: Any, version: str) ->
         case "expires":
             return "so RabbitMQ deletes the queue when it is idle"
         case "max-length" | "max-length-bytes":
-            return _STALLS
+            return "so a backlog waits in the outbox or is dropped"
         case "overflow" if own not in (None, value):
             return "so dead-lettering can lose messages"
         case "delivery-limit" if value < own and (value >= 0 or version.startswith("3.")):
             return "so a crash or a restart dead-letters innocent events"
-        case "dead-letter-routing-key" if "x-message-ttl" in thing.arguments:
+        case "dead-letter-routing-key" if "x-message-ttl" in entity.arguments:
             return "so retries do not return to their lane"
         case _:
             return ""

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.topology.rig import Rig
+from tests.topology.installation import Installation
 
 
 @pytest.fixture
-async def rig(pipeline):
+async def installation(pipeline):
     async with pipeline.management() as api:
-        yield Rig(pipeline, api)
+        yield Installation(pipeline, api)

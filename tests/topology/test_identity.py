@@ -28,7 +28,7 @@ from tests.docs.manual import page
 from tests.support import sandbox
 from tests.support.pipeline import Pipeline
 from tests.support.waiting import eventually
-from tests.topology.rig import Rig
+from tests.topology.installation import Installation
 
 RUNBOOK = page("docs/how-to/runbook.md")
 [RESTORE] = [block for block in RUNBOOK.blocks("sh") if "pg_restore" in block]
@@ -56,49 +56,53 @@ async def shell(pipeline, script):
 
 
 @pytest.fixture
-def beside(rig, servers, template_for):
-    """Makes a rig on the same virtual host, with a migrated or an empty database of its own."""
+def beside(installation, servers, template_for):
+    """Makes another installation on the virtual host, with a migrated or an empty database."""
     with ExitStack() as stack:
 
         def make(template=None):
             template = template or template_for(servers.urls)
             url = stack.enter_context(sandbox.new_database(servers.urls, template))
-            pipeline = Pipeline(rig.pipeline.settings, rig.pipeline.directory)
+            pipeline = Pipeline(installation.pipeline.settings, installation.pipeline.directory)
             stack.callback(pipeline.close)
             pipeline.configure(database_url=url)
-            return Rig(pipeline, rig._api)
+            return Installation(pipeline, installation._api)
 
         yield make
 
 
-def name_of(rig):
-    return urlsplit(rig.pipeline.settings.database_url).path[1:]
+def name_of(installation):
+    return urlsplit(installation.pipeline.settings.database_url).path[1:]
 
 
-async def on_broker(rig):
-    exchanges = {each["name"]: each["arguments"] for each in await rig.http("GET", "exchanges")}
-    return exchanges, await rig.http("GET", "bindings")
+async def on_broker(installation):
+    exchanges = {
+        each["name"]: each["arguments"] for each in await installation.http("GET", "exchanges")
+    }
+    return exchanges, await installation.http("GET", "bindings")
 
 
-async def take_over(rig, **options):
-    async with database.connection(rig.pipeline.settings) as db:
-        return await steps.take_over(rig.pipeline.settings, db, rig.app, **options)
+async def take_over(installation, **options):
+    async with database.connection(installation.pipeline.settings) as db:
+        return await steps.take_over(
+            installation.pipeline.settings, db, installation.app, **options
+        )
 
 
-async def looks_whole(rig):
-    settings = rig.pipeline.settings
+async def looks_whole(installation):
+    settings = installation.pipeline.settings
     async with database.connection(settings) as db:
         return await is_whole(db, Layout(settings.prefix), Management(settings))
 
 
-async def test_another_installation_is_refused_everywhere_and_changes_nothing(rig, beside):
+async def test_another_installation_is_refused_everywhere_and_changes_nothing(installation, beside):
     other = beside()
     own_namespace = beside()
     own_namespace.pipeline.configure(namespace="blue")
-    await asyncio.gather(rig.pipeline.declare(), own_namespace.pipeline.declare())
-    await rig.pipeline.publish(b"dead", exchange="posts.dlq")
+    await asyncio.gather(installation.pipeline.declare(), own_namespace.pipeline.declare())
+    await installation.pipeline.publish(b"dead", exchange="posts.dlq")
     other.pipeline.configure(retry_delays=("7s",))
-    settings, before = other.pipeline.settings, await on_broker(rig)
+    settings, before = other.pipeline.settings, await on_broker(installation)
     await other.pipeline.rows("INSERT INTO fanline.consumers VALUES ('timeline', '{}')")
 
     relay = other.pipeline.start("relay")
@@ -117,21 +121,27 @@ async def test_another_installation_is_refused_everywhere_and_changes_nothing(ri
     assert (found["identity"].status, found["topology"].status) == ("failed", "skipped")
     assert await relay.exit_code() == 1
     assert "Another installation" in relay.log and "Traceback" not in relay.log
-    assert await on_broker(rig) == before
-    assert await rig.pipeline.depth("posts.dlq") == 1
+    assert await on_broker(installation) == before
+    assert await installation.pipeline.depth("posts.dlq") == 1
 
 
-async def test_of_several_that_claim_at_once_one_wins_whatever_the_names_length(rig, beside):
-    rigs = [rig, beside(), beside()]
-    for each in rigs:
+async def test_of_several_that_claim_at_once_one_wins_whatever_the_names_length(
+    installation, beside
+):
+    installations = [installation, beside(), beside()]
+    for each in installations:
         each.pipeline.configure(namespace="n" * 64)
-    outcomes = await asyncio.gather(*(each.watch_once() for each in rigs), return_exceptions=True)
+    outcomes = await asyncio.gather(
+        *(each.watch_once() for each in installations), return_exceptions=True
+    )
     assert sorted(type(each).__name__ for each in outcomes) == ["NoneType", *["NotTheOwner"] * 2]
 
 
-async def test_a_copy_needs_a_broker_of_its_own_and_a_lost_claim_is_made_again(rig, beside):
-    await rig.pipeline.declare()
-    copy = beside(name_of(rig))
+async def test_a_copy_needs_a_broker_of_its_own_and_a_lost_claim_is_made_again(
+    installation, beside
+):
+    await installation.pipeline.declare()
+    copy = beside(name_of(installation))
     with pytest.raises(NotTheOwner, match=COPY):
         await copy.pipeline.declare()
     copy.pipeline.configure(namespace="laptop")
@@ -140,24 +150,24 @@ async def test_a_copy_needs_a_broker_of_its_own_and_a_lost_claim_is_made_again(r
     await copy.pipeline.relay_once()
     assert await copy.pipeline.depth("laptop.timeline.worker") == 1
 
-    assert await looks_whole(rig)
+    assert await looks_whole(installation)
     for name in ("installation", "database"):
-        await rig.amqp("exchange_delete", f"posts.owner.{name}")
-    assert (await rig.plan()).faults == []
-    assert not await looks_whole(rig)
-    await rig.watch_once()
+        await installation.amqp("exchange_delete", f"posts.owner.{name}")
+    assert (await installation.plan()).faults == []
+    assert not await looks_whole(installation)
+    await installation.watch_once()
     with pytest.raises(NotTheOwner, match=ANOTHER):
         await beside().pipeline.declare()
 
 
 @pytest.mark.embedded
-async def test_the_runbook_restores_an_older_dump(rig, beside):
-    old, restored = rig.pipeline, beside("template0")
-    await rig.with_effects()
+async def test_the_runbook_restores_an_older_dump(installation, beside):
+    old, restored = installation.pipeline, beside("template0")
+    await installation.with_effects()
     await old.declare()
     owed = await old.emit("post.created", *[{}] * 5)
     await old.relay_once()
-    await rig.amqp("queue_purge", "timeline.worker")  # Handled, but only after the dump.
+    await installation.amqp("queue_purge", "timeline.worker")  # Handled, but only after the dump.
     owed += await old.emit("post.created", *[{}] * 300)
     await old.relay_once()
     owed += await old.emit("post.created", {})
@@ -173,7 +183,7 @@ async def test_the_runbook_restores_an_older_dump(rig, beside):
         await new.declare()
     said = await shell(new, RESTORE)
     assert "Dropped 301 " in said and "Set aside 52 " in said
-    assert not await looks_whole(rig)
+    assert not await looks_whole(installation)
     with pytest.raises(NotTheOwner, match="another copy of this database"):
         await old.declare()
 
@@ -187,9 +197,9 @@ async def test_the_runbook_restores_an_older_dump(rig, beside):
 
 
 @pytest.mark.embedded
-async def test_a_restore_under_a_running_worker_stops_it_before_it_applies_anything(rig):
-    pipeline = rig.pipeline
-    await rig.with_effects()
+async def test_a_restore_under_a_running_worker_stops_it_before_it_applies_anything(installation):
+    pipeline = installation.pipeline
+    await installation.with_effects()
     await pipeline.declare()
     await shell(pipeline, DUMP)
     worker = pipeline.start("consume", "timeline")
@@ -199,7 +209,7 @@ async def test_a_restore_under_a_running_worker_stops_it_before_it_applies_anyth
 
     await eventually(consumers, 1)
     with pytest.raises(FanlineError, match=r"still consumes timeline\.worker"):
-        await take_over(rig, moved=False)
+        await take_over(installation, moved=False)
 
     await shell(pipeline, LOAD)
     await pipeline.publish({"event_id": "later", "event_type": "post.created", "data": {}})
@@ -208,26 +218,30 @@ async def test_a_restore_under_a_running_worker_stops_it_before_it_applies_anyth
     assert await pipeline.rows("SELECT * FROM effects") == []
 
 
-async def test_an_idle_relay_that_reconnects_to_anothers_broker_publishes_nothing(rig, beside):
-    await rig.pipeline.declare()
-    relay = rig.pipeline.start("relay")
-    await rig.pipeline.emit("post.created", {})
-    await rig.pipeline.until("SELECT count(*) FROM fanline.event_log", 1)
-    await rig.http("DELETE", "vhosts")
-    await rig.http("PUT", "vhosts")
+async def test_an_idle_relay_that_reconnects_to_anothers_broker_publishes_nothing(
+    installation, beside
+):
+    await installation.pipeline.declare()
+    relay = installation.pipeline.start("relay")
+    await installation.pipeline.emit("post.created", {})
+    await installation.pipeline.until("SELECT count(*) FROM fanline.event_log", 1)
+    await installation.http("DELETE", "vhosts")
+    await installation.http("PUT", "vhosts")
     other = beside()
     await other.pipeline.declare()
 
-    await rig.pipeline.emit("post.created", {})
+    await installation.pipeline.emit("post.created", {})
     assert await relay.exit_code() == 1
     assert "Another installation" in relay.log
     assert await other.pipeline.depth("timeline.worker") == 0
 
 
-async def test_a_move_keeps_the_queues_and_an_interrupted_take_over_holds_everything(rig, beside):
-    await rig.pipeline.declare()
-    await rig.pipeline.publish(*[b"foreign"] * 3)
-    moved = beside(name_of(rig))
+async def test_a_move_keeps_the_queues_and_an_interrupted_take_over_holds_everything(
+    installation, beside
+):
+    await installation.pipeline.declare()
+    await installation.pipeline.publish(*[b"foreign"] * 3)
+    moved = beside(name_of(installation))
     await moved.pipeline.cli("topology", "take-over", code=2)
     done = await moved.pipeline.cli(*MOVE.split()[1:], "--json")
     assert done.json == {"kept": 3, "dropped": 0, "set_aside": 0}
@@ -238,40 +252,42 @@ async def test_a_move_keeps_the_queues_and_an_interrupted_take_over_holds_everyt
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        await take_over(rig, moved=False, report=interrupt)
-    for each, why in ((rig, "has not finished"), (moved, "another copy")):
+        await take_over(installation, moved=False, report=interrupt)
+    for each, why in ((installation, "has not finished"), (moved, "another copy")):
         with pytest.raises(NotTheOwner, match=why):
             await each.pipeline.declare()
-    await take_over(rig, moved=False)
-    assert await take_over(rig, moved=False) == steps.Messages()
-    await rig.pipeline.declare()
-    assert await rig.pipeline.value("SELECT count(*) FROM fanline.orphans") >= 3
+    await take_over(installation, moved=False)
+    assert await take_over(installation, moved=False) == steps.Messages()
+    await installation.pipeline.declare()
+    assert await installation.pipeline.value("SELECT count(*) FROM fanline.orphans") >= 3
 
 
-async def test_a_database_that_went_back_in_time_is_refused_unless_it_is_only_a_standby(rig):
+async def test_a_database_that_went_back_in_time_is_refused_unless_it_is_only_a_standby(
+    installation,
+):
     async def as_it_was(minutes_ago):
         back = "UPDATE fanline.installation SET stamp = %s"
-        await rig.pipeline.rows(back, [now - 60 * minutes_ago])
+        await installation.pipeline.rows(back, [now - 60 * minutes_ago])
 
-    await rig.watch_once()
-    now = await rig.pipeline.value("SELECT stamp FROM fanline.installation")
+    await installation.watch_once()
+    now = await installation.pipeline.value("SELECT stamp FROM fanline.installation")
     for minutes_ago in (20, 10, 10):  # The last is a standby that missed the newest stamp.
         await as_it_was(minutes_ago)
-        await rig.watch_once()
+        await installation.watch_once()
     await as_it_was(20)
     with pytest.raises(NotTheOwner, match="an older state"):
-        await rig.watch_once()
+        await installation.watch_once()
     with pytest.raises(FanlineError, match="Leave out --moved"):
-        await take_over(rig, moved=True)
-    await take_over(rig, moved=False)
-    await rig.watch_once()
+        await take_over(installation, moved=True)
+    await take_over(installation, moved=False)
+    await installation.watch_once()
 
 
 @pytest.mark.slow
 async def test_a_promoted_standby_is_the_owner_and_the_claim_outlasts_a_restart(
-    rig, beside, faults, tmp_path
+    installation, beside, faults, tmp_path
 ):
-    pipeline = rig.pipeline
+    pipeline = installation.pipeline
     await pipeline.declare()
     primary = urlsplit(pipeline.settings.database_url)
     standby = Postgres(tmp_path / "standby", free_ports(1)[0], primary.password)
@@ -294,20 +310,20 @@ async def test_a_promoted_standby_is_the_owner_and_the_claim_outlasts_a_restart(
         await asyncio.to_thread(standby.stop)
 
 
-async def test_a_role_and_a_user_with_few_rights_can_claim(rig, servers):
-    pipeline, name = rig.pipeline, sandbox.fresh_name()
+async def test_a_role_and_a_user_with_few_rights_can_claim(installation, servers):
+    pipeline, name = installation.pipeline, sandbox.fresh_name()
     query = "SELECT fanline.database_identity()"
     in_full = await pipeline.value(query)
-    await rig._api.put(f"/api/users/{name}", json={"password": name, "tags": ""})
+    await installation._api.put(f"/api/users/{name}", json={"password": name, "tags": ""})
     try:
         rights = dict.fromkeys(["configure", "write", "read"], r"^(blue\.|amq\.default$)")
-        await rig.http("PUT", "permissions", name, **rights)
+        await installation.http("PUT", "permissions", name, **rights)
         amqp_url = story.with_login(pipeline.settings.amqp_url, f"{name}:{name}")
         pipeline.configure(amqp_url=amqp_url, namespace="blue")
         await pipeline.rows("INSERT INTO fanline.installation (database, stamp) VALUES ('', 1)")
         await pipeline.declare()
     finally:
-        await rig._api.delete(f"/api/users/{name}")
+        await installation._api.delete(f"/api/users/{name}")
 
     with story.new_role(servers.urls) as login:
         role = login.partition(":")[0]

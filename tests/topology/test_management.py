@@ -49,16 +49,18 @@ async def test_a_malformed_url_is_named(url):
         await Management(settings).get("overview")
 
 
-async def test_a_monitoring_user_can_check_everything(rig, pipeline):
+async def test_a_monitoring_user_can_check_everything(installation, pipeline):
     await pipeline.declare()
     user, address = pipeline.vhost, urlsplit(pipeline.settings.management_url).netloc
     async with pipeline.management() as api:
         await api.put(f"/api/users/{user}", json={"password": user, "tags": "monitoring"})
         try:
-            await rig.http("PUT", "permissions", user, configure="", write="", read=".*")
-            await rig.http("PUT", "policies", "p", pattern="vip", definition={"max-length": 1})
+            await installation.http("PUT", "permissions", user, configure="", write="", read=".*")
+            await installation.http(
+                "PUT", "policies", "p", pattern="vip", definition={"max-length": 1}
+            )
             pipeline.configure(management_url=f"http://{user}:{user}@{address.rpartition('@')[2]}")
-            plan = await rig.plan()
+            plan = await installation.plan()
         finally:
             await api.delete(f"/api/users/{user}")
     assert (plan.unchecked, [fault.argument for fault in plan.faults]) == ("", ["max-length"])

@@ -1,34 +1,29 @@
-"""Reads RabbitMQ's HTTP API, for what AMQP cannot see: bindings, policies and lists of names.
-
-It uses the standard library, so that the relay and the workers need not load an HTTP client.
-"""
+"""Reads RabbitMQ's HTTP API, for what AMQP cannot see: bindings, policies and lists of names."""
 
 import asyncio
-import base64
-import http.client
 import ssl
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import closing
-from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
-from fanline import tls
-from fanline.amqp.connection import parameters_for
-from fanline.errors import FanlineError
+from fanline.amqp.entities import Binding, Entity, Exchange
+from fanline.amqp.transport import parameters_for
+from fanline.errors import FanlineError, connection_remedy
 from fanline.settings import Settings
 from fanline.text import one_line
-from fanline.topology.layout import Binding, Exchange, Queue
+
+if TYPE_CHECKING:
+    import httpx
 
 NO_API = "FANLINE_MANAGEMENT_URL is not set. Set it to the address of RabbitMQ's HTTP API."
+CONNECT_SECONDS = 2
+ANSWER_SECONDS = 10
 
 # An AMQP scheme's default port, and the management API that goes with it. TLS stays TLS.
 _DEFAULTS = {"amqp": (5672, "http", 15672), "amqps": (5671, "https", 15671)}
-_HTTP_PORTS = {"http": 80, "https": 443}
-_CONNECT_SECONDS = 2
-_ANSWER_SECONDS = 10
 _MAX_ANSWER_BYTES = 16 * 1024 * 1024
 # An address that a firewall swallows must not slow every reconnect.
 _REST_AFTER_SILENCE_SECONDS = 60
@@ -61,124 +56,110 @@ class Management:
     def __init__(self, settings: Settings) -> None:
         self.vhost = virtual_host(settings)
         self._settings = settings
-        self._urls = management_urls(settings)
-        self._amqp = urlsplit(settings.amqp_urls[0])
-
-    def path(self, collection: str, *names: str) -> str:
-        """Of something in the virtual host."""
-        return "/".join([collection, *(quote(name, safe="") for name in (self.vhost, *names))])
 
     async def get(self, path: str) -> Any:
-        return (await self.get_many([path]))[0]
+        return (await self._get_many([path]))[0]
 
-    async def get_many(self, paths: Sequence[str]) -> list[Any]:
+    async def listing(self, collection: str) -> dict[str, dict[str, Any]]:
+        """The queues, exchanges, policies or operator-policies by name."""
+        # Without statistics the answer is current, and has the effective policies.
+        rows = await self.get(self._path(collection) + "?disable_stats=true")
+        return {row["name"]: row for row in rows}
+
+    async def describe(self, entity: Entity) -> Any:
+        """A classic queue's message counts are current. A quorum queue's are seconds old."""
+        path = self._path(f"{entity.noun}s", entity.name)
+        return await self.get(path + "?disable_stats=true&enable_queue_totals=true")
+
+    async def all_bindings(self) -> list[Binding]:
+        """With the one that each queue has to the default exchange."""
+        return await self._bindings([self._path("bindings")])
+
+    async def bindings_from(self, exchanges: Iterable[str]) -> list[Binding]:
+        """The exchanges must exist."""
+        paths = [self._path("exchanges", name, "bindings", "source") for name in exchanges]
+        return await self._bindings(paths)
+
+    async def bindings_of(self, entity: Entity) -> list[Binding]:
+        """Without the default exchange's, which is implicit."""
+        path = self._path(f"{entity.noun}s", entity.name, "bindings")
+        ends = ["/source", "/destination"] if isinstance(entity, Exchange) else [""]
+        return [each for each in await self._bindings([path + end for end in ends]) if each.source]
+
+    def _path(self, collection: str, *names: str) -> str:
+        return "/".join([collection, *(quote(name, safe="") for name in (self.vhost, *names))])
+
+    async def _bindings(self, paths: Sequence[str]) -> list[Binding]:
+        return [_binding(row) for rows in await self._get_many(paths) for row in rows]
+
+    async def _get_many(self, paths: Sequence[str]) -> list[Any]:
         """From the first node that answers, on one connection."""
         failure = NoAnswer(NO_API)
-        for url in self._urls:
+        for url in management_urls(self._settings):
             try:
                 return await asyncio.to_thread(self._fetch, url, paths)
             except NoAnswer as error:
                 failure = error
         raise failure
 
-    async def listing(self, collection: str) -> dict[str, dict[str, Any]]:
-        """The queues, exchanges, policies or operator-policies by name."""
-        # Without statistics the answer is current, and has the effective policies.
-        rows = await self.get(self.path(collection) + "?disable_stats=true")
-        return {row["name"]: row for row in rows}
-
-    async def describe(self, thing: Exchange | Queue) -> dict[str, Any]:
-        """A classic queue's message counts are current. A quorum queue's are seconds old."""
-        path = self.path(f"{thing.noun}s", thing.name)
-        return dict(await self.get(path + "?disable_stats=true&enable_queue_totals=true"))
-
-    async def bindings_from(self, exchanges: Iterable[str]) -> list[Binding]:
-        """The exchanges must exist."""
-        return await self._bindings(
-            [self.path("exchanges", name, "bindings", "source") for name in exchanges]
-        )
-
-    async def all_bindings(self) -> list[Binding]:
-        """With the one that each queue has to the default exchange."""
-        return list(map(_binding, await self.get(self.path("bindings"))))
-
-    async def bindings_of(self, thing: Exchange | Queue) -> list[Binding]:
-        path = self.path(f"{thing.noun}s", thing.name, "bindings")
-        ends = ["/source", "/destination"] if isinstance(thing, Exchange) else [""]
-        return await self._bindings([path + end for end in ends])
-
-    async def _bindings(self, paths: Sequence[str]) -> list[Binding]:
-        rows = [row for listed in await self.get_many(paths) for row in listed]
-        # The default exchange's are implicit.
-        return [_binding(row) for row in rows if row["source"]]
-
     def _fetch(self, url: str, paths: Sequence[str]) -> list[Any]:
+        import httpx  # Here, so that only a process that asks the API pays for it.
+
         try:
-            base = urlsplit(url)
-            connection = self._connection(base)
-        except (KeyError, ValueError, http.client.InvalidURL):
-            raise NoAnswer(
-                "FANLINE_MANAGEMENT_URL must look like http://user:password@host:15672."
-            ) from None
+            base = httpx.URL(url)
+            address = f"{base.host}:{base.port or {'http': 80, 'https': 443}[base.scheme]}"
+        except (httpx.InvalidURL, KeyError, ValueError):
+            address = ""
+        if not address or base.scheme not in ("http", "https"):
+            raise NoAnswer("FANLINE_MANAGEMENT_URL must look like http://user:password@host:15672.")
+        login = urlsplit(url if base.username else self._settings.amqp_urls[0])
+        root = base.path.rstrip("/").removesuffix("/api")
         try:
             if time.monotonic() < _silent_until.get(url, 0):
                 raise ConnectionError("no answer")
-            with closing(connection):
-                connection.connect()
-                connection.sock.settimeout(_ANSWER_SECONDS)
-                return [self._request(connection, base, path) for path in paths]
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            if isinstance(error, TimeoutError):
+            with httpx.Client(
+                base_url=base.copy_with(userinfo=b"", path=f"{root}/api", query=None),
+                auth=(unquote(login.username or "guest"), unquote(login.password or "guest")),
+                verify=base.scheme == "https" and self._tls_context(),
+                timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
+                headers={"Accept-Encoding": "identity"},
+                trust_env=False,
+            ) as client:
+                return [_request(client, path) for path in paths]
+        except (httpx.HTTPError, OSError, ValueError) as error:
+            if isinstance(error, httpx.TimeoutException):
                 _silent_until[url] = time.monotonic() + _REST_AFTER_SILENCE_SECONDS
-            remedy = "Check FANLINE_MANAGEMENT_URL."
-            if isinstance(error, ssl.SSLCertVerificationError):
-                remedy = tls.remedy(error, "FANLINE_MANAGEMENT_URL")
-            raise NoAnswer(
-                f"Cannot read RabbitMQ's HTTP API at {connection.host}:{connection.port}: "
-                f"{one_line(error).rstrip('.')}. {remedy}"
-            ) from error
-
-    def _connection(self, base: SplitResult) -> http.client.HTTPConnection:
-        usual_port = _HTTP_PORTS[base.scheme]
-        address = (base.hostname or "", base.port or usual_port)
-        if base.scheme == "http":
-            return http.client.HTTPConnection(*address, timeout=_CONNECT_SECONDS)
-        return http.client.HTTPSConnection(
-            *address, timeout=_CONNECT_SECONDS, context=self._tls_context()
-        )
+            cause, remedy = one_line(error).rstrip("."), "Check FANLINE_MANAGEMENT_URL."
+            if "certificate" in cause:
+                remedy = connection_remedy(cause, "FANLINE_MANAGEMENT_URL")
+            message = f"Cannot read RabbitMQ's HTTP API at {address}: {cause}. {remedy}"
+            raise NoAnswer(message) from error
 
     def _tls_context(self) -> ssl.SSLContext:
         """The authorities and the client certificate of the AMQP URL serve its broker's API too."""
-        if amqps := parameters_for(self._settings, self._settings.amqp_urls[0]).ssl_options:
-            context = amqps.context
-        else:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            if self._settings.ca_file:
-                context.load_verify_locations(self._settings.ca_file)
+        amqps = parameters_for(self._settings, self._settings.amqp_urls[0]).ssl_options
+        context = (
+            amqps.context if amqps else ssl.create_default_context(cafile=self._settings.ca_file)
+        )
         context.load_default_certs()
         return context
 
-    def _request(self, connection: http.client.HTTPConnection, base: SplitResult, path: str) -> Any:
-        login = base if base.username else self._amqp
-        secret = f"{unquote(login.username or 'guest')}:{unquote(login.password or 'guest')}"
-        connection.request(
-            "GET",
-            f"{base.path.rstrip('/').removesuffix('/api')}/api/{path}",
-            headers={"Authorization": f"Basic {base64.b64encode(secret.encode()).decode()}"},
-        )
-        response = connection.getresponse()
-        body = response.read(_MAX_ANSWER_BYTES + 1)
-        if response.status == http.client.UNAUTHORIZED:
+
+def _request(client: "httpx.Client", path: str) -> Any:
+    with client.stream("GET", path) as response:
+        status, body = response.status_code, bytearray()
+        if status == 401:
             raise ValueError("it refuses the password, or the user lacks the tag `monitoring`")
-        failed_check = response.status == 503 and path.startswith("health/")
-        if response.status != http.client.OK and not failed_check:
-            raise ValueError(f"HTTP {response.status} for /api/{path.partition('?')[0]}")
-        if len(body) > _MAX_ANSWER_BYTES:
-            raise ValueError(f"its answer is above {_MAX_ANSWER_BYTES:,} bytes")
-        try:
-            return msgspec.json.decode(body, type=list[dict[str, Any]] | dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):
-            raise ValueError("its answer is not RabbitMQ's JSON") from None
+        if status != 200 and not (status == 503 and path.startswith("health/")):
+            raise ValueError(f"HTTP {status} for /api/{path.partition('?')[0]}")
+        for chunk in response.iter_raw():
+            body += chunk
+            if len(body) > _MAX_ANSWER_BYTES:
+                raise ValueError(f"its answer is above {_MAX_ANSWER_BYTES:,} bytes")
+    try:
+        return msgspec.json.decode(body, type=list[dict[str, Any]] | dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        raise ValueError("its answer is not RabbitMQ's JSON") from None
 
 
 def _binding(row: dict[str, Any]) -> Binding:

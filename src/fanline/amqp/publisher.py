@@ -8,13 +8,14 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from pika import URLParameters
 from pika.spec import Basic
 
-from fanline.amqp.connection import Broker, Channel, first_of
+from fanline.amqp.transport import Channel, Connection, away, first_node, first_of
 from fanline.errors import ServerAway
 from fanline.settings import Settings
 
-_CONFIRM_SECONDS = 20
+CONFIRM_SECONDS = 20
 
 
 class Message(NamedTuple):
@@ -102,7 +103,7 @@ class Publisher:
         self._settings = settings
         self._heartbeat = heartbeat
         self._connecting = asyncio.Lock()
-        self._link: tuple[Broker, _Confirms] | None = None
+        self._confirms: _Confirms | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -121,48 +122,49 @@ class Publisher:
         """
         if not messages:
             return []
-        broker, confirms = await self.ready()
-        batch = confirms.send(messages)
-        await first_of(batch.answered, confirms.channel.ended, seconds=_CONFIRM_SECONDS)
+        confirms = await self.ready()
+        channel, batch = confirms.channel, confirms.send(messages)
+        await first_of(batch.answered, channel.ended, seconds=CONFIRM_SECONDS)
         if batch.answered.done():
             return batch.answers
-        if confirms.channel.ended.done():
-            raise confirms.channel.ended.result()
+        if channel.ended.done():
+            raise channel.ended.result()
         # A blocked connection is kept: each new one would send the same messages again.
-        _require_unblocked(broker)
-        broker.abort()
-        raise broker.away(f"no confirm in {_CONFIRM_SECONDS} s")
+        _require_unblocked(channel.connection)
+        channel.connection.raw.abort()
+        raise away(channel.connection.node, f"no confirm in {CONFIRM_SECONDS} s")
 
-    async def ready(self) -> tuple[Broker, _Confirms]:
-        """Connects if need be. Raises `Blocked` during an alarm."""
+    async def ready(self) -> _Confirms:
+        """Connects if need be, and then returns a new object. Raises `Blocked` during an alarm."""
         async with self._connecting:
-            if self._link is None or not self._link[1].channel.raw.is_open:
+            if self._confirms is None or not self._confirms.channel.raw.is_open:
                 await self._close()
-                self._link = await self._connect()
-            _require_unblocked(self._link[0])
-            return self._link
-
-    async def _connect(self) -> tuple[Broker, _Confirms]:
-        broker = await Broker.connect(self._settings, heartbeat=self._heartbeat)
-        try:
-            channel = await broker.channel()
-            confirms = _Confirms(channel)
-            channel.raw.add_on_return_callback(confirms.on_return)
-            await channel.call(channel.raw.confirm_delivery, confirms.on_confirm)
-        except BaseException:
-            broker.abort()
-            raise
-        return broker, confirms
+                self._confirms = await first_node(self._settings, self._heartbeat, _connect)
+            _require_unblocked(self._confirms.channel.connection)
+            return self._confirms
 
     async def _close(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            await link[0].close()
+        confirms, self._confirms = self._confirms, None
+        if confirms is not None:
+            await confirms.channel.connection.close()
 
 
-def _require_unblocked(broker: Broker) -> None:
-    if broker.blocked:
+async def _connect(node: URLParameters) -> _Confirms:
+    connection = await Connection.open(node)
+    try:
+        channel = await connection.channel()
+        confirms = _Confirms(channel)
+        channel.raw.add_on_return_callback(confirms.on_return)
+        await channel.call(channel.raw.confirm_delivery, confirms.on_confirm)
+    except BaseException:
+        connection.raw.abort()
+        raise
+    return confirms
+
+
+def _require_unblocked(connection: Connection) -> None:
+    if connection.blocked:
         raise Blocked(
-            f"RabbitMQ has blocked publishing: {broker.blocked}. Events wait until it has memory "
-            "and disk again."
+            f"RabbitMQ has blocked publishing: {connection.blocked}. Events wait until it has "
+            "memory and disk again."
         )

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-from fanline.amqp.connection import Broker, Channel
-from fanline.amqp.frames import OnDelivery
+from fanline.amqp.connection import Broker
+from fanline.amqp.pika_internals import OnDelivery
+from fanline.amqp.transport import Channel
 from fanline.errors import FanlineError, ServerAway
 from fanline.lifecycle import wait_any
 
@@ -17,6 +18,9 @@ class Received(NamedTuple):
     key: str
     properties: Any
     body: bytes
+
+
+OnMessage = Callable[[Received], None]
 
 
 class Subscription:
@@ -43,13 +47,10 @@ class Subscription:
     @property
     def is_open(self) -> bool:
         """Otherwise the broker has taken back all that it delivered."""
-        return self.failure is None and bool(self.channel.raw.is_open)
+        return self.failure is None and self.channel.raw.is_open
 
     async def start(
-        self,
-        *,
-        on_delivery: OnDelivery | None = None,
-        on_message: Callable[[Received], None] | None = None,
+        self, *, on_delivery: OnDelivery | None = None, on_message: OnMessage | None = None
     ) -> None:
         """Messages go to one of the callbacks, or else to `received`.
 
@@ -67,7 +68,7 @@ class Subscription:
         cancelled = ServerAway(f"RabbitMQ cancelled the consumer of {self.queue}.")
         channel.raw.add_on_cancel_callback(lambda _: self.fail(cancelled))
         channel.ended.add_done_callback(lambda ended: self.fail(ended.result()))
-        await channel.call(channel.raw.basic_qos, prefetch_count=self.prefetch)
+        await channel.set_prefetch(self.prefetch)
         if on_delivery:
             channel.deliver_fast(on_delivery)
         reply = await channel.call(channel.raw.basic_consume, self.queue, on_general_path)
@@ -98,8 +99,7 @@ class Subscription:
 
     async def inspect(self) -> tuple[int, int]:
         """The queue's ready messages and consumers, in order with this channel's deliveries."""
-        reply = await self.channel.call(self.channel.raw.queue_declare, self.queue, passive=True)
-        return reply.message_count, reply.consumer_count
+        return await self.channel.inspect(self.queue)
 
     def fail(self, error: FanlineError) -> None:
         """From now on nothing is acknowledged. The first error is the one that is kept."""
@@ -111,11 +111,7 @@ class Subscription:
 
 @asynccontextmanager
 async def subscribed(
-    broker: Broker,
-    queue: str,
-    *,
-    prefetch: int,
-    on_message: Callable[[Received], None] | None = None,
+    broker: Broker, queue: str, *, prefetch: int, on_message: OnMessage | None = None
 ) -> AsyncIterator[Subscription]:
     """What the block has not acknowledged returns to the queue."""
     subscription = Subscription(await broker.channel(), queue, prefetch=prefetch)

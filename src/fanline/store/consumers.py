@@ -217,6 +217,12 @@ async def new_generation(db: Connection, name: str) -> None:
     await db.execute(f"{_SET} generation = generation + 1 WHERE name = %s", [name])
 
 
+async def resend_all(db: Connection) -> None:
+    """A new generation and a repair for every consumer."""
+    changes = "repair_until = clock_timestamp(), generation = generation + 1"
+    await db.execute(f"{_SET} {changes} WHERE retired_at IS NULL")
+
+
 async def request_reports(db: Connection, name: str, at: datetime) -> None:
     """Asks its workers to tell the accounting what they hold."""
     await db.execute(

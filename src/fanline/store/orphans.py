@@ -1,13 +1,13 @@
 """The table `orphans`: messages that a take-over found, and of which the database has no record."""
 
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 
 from fanline.postgres.database import Connection
+from fanline.store.expiry import old_rows
 
-EXPIRE = """
-    DELETE FROM fanline.orphans WHERE id = ANY(ARRAY(
-        SELECT id FROM fanline.orphans WHERE set_aside_at < %(cutoff)s LIMIT %(rows)s))
-"""
+expire = old_rows("orphans", "set_aside_at < %(cutoff)s", keep_at_least=timedelta(days=30))
+
 _INSERT = """
     INSERT INTO fanline.orphans (queue, consumer, event_id, event_type, headers, body)
     VALUES (%s, %s, %s, %s, %s, %s)

@@ -1,11 +1,12 @@
 """The table `unsubscribed`: counts of the events whose type nobody subscribed to."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from psycopg.rows import class_row
 
 from fanline.postgres.database import Connection
+from fanline.store.expiry import old_rows
 
 MAX_TYPES = 1000
 
@@ -15,12 +16,7 @@ END_SUBSCRIBED = """
         WHERE event_type IN (SELECT event_type FROM fanline.subscriptions) FOR UPDATE SKIP LOCKED)
     RETURNING *
 """
-EXPIRE = """
-    DELETE FROM fanline.unsubscribed WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM fanline.unsubscribed
-        WHERE last_at < least(%(cutoff)s, now() - interval '1 hour')
-        LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
-"""
+expire = old_rows("unsubscribed", "last_at < %(cutoff)s", keep_at_least=timedelta(hours=1))
 _TRIM = """
     DELETE FROM fanline.unsubscribed WHERE event_type IN (
         SELECT event_type FROM fanline.unsubscribed

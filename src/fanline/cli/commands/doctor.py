@@ -3,7 +3,12 @@ from collections import Counter
 import typer
 
 from fanline.cli.output import AsJson, print_json, say
+from fanline.cli.running import run
 from fanline.errors import FanlineError
+from fanline.maintenance.doctor import examine
+from fanline.maintenance.doctor.finding import Finding, failed
+from fanline.processes.environment import load_settings
+from fanline.settings import Settings
 
 app = typer.Typer()
 
@@ -13,20 +18,14 @@ _STYLES = {"ok": "", "warning": "yellow", "failed": "red", "skipped": "dim"}
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check the servers, the schema, the app and the topology, and name each remedy."""
-    from fanline.cli.running import run
-    from fanline.maintenance.doctor import Finding, examine
-    from fanline.processes.environment import load_settings
-    from fanline.settings import Settings
-
     findings: list[Finding] = []
 
-    def record(finding: Finding) -> None:
-        findings.append(finding)
+    def record(found: Finding) -> None:
+        findings.append(found)
         if not as_json:
-            line = f"{finding.status:<8} {finding.check:<21} {finding.detail}"
-            say(line, _STYLES[finding.status])
+            say(f"{found.status:<8} {found.check:<21} {found.detail}", _STYLES[found.status])
 
-    async def look(settings: Settings) -> None:
+    async def record_all(settings: Settings) -> None:
         async for finding in examine(settings):
             record(finding)
 
@@ -35,9 +34,9 @@ def doctor(as_json: AsJson = False) -> None:
         settings = Settings.load()
         settings = load_settings()
     except FanlineError as error:  # Without servers there is still the app to check.
-        record(Finding.of("settings", "failed", error))
+        record(failed("settings", error))
     if settings:
-        run(look(settings))
+        run(record_all(settings))
 
     counts = Counter[str](finding.status for finding in findings)
     if as_json:

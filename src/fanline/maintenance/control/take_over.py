@@ -1,21 +1,18 @@
 """Hands the broker to a database that was restored or has moved. Every step can be repeated."""
 
-import asyncio
-from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 from psycopg.types.json import Jsonb
 
 from fanline import Consumer
 from fanline.amqp.connection import Broker, connected
+from fanline.amqp.subscription import Received, subscribed
 from fanline.dead_letters.arrivals import arrival_of
 from fanline.errors import FanlineError
-from fanline.lifecycle import wait_any
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
-from fanline.store import consumers as registry
+from fanline.store import consumers, installation, orphans
 from fanline.topology import identity
 from fanline.topology.layout import Layout
 
@@ -29,15 +26,6 @@ _UNKNOWN = """
     WHERE NOT EXISTS (SELECT FROM fanline.event_log WHERE event_id = queued OFFSET 0)
 """
 _UNSENT = "SELECT event_id FROM fanline.outbox WHERE event_id = ANY (%s::text[])"
-_SET_ASIDE = """
-    INSERT INTO fanline.orphans (queue, consumer, event_id, event_type, headers, body)
-    VALUES (%s, %s, %s, %s, %s, %s)
-"""
-# The new generation voids the `processed:` keys in Redis.
-_RESEND_ALL = """
-    UPDATE fanline.consumers SET repair_until = clock_timestamp(), generation = generation + 1
-    WHERE retired_at IS NULL
-"""
 
 
 @dataclass
@@ -50,14 +38,6 @@ class Messages:
     set_aside: int = 0
 
 
-@dataclass(frozen=True)
-class _Message:
-    tag: int
-    key: str
-    properties: Any
-    body: bytes
-
-
 async def at_stake(
     settings: Settings, db: Connection, app: Collection[Consumer], *, moved: bool
 ) -> int:
@@ -65,8 +45,8 @@ async def at_stake(
     layout, waiting = Layout(settings.prefix), 0
     async with connected(settings) as broker:
         for queue in await _queues(settings, db, app):
-            depth, consumers = await broker.inspect(queue) or (0, 0)
-            if consumers:
+            depth, readers = await broker.inspect(queue) or (0, 0)
+            if readers:
                 raise FanlineError(
                     f"A process still consumes {queue}. Stop all of fanline's processes that use "
                     "this broker, and try again."
@@ -94,19 +74,20 @@ async def take_over(
     async with connected(settings) as broker:
         await identity.begin_take_over(db, broker, layout)
         if not moved:
-            await db.execute(_RESEND_ALL)  # In case this is interrupted, and ended with --moved.
+            await consumers.resend_all(db)  # In case this is interrupted, and ended with --moved.
             for queue in await _queues(settings, db, app):
-                await _empty(db, broker, layout, queue, messages, lambda n: report(n, waiting))
-            await db.execute(_RESEND_ALL)
-    await identity.end_take_over(db)
+                if await broker.inspect(queue) is not None:
+                    await _empty(db, broker, layout, queue, messages, lambda n: report(n, waiting))
+            await consumers.resend_all(db)
+    await installation.set_taking_over(db, False)
     return messages
 
 
 async def _queues(settings: Settings, db: Connection, app: Collection[Consumer]) -> list[str]:
     """In the order in which a message travels. The app's consumers may be newer than the dump."""
     layout = Layout(settings.prefix)
-    consumers = registry.combined(await registry.active(db), app, settings.default_retry)
-    queues = [queue for part in layout.parts(consumers) for queue in part.queues]
+    wanted = consumers.combined(await consumers.active(db), app, settings.default_retry)
+    queues = [queue for part in layout.parts(wanted) for queue in part.queues]
     names = [queue.name for queue in reversed(queues) if queue.name != layout.undecodable]
     return [each for name in names for each in (layout.holding(name).name, name)]
 
@@ -119,41 +100,24 @@ async def _empty(
     messages: Messages,
     report: Callable[[int], None],
 ) -> None:
-    if await broker.inspect(queue) is None:
-        return
-    arrivals, arrived = deque[_Message](), asyncio.Event()
-
-    def on_message(_: object, method: Any, properties: Any, body: bytes) -> None:
-        arrivals.append(_Message(method.delivery_tag, method.routing_key, properties, body))
-        arrived.set()
-
-    channel = await broker.channel()
-    await channel.call(channel.raw.basic_qos, prefetch_count=_PREFETCH)
     # A queue that is still recovering reports no messages, but makes a consumer wait.
-    reply = await channel.call(channel.raw.basic_consume, queue, on_message)
-    # Other publishers may go on, so it takes no more than was there.
-    left = (await broker.inspect(queue) or (0, 0))[0] + _PREFETCH
-    while left > 0:
-        await wait_any(arrived, timeout=_QUIET_SECONDS)
-        if not arrivals and not (await broker.inspect(queue) or (0, 0))[0] and not arrivals:
-            break
-        arrived.clear()
-        if batch := [arrivals.popleft() for _ in range(len(arrivals))]:
-            orphans = await _set_aside(db, layout, queue, batch)
-            messages.set_aside += orphans
-            messages.dropped += len(batch) - orphans
-            left -= len(batch)
-            report(messages.dropped + messages.set_aside)
-        if not channel.raw.is_open:
-            raise await channel.ended
-        if batch:
-            channel.raw.basic_ack(batch[-1].tag, multiple=True)
-    # The reply proves that the broker has processed the acknowledgements before it.
-    await channel.call(channel.raw.basic_cancel, reply.consumer_tag)
-    channel.close()
+    async with subscribed(broker, queue, prefetch=_PREFETCH) as source:
+        # Other publishers may go on, so it takes no more than was there.
+        left, received = (await source.inspect())[0] + _PREFETCH, source.received
+        while left > 0:
+            if await source.wait(_QUIET_SECONDS):
+                batch = [received.popleft() for _ in range(len(received))]
+                unknown = await _set_aside(db, layout, queue, batch)
+                messages.set_aside += unknown
+                messages.dropped += len(batch) - unknown
+                left -= len(batch)
+                report(messages.dropped + messages.set_aside)
+                source.ack(batch[-1].tag, multiple=True)
+            elif not (await source.inspect())[0] and not received:
+                return
 
 
-async def _set_aside(db: Connection, layout: Layout, queue: str, batch: list[_Message]) -> int:
+async def _set_aside(db: Connection, layout: Layout, queue: str, batch: list[Received]) -> int:
     """Stores those of which the database knows nothing, and returns how many."""
     read = [(arrival_of(layout, each.key, each.properties, each.body), each.body) for each in batch]
     ids = [arrival.event_id for arrival, _ in read if arrival.event_id]
@@ -167,6 +131,5 @@ async def _set_aside(db: Connection, layout: Layout, queue: str, batch: list[_Me
         for a, body in read
         if a.event_id is None or a.event_id in unknown
     ]
-    async with db.transaction():
-        await db.cursor().executemany(_SET_ASIDE, rows)
+    await orphans.insert(db, rows)
     return len(rows)

@@ -1,7 +1,9 @@
 """What one check found."""
 
 import re
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from fanline.text import one_line
@@ -16,16 +18,19 @@ class Finding:
     detail: str
     """Unless all is well, it ends with the remedy."""
 
-    @classmethod
-    def of(cls, check: str, status: Status, detail: object) -> "Finding":
-        return cls(check, status, one_line(detail, 2000))
+
+def _finding(status: Status, check: str, detail: object) -> Finding:
+    return Finding(check, status, one_line(detail, 2000))
+
+
+Findings = AsyncIterator[Finding]
+ok = partial(_finding, "ok")
+warning = partial(_finding, "warning")
+failed = partial(_finding, "failed")
 
 
 def supported(check: str, version: str, oldest: str) -> Finding:
-    if _numbers(version) >= _numbers(oldest):
-        return Finding.of(check, "ok", version)
-    return Finding.of(check, "failed", f"{version} is too old. Upgrade to {oldest} or later.")
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d{1,9}", version)[:2]]
+    found, least = (list(map(int, re.findall(r"\d{1,9}", v)[:2])) for v in (version, oldest))
+    if found >= least:
+        return ok(check, version)
+    return failed(check, f"{version} is too old. Upgrade to {oldest} or later.")

@@ -1,9 +1,7 @@
 """Whether a relay, workers and an archiver seem to be running. None of them has to be."""
 
-from collections.abc import AsyncIterator
-
 from fanline.amqp.connection import Broker
-from fanline.maintenance.doctor.finding import Finding
+from fanline.maintenance.doctor.finding import Finding, Findings, ok, warning
 from fanline.maintenance.monitoring import list_consumers
 from fanline.maintenance.monitoring.depths import read_outbox
 from fanline.postgres.database import OUTBOX_CHANNEL, Connection, is_pooled
@@ -19,38 +17,38 @@ _RELAYS = """
 """
 
 
-async def check_relay(db: Connection) -> AsyncIterator[Finding]:
+async def check_relay(db: Connection) -> Findings:
     [(relays,)] = await (await db.execute(_RELAYS, [OUTBOX_CHANNEL])).fetchall()
     age = (await read_outbox(db)).age_seconds or 0
     late = f" The oldest event has waited {age:,.0f} s." if age > _LATE_SECONDS else ""
     if not (relays or late) and await is_pooled(db):
-        yield Finding("relay", "ok", "No event is late. The relays are not seen through a pooler.")
+        yield ok("relay", "No event is late. The relays are not seen through a pooler.")
     elif not relays:
         yield _absent("relay", "relay", late)
     elif late:
-        yield Finding("relay", "warning", f"{relays} running.{late} Read the relay's log.")
+        yield warning("relay", f"{relays} running.{late} Read the relay's log.")
     else:
-        yield Finding("relay", "ok", f"{relays} running.")
+        yield ok("relay", f"{relays} running.")
 
 
-async def check_workers(db: Connection) -> AsyncIterator[Finding]:
+async def check_workers(db: Connection) -> Findings:
     for consumer in await list_consumers(db):
         name, workers = consumer.name, len(consumer.workers)
         check = f"workers.{name}"
         if consumer.state == "paused":
-            yield Finding(check, "warning", f"It is paused. Run `fanline consumers resume {name}`.")
+            yield warning(check, f"It is paused. Run `fanline consumers resume {name}`.")
         elif not workers:
             yield _absent(check, f"consume {name}")
         elif consumer.breaker != "closed":
-            yield Finding(check, "warning", "Its breaker is open. `fanline status` shows why.")
+            yield warning(check, "Its breaker is open. `fanline status` shows why.")
         else:
-            yield Finding(check, "ok", f"{workers} running.")
+            yield ok(check, f"{workers} running.")
 
 
-async def check_archiver(broker: Broker, layout: Layout) -> AsyncIterator[Finding]:
+async def check_archiver(broker: Broker, layout: Layout) -> Findings:
     waiting, archivers = await broker.inspect(layout.dead) or (0, 0)
     if archivers:
-        yield Finding("archiver", "ok", f"{archivers} running.")
+        yield ok("archiver", f"{archivers} running.")
     else:
         backlog = f" Dead letters that wait in {layout.dead}: {waiting:,}." if waiting else ""
         yield _absent("archiver", "dlq archive", backlog)
@@ -58,4 +56,4 @@ async def check_archiver(broker: Broker, layout: Layout) -> AsyncIterator[Findin
 
 def _absent(check: str, command: str, consequence: str = "") -> Finding:
     detail = f"None seems to be running.{consequence} Run `fanline {command}`, or `fanline up`."
-    return Finding(check, "warning", detail)
+    return warning(check, detail)

@@ -1,12 +1,13 @@
 """Whether Redis is recent enough, and keeps the leases that it is given."""
 
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import redis
 
-from fanline import Consumer, tls
-from fanline.maintenance.doctor.finding import Finding, supported
+from fanline import Consumer
+from fanline.errors import connection_remedy
+from fanline.maintenance.doctor.finding import Finding, Findings, failed, ok, supported, warning
 from fanline.settings import Settings
 from fanline.worker.redis_keys import redis_client
 
@@ -14,62 +15,46 @@ OLDEST = "7"
 _NEARLY_FULL = 0.9
 
 
-async def check_redis(settings: Settings, app: Collection[Consumer]) -> AsyncIterator[Finding]:
+async def check_redis(settings: Settings, app: Collection[Consumer]) -> Findings:
     try:
         async with redis_client(settings) as client:
             if client is None:
                 yield _without_redis(app)
                 return
             await client.ping()
-            yield Finding("redis", "ok", "It answers.")
+            yield ok("redis", "It answers.")
             try:
-                info = await client.info()
+                for finding in judge_info(await client.info()):
+                    yield finding
             except redis.ResponseError as error:
-                detail = (
-                    f"INFO is refused: {error}. Check the version and maxmemory-policy by hand."
-                )
-                yield Finding.of("redis.version", "warning", detail)
-                return
+                remedy = "Check the version and maxmemory-policy by hand."
+                yield warning("redis.version", f"INFO is refused: {error}. {remedy}")
     except (redis.RedisError, ValueError, TypeError) as error:  # The last two: a wrong URL option.
-        yield Finding.of(
-            "redis",
-            "failed",
-            f"Cannot reach Redis: {str(error).rstrip('.')}. "
-            + tls.remedy(error, "FANLINE_REDIS_URL"),
-        )
-        return
-    for finding in judge_info(info):
-        yield finding
+        remedy = connection_remedy(error, "FANLINE_REDIS_URL")
+        yield failed("redis", f"Cannot reach Redis: {str(error).rstrip('.')}. {remedy}")
 
 
 def judge_info(info: Mapping[str, Any]) -> Iterator[Finding]:
     yield supported("redis.version", str(info.get("redis_version")), OLDEST)
     if info.get("role") == "slave":
-        detail = "It is a replica. Point FANLINE_REDIS_URL at the primary."
-        yield Finding("redis.writable", "failed", detail)
+        yield failed("redis.writable", "It is a replica. Point FANLINE_REDIS_URL at the primary.")
     policy, limit = info.get("maxmemory_policy"), info.get("maxmemory")
     # A lease is renewed every second, so it is the last key that an LRU policy would take.
     if limit and policy not in ("noeviction", "volatile-lru", "allkeys-lru"):
-        yield Finding.of(
-            "redis.eviction",
-            "warning",
-            f"maxmemory-policy {policy} can evict a lease, and an external handler then runs "
-            "twice. Set it to volatile-lru.",
+        harm = "can evict a lease, and an external handler then runs twice"
+        yield warning(
+            "redis.eviction", f"maxmemory-policy {policy} {harm}. Set it to volatile-lru."
         )
     elif limit and policy == "noeviction" and info["used_memory"] > limit * _NEARLY_FULL:
         detail = "It is nearly full, and external handlers wait when it is. Raise maxmemory."
-        yield Finding("redis.eviction", "warning", detail)
+        yield warning("redis.eviction", detail)
     else:
-        yield Finding.of("redis.eviction", "ok", policy if limit else "It has no memory limit.")
+        yield ok("redis.eviction", policy if limit else "It has no memory limit.")
 
 
 def _without_redis(app: Collection[Consumer]) -> Finding:
-    needy = [
-        consumer.name
-        for consumer in app
-        if not all(handler.transactional for handler in consumer.handlers.values())
-    ]
+    needy = [each.name for each in app if not all(h.transactional for h in each.handlers.values())]
     if not needy:
-        return Finding("redis", "ok", "There is none, and no handler needs it.")
+        return ok("redis", "There is none, and no handler needs it.")
     detail = f"External handlers need it: those of {', '.join(needy)}. Set FANLINE_REDIS_URL."
-    return Finding("redis", "failed", detail)
+    return failed("redis", detail)

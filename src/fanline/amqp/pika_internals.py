@@ -1,16 +1,19 @@
-"""Shortcuts through pika for the common message. Its general path cost more than all else.
+"""All that fanline takes from pika beyond its public API. Check it at each upgrade of pika.
 
-A delivery with headers, with a body of several frames, or cut in two by a read is left to pika.
+Frames of the common message are read and written here, since pika's general path cost more than
+all else in a worker. `Verbatim` keeps the properties of a message that is only moved.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from pika import frame, spec
 from pika.adapters.asyncio_connection import AsyncioConnection
 from pika.channel import Channel
+from pika.exceptions import AMQPError, InvalidFrameError, StreamLostError
 
 OnDelivery = Callable[[int, bool, Mapping[Any, Any] | None, bytes], None]
 """Takes the delivery tag, whether it is a redelivery, the headers and the body."""
@@ -24,10 +27,25 @@ _HEADER = struct.Struct(">BHI4xQH")
 _DELIVER = spec.Basic.Deliver.INDEX.to_bytes(4)
 _BASIC_CLASS = struct.pack(">H2x", spec.Basic.INDEX)
 _END = bytes([spec.FRAME_END])
-_PERSISTENT = 2
+# The properties in wire order, each with its size. The others start with a length of one byte.
+_PROPERTIES = (
+    "CONTENT_TYPE CONTENT_ENCODING HEADERS DELIVERY_MODE PRIORITY CORRELATION_ID REPLY_TO "
+    "EXPIRATION MESSAGE_ID TIMESTAMP TYPE USER_ID APP_ID CLUSTER_ID"
+)
+_PROPERTY_BYTES = {"DELIVERY_MODE": 1, "PRIORITY": 1, "TIMESTAMP": 8}
+# An expiration would run out on the way, and RabbitMQ refuses another login's user id.
+_DROPPED = ("EXPIRATION", "USER_ID")
+# Header values by type tag. The others start with a length of four bytes.
+_VALUE_BYTES = {
+    tag: size
+    for tags, size in {b"V": 0, b"tbB": 1, b"sUu": 2, b"Iif": 4, b"D": 5, b"lLdT": 8}.items()
+    for tag in tags
+}
 
 
-class Connection(AsyncioConnection):
+class FastConnection(AsyncioConnection):
+    """Leaves a delivery to pika if it has headers or several body frames, or spans two reads."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self.consumers: dict[int, tuple[Channel, OnDelivery]] = {}
         """By channel number, for the channels that have one consumer."""
@@ -50,6 +68,12 @@ class Connection(AsyncioConnection):
                 part = body[start : start + longest]
                 frames += _FRAME.pack(spec.FRAME_BODY, number, len(part)), part, _END
         self._output_marshaled_frames([b"".join(frames)])
+
+    def abort(self) -> None:
+        """pika has no public way to drop a connection whose peer is silent."""
+        if not self.is_closed:
+            with suppress(AMQPError, AssertionError):
+                self._terminate_stream(StreamLostError("dropped"))
 
     def _on_data_available(self, data_in: bytes) -> None:
         data, start = self._unread + data_in, 0
@@ -103,10 +127,70 @@ def _publish_frame(channel_number: int, exchange: str, key: str) -> bytes:
 def _properties(headers: Mapping[Any, Any] | None) -> bytes:
     properties = spec.BasicProperties(
         content_type="application/json",
-        delivery_mode=_PERSISTENT,
+        delivery_mode=spec.PERSISTENT_DELIVERY_MODE,
         headers=None if headers is None else {**headers},
     )
     return b"".join(properties.encode())
 
 
 _PLAIN = _properties(None)
+
+
+class Verbatim(spec.BasicProperties):
+    """pika discards a message whose headers nest deeply, and changes the types of odd values."""
+
+    wire: bytes | None = None
+
+    def decode(self, encoded: bytes, offset: int = 0) -> "Verbatim":
+        self.wire = bytes(encoded[offset:])
+        with suppress(InvalidFrameError):
+            super().decode(encoded, offset)
+        return self
+
+    def encode(self) -> list[bytes]:
+        return super().encode() if self.wire is None else [self.wire]
+
+    def for_republishing(self, dropped_headers: tuple[bytes, ...]) -> "Verbatim":
+        assert self.wire is not None
+        wire, at = self.wire, 2
+        flags, kept = int.from_bytes(wire[:2]), []
+        for name in _PROPERTIES.split():
+            if not flags & (flag := getattr(self, f"FLAG_{name}")):
+                continue
+            if name == "HEADERS":
+                end = at + 4 + int.from_bytes(wire[at : at + 4])
+                table = b"".join(_entries(wire[at + 4 : end], dropped_headers))
+                kept.append(len(table).to_bytes(4) + table)
+            else:
+                end = at + _PROPERTY_BYTES.get(name, 1 + wire[at])
+                if name in _DROPPED:
+                    flags &= ~flag
+                else:
+                    kept.append(wire[at:end])
+            at = end
+        copy = Verbatim()
+        copy.wire = flags.to_bytes(2) + b"".join(kept)
+        return copy
+
+
+@contextmanager
+def verbatim_properties() -> Iterator[None]:
+    """Deliveries inside the block have `Verbatim` properties. pika has no finer switch."""
+    classes = cast(dict[int, Any], spec.props)
+    before, classes[Verbatim.INDEX] = classes[Verbatim.INDEX], Verbatim
+    try:
+        yield
+    finally:
+        classes[Verbatim.INDEX] = before
+
+
+def _entries(table: bytes, dropped: tuple[bytes, ...]) -> Iterator[bytes]:
+    at = 0
+    while at < len(table):
+        tag_at = at + 1 + table[at]
+        size = _VALUE_BYTES.get(table[tag_at])
+        if size is None:
+            size = 4 + int.from_bytes(table[tag_at + 1 : tag_at + 5])
+        if table[at + 1 : tag_at] not in dropped:
+            yield table[at : tag_at + 1 + size]
+        at = tag_at + 1 + size

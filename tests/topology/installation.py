@@ -21,7 +21,7 @@ APP = """
 """
 
 
-class Rig:
+class Installation:
     def __init__(self, pipeline, api):
         self.pipeline, self._api = pipeline, api
         pipeline.write_app(APP)
