@@ -6,9 +6,9 @@ Messages never pass here: one with odd properties would end an aio-pika connecti
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from pika import URLParameters
+from pika import PlainCredentials, URLParameters
 
 from fanline.amqp import transport
 from fanline.amqp.entities import Binding, Entity, Exchange, Mismatch
@@ -25,19 +25,19 @@ class Broker:
         import aio_pika  # Here, since many commands import this module and never connect.
 
         _allow_any_name()
-        login, tls = node.credentials, node.ssl_options
+        login, tls = cast(PlainCredentials, node.credentials), node.ssl_options
         url = aio_pika.connection.make_url(
             host=node.host,
             port=node.port,
-            login=login.username,
-            password=login.password,
+            login=str(login.username),
+            password=str(login.password),
             virtualhost=node.virtual_host,
             ssl=bool(tls),
             heartbeat=node.heartbeat,
             name="fanline",
         )
         self.node, self.address = node, f"{node.host}:{node.port}"
-        self._client: Any = aio_pika.Connection(url, ssl_context=tls and tls.context)
+        self._client: Any = aio_pika.Connection(url, ssl_context=tls.context if tls else None)
         self._client.kwargs["server_hostname"] = tls and tls.server_hostname
         self._channel: Any = None
         self._turn = asyncio.Lock()
