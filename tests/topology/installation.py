@@ -1,4 +1,4 @@
-"""A pipeline with one small consumer, and the means to meddle with its broker."""
+"""A pipeline with one small consumer, and direct access to its broker."""
 
 from fanline.amqp.connection import connected
 from fanline.amqp.management import Management

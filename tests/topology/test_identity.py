@@ -28,7 +28,7 @@ from tests.docs.manual import page
 from tests.support import sandbox
 from tests.support.pipeline import Pipeline
 from tests.support.waiting import eventually
-from tests.topology.installation import Installation
+from tests.topology.installation import APP, Installation
 
 RUNBOOK = page("docs/how-to/runbook.md")
 [RESTORE] = [block for block in RUNBOOK.blocks("sh") if "pg_restore" in block]
@@ -163,6 +163,7 @@ async def test_a_copy_needs_a_broker_of_its_own_and_a_lost_claim_is_made_again(
 @pytest.mark.embedded
 async def test_the_runbook_restores_an_older_dump(installation, beside):
     old, restored = installation.pipeline, beside("template0")
+    old.write_app(APP.replace('"post.created"', '"post.created", "stock.low"'))
     await installation.with_effects()
     await old.declare()
     owed = await old.emit("post.created", *[{}] * 5)
@@ -193,7 +194,7 @@ async def test_the_runbook_restores_an_older_dump(installation, beside):
     sent = "SELECT target, payload FROM fanline.outbox WHERE event_id = 'foreign'"
     assert await new.rows(sent) == [("timeline", {"left": 1})]
     await new.run("timeline")
-    await restored.applied_once(owed)
+    await restored.applied_once([*owed, "foreign"])
 
 
 @pytest.mark.embedded

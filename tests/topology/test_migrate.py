@@ -46,7 +46,7 @@ async def interrupt(installation, step):
         await migrate(installation, announce)
 
 
-async def settle_in(installation):
+async def declare_around(installation):
     """Declares around what differs, and gets the first repair out of the way."""
     with pytest.raises(FanlineError, match="--migrate"):
         await installation.pipeline.declare()
@@ -103,6 +103,11 @@ async def traffic(installation):
         await tasks
 
 
+async def more_of(sent):
+    before = len(sent)
+    await eventually(lambda: len(sent) > before + 3)
+
+
 async def assert_clean(installation):
     assert (await installation.plan()).differences == []
     for collection in ("queues", "exchanges"):
@@ -118,33 +123,32 @@ async def assert_clean(installation):
     assert await installation.pipeline.value("SELECT count(paused_at) FROM fanline.consumers") == 0
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        "diverting",
-        "moving its messages there",
-        "holding its retries back",
-        "deleting the old queue",
-        "declaring the new queue",
-        "sending new messages",
-        "moving its messages back",
-        "1m.migrating: removing",
-        "worker.migrating: removing",
-    ],
-)
-async def test_it_resumes_from_each_step_without_a_loss_or_a_repair(installation, pipeline, step):
+STEPS = [
+    "diverting",
+    "moving its messages there",
+    "holding its retries back",
+    "deleting the old queue",
+    "declaring the new queue",
+    "sending new messages",
+    "moving its messages back",
+    "1m.migrating: removing",
+    "worker.migrating: removing",
+]
+
+
+async def test_it_resumes_from_each_step_without_a_loss_or_a_repair(installation, pipeline):
     pipeline.configure(retry_delays=("1m",))
     await installation.old_queue(LANE, message_ttl=600_000)
-    await settle_in(installation)
+    await declare_around(installation)
     await installation.amqp("queue_bind", LANE, "posts", "")
     retry = {"exchange": "timeline.retry", "key": "timeline.vip", "headers": {TIER_HEADER: "1m"}}
     await pipeline.publish(foreign("retry"), **retry)
 
     async with traffic(installation) as sent:
-        await interrupt(installation, step)
-        before = len(sent)
-        await eventually(lambda: len(sent) > before + 3)
-        await installation.watch_once()
+        for step in STEPS:
+            await interrupt(installation, step)
+            await more_of(sent)
+            await installation.watch_once()
         await migrate(installation)
 
     assert await ids_in(installation, LANE) == set(sent)
@@ -273,19 +277,19 @@ async def test_other_peoples_bindings_are_kept(installation, pipeline):
     await assert_clean(installation)
 
 
-@pytest.mark.parametrize("step", ["building a way", "replacing the exchange", "binding it again"])
-async def test_a_consumers_exchange_is_replaced_under_traffic(installation, pipeline, step):
+async def test_a_consumers_exchange_is_replaced_under_traffic(installation, pipeline):
     await installation.amqp(
         "exchange_declare", "timeline.lanes.normal", exchange_type="fanout", durable=False
     )
-    await settle_in(installation)
+    await declare_around(installation)
     await installation.old_queue(
         "theirs"
     )  # With it, `posts` confirms whatever becomes of our copy.
     await installation.amqp("queue_bind", "theirs", "posts", "")
     async with traffic(installation) as sent:
-        await interrupt(installation, step)
-        await eventually(lambda: len(sent) > 6)
+        for step in ("building a way", "replacing the exchange", "binding it again"):
+            await interrupt(installation, step)
+            await more_of(sent)
         await migrate(installation)
     assert await ids_in(installation, LANE) == set(sent)
     assert await pipeline.value("SELECT count(target) FROM fanline.event_log") == 0
@@ -310,7 +314,7 @@ async def test_a_lost_holding_queue_starts_a_repair_and_a_persons_pause_stays(
     installation, pipeline
 ):
     await installation.old_queue(LANE)
-    await settle_in(installation)
+    await declare_around(installation)
     await pipeline.rows("UPDATE fanline.consumers SET paused_at = now(), paused_by = 'ada'")
     ids = await pipeline.emit("post.created", {}, {})
     await pipeline.relay_once()
