@@ -1,8 +1,6 @@
 """The relay's metrics, and a span for each event's time in the outbox."""
 
-from collections.abc import Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Counter, Histogram
 
@@ -13,20 +11,13 @@ from fanline.retry_state import REPLAY_HEADER
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
+    from fanline.outbox_relay.batch import Row
+
 _PUBLISHED = Counter("fanline_relay_published", "Events that the broker confirmed.")
 _BATCH = Histogram("fanline_relay_batch_size", "Rows in a pass.", buckets=metrics.EVENTS)
 _SECONDS = Histogram(
     "fanline_relay_pass_seconds", "From claiming rows to the commit.", buckets=metrics.SECONDS
 )
-
-
-class Sendable(Protocol):
-    @property
-    def event_id(self) -> str: ...
-    @property
-    def event_type(self) -> str: ...
-    @property
-    def available_at(self) -> datetime: ...
 
 
 def count_pass(claimed: int, published: int, seconds: float) -> None:
@@ -36,14 +27,14 @@ def count_pass(claimed: int, published: int, seconds: float) -> None:
         _SECONDS.observe(seconds)
 
 
-def start_spans(rows: Sequence[Sendable], messages: list[Message]) -> list["Span"]:
+def start_spans(rows: list["Row"], messages: list[Message]) -> list["Span"]:
     """Replaces each message with one that names its span. A row outside a trace begins one."""
     if tracing.tracer is None:
         return []
     from opentelemetry.trace import SpanKind
 
     spans = []
-    for position, (row, message) in enumerate(zip(rows, messages, strict=True)):
+    for index, (row, message) in enumerate(zip(rows, messages, strict=True)):
         headers: dict[str, Any] = dict(message.headers or {})
         span = tracing.tracer.start_span(
             f"{'replay' if REPLAY_HEADER in headers else 'send'} {row.event_type}",
@@ -52,12 +43,12 @@ def start_spans(rows: Sequence[Sendable], messages: list[Message]) -> list["Span
             tracing.describe("send", row.event_id, row.event_type),
             start_time=max(round(row.available_at.timestamp() * 1e9), 1),
         )
-        messages[position] = message._replace(headers=headers | tracing.headers_of(span))
+        messages[index] = message._replace(headers=headers | tracing.headers_of(span))
         spans.append(span)
     return spans
 
 
-def end_spans(spans: list["Span"], confirmed: Sequence[bool]) -> None:
+def end_spans(spans: list["Span"], confirmed: list[bool]) -> None:
     """The span of a row that stays in the outbox is dropped: its next one covers this time too."""
     for span, sent in zip(spans, confirmed, strict=False):
         if sent:

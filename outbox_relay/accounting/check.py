@@ -1,4 +1,4 @@
-"""The running check: each round moves the watermarks on, and resends what two looks find lost.
+"""The running check: each round moves the watermarks on, and resends what two rounds find lost.
 
 Any number of relays may run it. They share the watermarks, and take turns to resend.
 """
@@ -6,20 +6,19 @@ Any number of relays may run it. They share the watermarks, and take turns to re
 import asyncio
 import time
 from collections import deque
+from functools import partial
 from typing import Literal
 
-from fanline.amqp.connection import connected
-from fanline.outbox_relay.accounting import search
-from fanline.outbox_relay.accounting.ledger import SETTLING, Ledger, logged_until
-from fanline.outbox_relay.accounting.looking import look_at
-from fanline.outbox_relay.accounting.resending import resend
-from fanline.outbox_relay.accounting.verdict import Look
+from fanline.event import MAX_BIGINT
+from fanline.lifecycle import repeat_with
+from fanline.outbox_relay.accounting import losses
+from fanline.outbox_relay.accounting.locating import Observation
+from fanline.outbox_relay.accounting.observing import observe
+from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
 from fanline.postgres import database
 from fanline.postgres.database import Connection
-from fanline.producers.ids import MAX_ID
 from fanline.settings import Settings
-from fanline.store import consumers as registry
-from fanline.topology.layout import Layout
+from fanline.store import consumers, event_log
 
 ROUND_SECONDS = 15
 _FIRST_ROUND_SECONDS = 5
@@ -42,18 +41,19 @@ _BEGIN_STEP = """
 class Check:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._looks: dict[str, Look] = {}
+        self._observed: dict[str, Observation] = {}
         self._behind = False
 
     async def run(self) -> None:
         await asyncio.sleep(_FIRST_ROUND_SECONDS)
-        async with database.connection(self._settings) as db:
-            while True:
-                next_round = time.monotonic() + ROUND_SECONDS
-                async with database.deadline(self._settings, _DEADLINE_SECONDS):
-                    await self.round(db)
-                if not self._behind:
-                    await asyncio.sleep(max(next_round - time.monotonic(), 1))
+        connect = partial(database.connection, self._settings)
+        await repeat_with(connect, self._timed_round, ROUND_SECONDS)
+
+    async def _timed_round(self, db: Connection) -> float:
+        next_round = time.monotonic() + ROUND_SECONDS
+        async with database.deadline(self._settings, _DEADLINE_SECONDS):
+            await self.round(db)
+        return 0 if self._behind else max(next_round - time.monotonic(), 1)
 
     async def round(self, db: Connection) -> int:
         """Returns how many events it resent."""
@@ -61,13 +61,19 @@ class Check:
         expecting = await (await db.execute(_EXPECTING, prepare=False)).fetchall()
         if not (names := sorted({name for name, *_ in [*lanes, *expecting]})):
             return 0
-        async with connected(self._settings) as broker:
-            latest = await look_at(db, broker, Layout(self._settings.prefix), names)
-        earlier, self._looks = self._looks, self._looks | latest
+        latest = await observe(self._settings, db, names)
+        earlier, self._observed = self._observed, self._observed | latest
         resent = 0
         for name in sorted(earlier.keys() & latest.keys()):
-            unfinished = [vip for vip in (True, False) if (name, vip) in lanes]
-            resent += await _mend(Ledger(db, name), unfinished, [earlier[name], latest[name]])
+            owed, both = OwedEvents(db, name), [earlier[name], latest[name]]
+            async for lost in losses.in_expected(owed, both, tidy=True):
+                resent += await losses.resend(owed, lost)
+            for vip in [vip for vip in LANES if (name, vip) in lanes]:
+                after = await owed.watermark(vip)
+                async for lost in losses.in_lane(
+                    owed, vip, both, after, surplus_rows=_SURPLUS_ROWS, advance=True
+                ):
+                    resent += await losses.resend(owed, lost)
         return resent
 
     async def _catch_up(self, db: Connection) -> set[tuple[str, bool]]:
@@ -75,19 +81,18 @@ class Check:
 
         It rests between steps, so that a burst is not slowed, unless the last round fell behind.
         """
-        ledgers = [Ledger(db, consumer.name) for consumer in await registry.active(db)]
-        lanes = deque((ledger, vip) for ledger in ledgers for vip in (True, False))
+        lanes = deque((each.name, vip) for each in await consumers.active(db) for vip in LANES)
         deadline, unfinished = time.monotonic() + _CATCH_UP_SECONDS, set()
         first_steps = len(lanes)
         while lanes and (first_steps > 0 or time.monotonic() < deadline):
-            (ledger, vip), began = lanes.popleft(), time.monotonic()
-            rows = search.FIRST_STEP_ROWS if first_steps > 0 else search.STEP_ROWS
+            (name, vip), began = lanes.popleft(), time.monotonic()
+            rows = losses.FIRST_STEP_ROWS if first_steps > 0 else losses.STEP_ROWS
             first_steps -= 1
-            match await _step(ledger, vip, rows):
+            match await _advance(OwedEvents(db, name), vip, rows):
                 case "unfinished":
-                    unfinished.add((ledger.consumer, vip))
+                    unfinished.add((name, vip))
                 case "more":
-                    lanes.append((ledger, vip))
+                    lanes.append((name, vip))
                     if not self._behind:
                         rest = (time.monotonic() - began) * (1 / _CATCH_UP_SHARE - 1)
                         # A step that waited for a stalled server must not put off the round.
@@ -96,31 +101,18 @@ class Check:
         return unfinished
 
 
-async def _step(ledger: Ledger, vip: bool, rows: int) -> Literal["done", "more", "unfinished"]:
-    db = ledger.db
-    until = await logged_until(db) - SETTLING
-    async with db.transaction():
-        await db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        [(alone, _)] = await (await db.execute(_BEGIN_STEP, [ledger.consumer])).fetchall()
+async def _advance(owed: OwedEvents, vip: bool, rows: int) -> Literal["done", "more", "unfinished"]:
+    """Moves one watermark by at most that many rows, unless another relay is moving it."""
+    until = await event_log.logged_until(owed.db) - losses.WATERMARK_LAG
+    async with owed.db.transaction():
+        await owed.db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        [(alone, _)] = await (await owed.db.execute(_BEGIN_STEP, [owed.consumer])).fetchall()
         if not alone:
             return "done"
-        after = await ledger.watermark(vip)
-        end = await ledger.end_of_step(after, until, rows)
-        candidates = await ledger.candidates(vip, after, end)
-        await ledger.advance(vip, search.before(candidates[0]) if candidates else end)
-    if candidates:
+        after = await owed.watermark(vip)
+        end = await owed.end_of_step(after, until, rows)
+        events = await owed.unfinished(vip, after, end)
+        await owed.advance(vip, losses.just_before(events[0]) if events else end)
+    if events:
         return "unfinished"
-    return "done" if end.id == MAX_ID else "more"
-
-
-async def _mend(ledger: Ledger, lanes: list[bool], looks: list[Look]) -> int:
-    resent = 0
-    async for lost in search.lost_from_expected(ledger, looks, tidy=True):
-        resent += await resend(ledger, lost)
-    for vip in lanes:
-        after = await ledger.watermark(vip)
-        async for lost in search.lost_from_lane(
-            ledger, vip, looks, after, reach=_SURPLUS_ROWS, advance=True
-        ):
-            resent += await resend(ledger, lost)
-    return resent
+    return "done" if end.id == MAX_BIGINT else "more"

@@ -118,7 +118,7 @@ async def test_rows_that_cannot_be_sent_block_nothing(shop, pipeline):
     assert await pipeline.value(LOGGED) == 2
 
 
-async def test_a_burst_after_an_idle_spell_reads_only_its_batch(shop, pipeline, db):
+async def test_a_burst_after_idling_reads_only_its_batch(shop, pipeline, db):
     await shop.declare()
     await db.execute("VACUUM ANALYZE fanline.outbox")
     async with Publisher(pipeline.settings) as publisher:

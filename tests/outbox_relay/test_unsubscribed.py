@@ -8,7 +8,7 @@ from fanline.maintenance.control import retire
 from fanline.maintenance.monitoring import read_status
 from fanline.outbox_relay.batch import Marks, publish_batch
 from fanline.outbox_relay.repair import run_requested_repairs
-from fanline.topology import unsubscribed
+from fanline.store import unsubscribed
 from fanline.topology.declare import declare_app
 from tests.support.waiting import eventually
 

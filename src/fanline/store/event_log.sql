@@ -1,27 +1,25 @@
+-- Moves claimed outbox rows to the log, and counts those that nobody subscribes to.
 -- A subscription that began after the pass did is not owed its events, so they are counted too.
--- The types go in sorted, so that two relays cannot deadlock.
 CREATE OR REPLACE FUNCTION fanline.move_to_log(places tid[]) RETURNS void LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     unwanted text[];
 BEGIN
-    WITH sent AS (DELETE FROM fanline.outbox WHERE ctid = ANY (places) RETURNING *),
-    logged AS (
+    WITH logged AS (
         INSERT INTO fanline.event_log
             (id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers)
-        SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers FROM sent
+        SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers
+        FROM fanline.outbox WHERE ctid = ANY (places)
+        RETURNING event_type, target
     )
     SELECT ARRAY(
-        SELECT event_type FROM sent
+        SELECT event_type FROM logged
         WHERE target IS NULL AND event_type <> ALL (ARRAY(
             SELECT event_type FROM fanline.subscriptions WHERE since <= now()))
     ) INTO unwanted;
+    PERFORM fanline.delete_claimed(places);
     IF unwanted <> '{}' THEN
-        INSERT INTO fanline.unsubscribed AS known
-        SELECT type, count(*), now(), now() FROM unnest(unwanted) type GROUP BY 1 ORDER BY 1
-        ON CONFLICT (event_type) DO UPDATE
-        SET events = known.events + excluded.events,
-            first_at = least(known.first_at, now()), last_at = greatest(known.last_at, now());
+        PERFORM fanline.count_unsubscribed(unwanted);
     END IF;
 END
 $$;

@@ -7,9 +7,9 @@ import aio_pika
 
 from fanline.lifecycle import in_background
 from fanline.maintenance.accounting import Account, audit, audit_and_repair
-from fanline.maintenance.accounting.outstanding import linear_snapshot
 from fanline.store import replacements
-from fanline.topology.layout import Layout, Queue
+from fanline.store.event_log import linear_snapshot
+from fanline.topology.layout import Layout
 from tests.support.waiting import eventually
 
 
@@ -65,10 +65,11 @@ async def test_events_in_any_queue_or_hand_are_not_lost(shop, pipeline):
     os.kill(worker.pid, signal.SIGSTOP)
     await shop.queue_up("order.paid", *[{}] * 10)
     await eventually(lambda: pipeline.depth("shop.worker"), 0)
+    await pipeline.rows("UPDATE fanline.workers SET seen_at = seen_at - interval '5 seconds'")
     assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0, checked=False)
 
     worker.kill()
-    assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0)
+    await eventually(lambda: account(pipeline), Account("shop", 1, 13, 1, 0, 0))
 
 
 async def test_events_that_a_replacement_has_set_aside_are_waiting(shop, pipeline, db):
@@ -79,7 +80,7 @@ async def test_events_that_a_replacement_has_set_aside_are_waiting(shop, pipelin
         await channel.declare_queue(holding.name, durable=True, arguments=dict(holding.arguments))
         for _ in range(3):
             await channel.default_exchange.publish(aio_pika.Message(b"{}"), holding.name)
-    await replacements.try_to_begin(db, Queue("shop.worker", {}), [])
+    await replacements.begin(db, "queue", "shop.worker")
     assert await account(pipeline) == Account("shop", 0, 3, 0, 0, 0, checked=False)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from fanline import dead_letters
 from fanline.errors import UsageError
-from fanline.maintenance.accounting import UnknownEvent, audit, trace
+from fanline.maintenance.accounting import Account, UnknownEvent, audit, trace
 from fanline.maintenance.accounting.tracing import Standing
 from tests.support.waiting import eventually
 
@@ -23,7 +23,7 @@ mail.transactional("order.paid")(broken)
 """
 
 
-async def test_one_events_story_in_every_consumer(pipeline, db):
+async def test_one_event_is_followed_into_every_consumer(pipeline, db):
     pipeline.write_app(APP)
     await pipeline.declare()
     [event_id] = await pipeline.emit("order.paid", {})
@@ -42,13 +42,37 @@ async def test_one_events_story_in_every_consumer(pipeline, db):
     assert "attempt 4: ValueError" in printed and "\x1b" not in printed
 
     await dead_letters.discard(db, dead_letters.Selection(consumer="mail"), actor="ada")
-    story = await trace(db, event_id)
-    steps = [step for step in story.steps if step.consumer != "books"]
+    traced = await trace(db, event_id)
+    steps = [step for step in traced.steps if step.consumer != "books"]
     whats = ["emitted", "published", *["failed"] * 4, "dead", "discard"]
     assert ([step.what for step in steps], steps[-1].detail) == (whats, "by ada")
-    assert story.consumers[1] == Standing("mail", "discarded")
+    assert traced.consumers[1] == Standing("mail", "discarded")
     [mail] = await audit(pipeline.settings, consumers=["mail"])
     assert (mail.done, mail.dead, mail.discarded) == (0, 0, 1)
+
+
+async def test_two_types_that_share_an_id_are_told_apart(shop, pipeline, db):
+    await shop.declare()
+    for event_type in ("order.paid", "order.shipped"):
+        await pipeline.emit(event_type, {}, event_ids=["shared"])
+    await pipeline.relay_once()
+    await db.execute(
+        "INSERT INTO fanline.inbox (consumer, event_id, event_type) "
+        "VALUES ('shop', 'shared', 'order.paid')"
+    )
+    traced = await trace(db, "shared")
+    assert set(traced.consumers) == {
+        Standing("shop", "done", "order.paid"),
+        Standing("shop", "waiting", "order.shipped: no worker runs"),
+    }
+    emitted = [step.detail for step in traced.steps if step.what == "emitted"]
+    assert emitted == ["order.paid", "order.shipped"]
+
+    await db.execute(
+        "INSERT INTO fanline.withdrawn VALUES (now(), 'shop', 'shared', 'order.shipped')"
+    )
+    assert Standing("shop", "discarded", "order.shipped") in (await trace(db, "shared")).consumers
+    assert await audit(pipeline.settings) == [Account("shop", 1, 0, 0, 1, 0)]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 from fanline.amqp.connection import connected
 from fanline.maintenance import control
+from fanline.maintenance.control import retirement
 from fanline.maintenance.monitoring import UnknownConsumer, find_consumer, list_consumers
 from fanline.topology.declare import declare, missing
 from fanline.topology.layout import Layout
@@ -41,7 +42,8 @@ async def test_a_reset_closes_the_breaker_and_the_worker_goes_on(shop, pipeline,
     await shop.has_effects(ids)
 
 
-async def test_a_backlog_is_dropped_only_once_that_is_confirmed(shop, pipeline, db):
+async def test_a_backlog_is_dropped_only_once_that_is_confirmed(shop, pipeline, db, monkeypatch):
+    monkeypatch.setattr(retirement, "_RECHECK_SECONDS", 0)
     await shop.declare()
     await shop.queue_up("order.paid", {}, {})
     asked = await pipeline.cli("consumers", "retire", "shop", code=2)

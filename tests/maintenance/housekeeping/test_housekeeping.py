@@ -10,23 +10,31 @@ from fanline.errors import UsageError
 from fanline.jobs.scheduling import history
 from fanline.jobs.scheduling.graph import job_graph
 from fanline.jobs.scheduling.manual import request_run
-from fanline.maintenance.housekeeping import HOUSEKEEPING, expiry, with_housekeeping
-from fanline.maintenance.housekeeping.rules import BOUNDED_OTHERWISE, expiries
+from fanline.maintenance.housekeeping import HOUSEKEEPING, with_housekeeping
+from fanline.maintenance.housekeeping.expiry import expiries
 from fanline.maintenance.monitoring.retention import holding_back
 from fanline.migrations.runner import shipped
-from fanline.outbox_relay.accounting import looking
+from fanline.outbox_relay.accounting import observing
 from fanline.settings import Settings
+from fanline.store import expiry, inbox
 from fanline.store.consumers import register
 from fanline.topology.declare import declare_app
 from tests.support.waiting import eventually
 from tests.worker.apps import Shop
 
 OLD = "now() - interval '15 days'"
+# docs/how-to/jobs.md says why each of them needs no expiry.
+BOUNDED_OTHERWISE = """
+    alerts breakers consumers expected held installation migrations outbox outcome_counts
+    replacements samples shedding subscriptions watermarks
+    author_totals blocks devices feed_settings follower_counts follows mutes posts
+    timeline_entries timeline_floors users
+"""
 
 
 @pytest.fixture
 def run_job(jobs, pipeline, monkeypatch):
-    monkeypatch.setattr(looking, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(observing, "SECONDS_APART", 0)
 
     async def run(name):
         settings = pipeline.settings
@@ -81,10 +89,10 @@ async def letter(db, event_id, state, resolved_at="NULL", actions="{}"):
 
 
 async def test_no_table_grows_for_ever(db, database_settings):
-    """A new table needs a rule in rules.py and a row in docs/how-to/jobs.md."""
+    """A new table needs a line in `expiries` or here, and a row in docs/how-to/jobs.md."""
     tables = await column(db, "SELECT tablename::text FROM pg_tables WHERE schemaname = 'fanline'")
     expired = expiries(database_settings, load_consumers(BUILT_IN))
-    assert tables == sorted([*expired, *BOUNDED_OTHERWISE])
+    assert tables == sorted([*expired, *BOUNDED_OTHERWISE.split()])
     manual = (Path(__file__).parents[3] / "docs/how-to/jobs.md").read_text()
     rows = re.findall(r"^\| (`.*?) \|", manual.partition("### Retention")[2], re.M)
     assert tables == sorted(re.findall(r"`(\w+)`", " ".join(rows)))
@@ -186,7 +194,7 @@ async def test_a_stopped_consumers_copies_have_no_second_effect(db, pipeline, ru
 
 
 async def test_the_inbox_is_walked_to_its_last_page(db, run_job, monkeypatch):
-    monkeypatch.setattr(expiry, "STEP_PAGES", 2)
+    monkeypatch.setattr(inbox, "STEP_PAGES", 2)
     await db.execute(
         f"INSERT INTO fanline.inbox SELECT CASE WHEN n % 50 = 0 THEN {OLD} ELSE now() END, false, "
         "'mail', n FROM generate_series(1, 2000) n"

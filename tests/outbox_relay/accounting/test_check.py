@@ -3,18 +3,19 @@
 import asyncio
 import os
 import signal
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
 from fanline.lifecycle import in_background
 from fanline.maintenance.accounting import audit, trace
-from fanline.outbox_relay.accounting import check, search, verdict
+from fanline.outbox_relay.accounting import locating, losses, observing
 from fanline.outbox_relay.accounting.check import Check
-from fanline.outbox_relay.accounting.ledger import Ledger
-from fanline.outbox_relay.batch import PUBLISHING_LOCK
-from fanline.outbox_relay.repair import resend_outstanding
+from fanline.outbox_relay.accounting.owed import OwedEvents
+from fanline.outbox_relay.repair import run_requested_repairs
 from fanline.postgres import database
+from fanline.store import consumers
+from fanline.store.event_log import PUBLISHING_LOCK
 from tests.support.waiting import eventually
 
 RESENT = "SELECT event_id FROM fanline.attempts WHERE outcome = 'lost'"
@@ -32,9 +33,9 @@ async def mail(event):
 
 
 @pytest.fixture(autouse=True)
-def _no_settling(monkeypatch):
-    for module in (check, search):
-        monkeypatch.setattr(module, "SETTLING", timedelta())
+def _short_waits(monkeypatch):
+    monkeypatch.setattr(losses, "WATERMARK_LAG", timedelta())
+    monkeypatch.setattr(observing, "SECONDS_APART", 0.1)
 
 
 async def two_rounds(pipeline):
@@ -62,8 +63,8 @@ async def take_from_head(pipeline, count):
 
 
 async def test_several_relays_resend_a_stopped_consumers_losses_once(shop, pipeline, monkeypatch):
-    monkeypatch.setattr(search, "FIRST_STEP_ROWS", 3)
-    monkeypatch.setattr(search, "STEP_ROWS", 4)
+    monkeypatch.setattr(losses, "FIRST_STEP_ROWS", 3)
+    monkeypatch.setattr(losses, "STEP_ROWS", 4)
     await shop.declare()
     lost = await shop.queue_up("order.paid", *[{}] * 9, vip=True)
     await purge(pipeline, "shop.vip")
@@ -109,11 +110,9 @@ async def test_a_watermark_passes_what_is_finished_and_no_open_pass(shop, pipeli
     await db.execute(
         "INSERT INTO fanline.withdrawn VALUES (now(), 'shop', %s, 'order.paid')", [withdrawn]
     )
-    async with db.transaction(force_rollback=True):
-        await resend_outstanding(db, "shop", datetime.now(UTC))
-        assert (held,) not in await (
-            await db.execute("SELECT event_id FROM fanline.outbox")
-        ).fetchall()
+    await consumers.request_repair(db, "shop")
+    assert await run_requested_repairs(db)
+    assert await pipeline.rows("DELETE FROM fanline.outbox RETURNING event_id") == [(reused,)]
 
     async with database.connection(pipeline.settings) as slow_relay, slow_relay.transaction():
         await slow_relay.execute(f"SELECT pg_advisory_xact_lock_shared({PUBLISHING_LOCK})")
@@ -122,13 +121,32 @@ async def test_a_watermark_passes_what_is_finished_and_no_open_pass(shop, pipeli
         await purge(pipeline, "shop.worker")
         await two_rounds(pipeline)
         assert await resent(pipeline) == [reused]
-        assert (await Ledger(db, "shop").watermark(False)).published_at < began
+        assert (await OwedEvents(db, "shop").watermark(False)).published_at < began
     await two_rounds(pipeline)
-    assert (await Ledger(db, "shop").watermark(False)).published_at > began
+    assert (await OwedEvents(db, "shop").watermark(False)).published_at > began
+
+
+async def test_a_repair_waits_for_open_passes_and_resends_each_type_of_an_id(shop, pipeline, db):
+    await shop.declare()
+    for event_type in ("order.paid", "order.shipped"):
+        await pipeline.emit(event_type, {}, event_ids=["shared"])
+    await pipeline.relay_once()
+    await pipeline.emit("order.paid", {}, event_ids=["later"])
+    async with database.connection(pipeline.settings) as slow_relay, slow_relay.transaction():
+        await slow_relay.execute(f"SELECT pg_advisory_xact_lock_shared({PUBLISHING_LOCK})")
+        await consumers.request_repair(db, "shop")
+        assert not await run_requested_repairs(db)
+    await pipeline.relay_once()
+
+    assert await run_requested_repairs(db)
+    queued = await pipeline.rows("SELECT event_id, event_type FROM fanline.outbox ORDER BY 2")
+    assert queued == [("shared", "order.paid"), ("shared", "order.shipped")]
+    assert await resent(pipeline) == []  # Nothing shows that they were lost.
+    assert await pipeline.value("SELECT repair_until IS NULL FROM fanline.consumers")
 
 
 async def test_retries_and_deaths_are_lost_only_with_their_queues(shop, pipeline, monkeypatch):
-    monkeypatch.setattr(verdict, "GRACE", timedelta(seconds=1))
+    monkeypatch.setattr(locating, "GRACE", timedelta(seconds=1))
     pipeline.configure(retry_delays=("100ms", "50s"))
     await shop.declare()
     failing, dying, mended = await shop.queue_up(
@@ -144,12 +162,12 @@ async def test_retries_and_deaths_are_lost_only_with_their_queues(shop, pipeline
     assert await two_rounds(pipeline) == 0
     expected = await pipeline.rows("SELECT event_id FROM fanline.expected")
     assert sorted(expected) == sorted([(failing,), (dying,)])
-    story = await trace_of(pipeline, failing)
-    assert [step.detail[:21] for step in story.steps if step.what == "failed"] == [
+    traced = await trace_of(pipeline, failing)
+    assert [step.detail[:21] for step in traced.steps if step.what == "failed"] == [
         "attempt 1: ValueError",
         "attempt 2: ValueError",
     ]
-    assert story.consumers[0].detail.startswith("next try at")
+    assert traced.consumers[0].detail.startswith("next try at")
     assert "failed" in [step.what for step in (await trace_of(pipeline, mended)).steps]
 
     await purge(pipeline, "shop.retry.50s")
@@ -165,7 +183,7 @@ async def test_retries_and_deaths_are_lost_only_with_their_queues(shop, pipeline
 
 async def test_a_loss_is_found_behind_busy_workers_among_other_traffic(shop, pipeline, monkeypatch):
     """The lane is never empty, and has more messages than events that are owed."""
-    monkeypatch.setattr(search, "FIRST_STEP_ROWS", 2)
+    monkeypatch.setattr(losses, "FIRST_STEP_ROWS", 2)
     pipeline.write_app(ONE_HANDLER)
     await pipeline.declare()
     slow = {"seconds": 50}

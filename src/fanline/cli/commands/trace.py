@@ -12,17 +12,17 @@ def trace(event_id: str, as_json: AsJson = False) -> None:
     from fanline.maintenance import accounting
     from fanline.text import one_line
 
-    story = run_on_database(lambda _, db: accounting.trace(db, event_id))
+    found = run_on_database(lambda _, db: accounting.trace(db, event_id))
     if as_json:
-        print_json(story)
+        print_json(found)
         return
-    say(one_line(f"{story.event_id} {story.event_type or ''}", 400), "bold")
+    say(one_line(f"{found.event_id} {found.event_type or ''}", 400), "bold")
     say("")
-    if story.consumers:
-        standings = [(each.consumer or "all", each.state, each.detail) for each in story.consumers]
+    if found.consumers:
+        standings = [(each.consumer or "all", each.state, each.detail) for each in found.consumers]
         print_table(("consumer", "state", "detail"), standings)
     else:
         say("No consumer was subscribed to it.")
     say("")
-    steps = [(precise_time(s.at), s.consumer or "all", s.what, s.detail) for s in story.steps]
+    steps = [(precise_time(s.at), s.consumer or "all", s.what, s.detail) for s in found.steps]
     print_table(("time", "consumer", "step", "detail"), steps)

@@ -2,38 +2,44 @@
 
 import asyncio
 import heapq
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 import structlog
 
 from fanline.dead_letters import catch_up
-from fanline.dead_letters.selection import IS_OPEN
 from fanline.errors import UsageError
 from fanline.lifecycle import task_group
-from fanline.maintenance.accounting.outstanding import linear_snapshot
-from fanline.maintenance.monitoring.consumers import ConsumerState, find_consumer, list_consumers
-from fanline.outbox_relay.accounting.ledger import Ledger
-from fanline.outbox_relay.accounting.looking import look_twice
-from fanline.outbox_relay.accounting.resending import resend
-from fanline.outbox_relay.accounting.search import lost_from_expected, lost_from_lane
-from fanline.outbox_relay.accounting.verdict import Candidate, Look, Position
+from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
+from fanline.outbox_relay.accounting import losses
+from fanline.outbox_relay.accounting.locating import Unfinished
+from fanline.outbox_relay.accounting.observing import observe_twice
+from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
 from fanline.postgres import database
 from fanline.settings import Settings
+from fanline.store.dead_letters import IS_OPEN
+from fanline.store.event_log import Position, linear_snapshot
 
 log = structlog.get_logger()
 
 NAMED_IDS = 100
 _CONSUMERS_AT_ONCE = 4
-_LONG_AGO = datetime(1, 1, 2, tzinfo=UTC)
-_FAR_AHEAD = datetime(9999, 12, 30, tzinfo=UTC)
+_EARLIEST = datetime(1, 1, 2, tzinfo=UTC)
 
-_FINISHED = """
-    SELECT count(*) FILTER (WHERE NOT discarded), count(*) FILTER (WHERE discarded)
+_IN_WINDOW = "published_at BETWEEN %(since)s AND %(until)s"
+# The inbox has one row for an id, so `withdrawn` has the discarded events that share theirs.
+_FINISHED = f"""
+    SELECT count(*) FILTER (WHERE NOT discarded), count(*) FILTER (WHERE discarded) + (
+        SELECT count(*) FROM fanline.withdrawn WHERE consumer = %(name)s
+        AND EXISTS (SELECT FROM fanline.event_log WHERE event_id = withdrawn.event_id
+                    AND (event_type = withdrawn.event_type AND {_IN_WINDOW}) IS TRUE OFFSET 0)
+        AND NOT EXISTS (
+            SELECT FROM fanline.inbox WHERE consumer = %(name)s AND event_id = withdrawn.event_id
+            AND event_type = withdrawn.event_type OFFSET 0))
     FROM fanline.inbox
-    WHERE consumer = %(name)s AND event_id IN (
-        SELECT event_id FROM fanline.event_log WHERE published_at BETWEEN %(since)s AND %(until)s)
+    WHERE consumer = %(name)s
+      AND event_id IN (SELECT event_id FROM fanline.event_log WHERE {_IN_WINDOW})
 """
 _SUBSCRIBED = "SELECT event_type FROM fanline.subscriptions WHERE consumer = %(name)s"
 _DEAD = f"""
@@ -51,9 +57,9 @@ _IN_OUTBOX = f"""
           SELECT FROM fanline.dead_letters
           WHERE consumer = %(name)s AND event_id = outbox.event_id AND state = 'open')
 """
-_OUTSTANDING = """
+_OUTSTANDING = f"""
     SELECT count(DISTINCT event_id), min(published_at)
-    FROM fanline.outstanding(%(name)s) WHERE published_at BETWEEN %(since)s AND %(until)s
+    FROM fanline.outstanding(%(name)s) WHERE {_IN_WINDOW}
 """
 
 
@@ -96,17 +102,15 @@ async def audit(
     accounts: dict[str, Account] = {}
     turns = asyncio.Semaphore(_CONSUMERS_AT_ONCE)
 
-    async def account_for(consumer: ConsumerState) -> None:
+    async def account_for(name: str) -> None:
         async with turns, database.connection(settings) as db:
-            ledger = Ledger(db, consumer.name)
-            accounts[consumer.name] = await _account(
-                settings, ledger, since or _LONG_AGO, until or _FAR_AHEAD, repair=repair
-            )
+            window = since or _EARLIEST, until or losses.FAR_AHEAD
+            accounts[name] = await _account(settings, OwedEvents(db, name), *window, repair=repair)
         report(len(accounts), len(chosen))
 
     async with task_group() as group:
         for consumer in chosen:
-            group.create_task(account_for(consumer))
+            group.create_task(account_for(consumer.name))
     return [accounts[consumer.name] for consumer in chosen]
 
 
@@ -118,42 +122,35 @@ async def audit_and_repair(
 
 
 async def _account(
-    settings: Settings, ledger: Ledger, since: datetime, until: datetime, *, repair: bool
+    settings: Settings, owed: OwedEvents, since: datetime, until: datetime, *, repair: bool
 ) -> Account:
-    db, where = ledger.db, {"name": ledger.consumer, "since": since, "until": until}
+    db, name = owed.db, owed.consumer
     async with linear_snapshot(db):  # An event that moves on meanwhile is counted once.
         [(done, discarded)], [(dead,)], [(in_outbox,)], [(outstanding, oldest)] = [
-            await (await db.execute(query, where)).fetchall()
+            await (
+                await db.execute(query, {"name": name, "since": since, "until": until})
+            ).fetchall()
             for query in (_FINISHED, _DEAD, _IN_OUTBOX, _OUTSTANDING)
         ]
-    lost, resent, first = 0, 0, list[Candidate]()
-    looks = outstanding and (await look_twice(settings, db, [ledger.consumer])).get(ledger.consumer)
-    if not (checked := bool(looks or not outstanding)):
+    seen = (await observe_twice(settings, db, [name])).get(name) if outstanding else None
+    lost, resent, first, checked = 0, 0, list[Unfinished](), bool(seen or not outstanding)
+    if seen:
+        # It trusts no watermark, so it is also a check on the running check.
+        in_lanes = [losses.in_lane(owed, vip, seen, Position(oldest, 0)) for vip in LANES]
+        for search in (losses.in_expected(owed, seen), *in_lanes):
+            async for found in search:
+                events = [event for event in found if since <= event.published_at <= until]
+                lost += len(events)
+                first = heapq.nsmallest(NAMED_IDS, first + events, key=losses.just_before)
+                resent += await losses.resend(owed, events) if repair else 0
+    elif not checked:
         log.warning(
             "Cannot tell whether the waiting events are all there: a worker does not answer, or a "
             "queue is being replaced. Audit again when that has ended.",
-            consumer=ledger.consumer,
+            consumer=name,
         )
-    if looks:
-        async for found in _search(ledger, looks, Position(oldest, 0)):
-            chosen = [each for each in found if since <= each.published_at <= until]
-            lost += len(chosen)
-            first = heapq.nsmallest(NAMED_IDS, first + chosen, key=lambda each: each.position)
-            if repair:
-                resent += await resend(ledger, chosen)
-    waiting, ids = in_outbox + max(outstanding - lost, 0), [each.event_id for each in first]
+    waiting, ids = in_outbox + max(outstanding - lost, 0), [event.event_id for event in first]
     account = Account(
-        ledger.consumer, done, waiting, dead, discarded, lost, unaccounted_ids=ids, checked=checked
+        name, done, waiting, dead, discarded, lost, unaccounted_ids=ids, checked=checked
     )
     return RepairedAccount(**vars(account), resent=resent) if repair else account
-
-
-async def _search(
-    ledger: Ledger, looks: Sequence[Look], after: Position
-) -> AsyncIterator[list[Candidate]]:
-    """It trusts no watermark, so it is also a check on the running check."""
-    async for lost in lost_from_expected(ledger, looks):
-        yield lost
-    for vip in (True, False):
-        async for lost in lost_from_lane(ledger, vip, looks, after):
-            yield lost

@@ -1,10 +1,12 @@
-"""One event's story, from the outbox to each consumer."""
+"""What became of one event, from the outbox to each consumer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
+from psycopg.rows import namedtuple_row
 
 from fanline.dead_letters import Details, Selection, details, snapshot
 from fanline.errors import FanlineError, UsageError
@@ -15,32 +17,37 @@ from fanline.text import one_line
 MAX_ROWS = 200
 """The most rows that are shown of the outbox, of the log and of the failures."""
 
-_OUTBOX = f"""
-    SELECT available_at, occurred_at, event_type, target, vip, available_at > now()
-    FROM fanline.outbox WHERE event_id = %s ORDER BY available_at LIMIT {MAX_ROWS}
+# A row that is not published yet also reaches those who subscribed after it was written.
+_COPIES = f"""
+    SELECT *, ARRAY(
+        SELECT consumer FROM fanline.subscriptions WHERE event_type = copies.event_type
+        AND coalesce(target = consumer, what <> 'published' OR at >= since)) AS owed_to
+    FROM (
+        (SELECT 'published' AS what, published_at AS at, occurred_at, event_type, target, vip FROM (
+            SELECT *, row_number() OVER (ORDER BY published_at, id) AS n, count(*) OVER () AS total
+            FROM fanline.event_log WHERE event_id = %(id)s
+         ) log WHERE n = 1 OR n > total - {MAX_ROWS - 1} ORDER BY n)
+        UNION ALL
+        (SELECT CASE WHEN available_at > now() THEN 'deferred' ELSE 'in outbox' END,
+                available_at, occurred_at, event_type, target, vip
+         FROM fanline.outbox WHERE event_id = %(id)s ORDER BY available_at LIMIT {MAX_ROWS})
+    ) copies ORDER BY what <> 'published', at
 """
-_PUBLISHES = f"""
-    SELECT published_at, occurred_at, event_type, target, vip FROM (
-        SELECT published_at, occurred_at, event_type, target, vip,
-               row_number() OVER (ORDER BY published_at, id) AS place, count(*) OVER () AS total
-        FROM fanline.event_log WHERE event_id = %s
-    ) log WHERE place = 1 OR place > total - {MAX_ROWS - 1} ORDER BY place
-"""
-_INBOX = """
-    SELECT consumer, done_at, discarded FROM fanline.inbox
-    WHERE consumer = ANY(%s) AND event_id = %s
-"""
+_ITS_ROWS = "consumer = ANY(%(consumers)s) AND event_id = %(id)s"
 _ATTEMPTS = f"""
-    SELECT consumer, attempt, outcome, times, first_at, last_at, next_try_at, error
-    FROM fanline.attempts WHERE consumer = ANY(%s) AND event_id = %s
-    ORDER BY last_at DESC LIMIT {MAX_ROWS}
+    SELECT * FROM fanline.attempts WHERE {_ITS_ROWS} ORDER BY last_at DESC LIMIT {MAX_ROWS}
 """
-_HELD = "SELECT consumer, held_at FROM fanline.held WHERE consumer = ANY(%s) AND event_id = %s"
-_RETRYING = """
-    SELECT consumer, due_at FROM fanline.expected
-    WHERE consumer = ANY(%s) AND event_id = %s AND due_at > now()
+_STATES = f"""
+    SELECT consumer, NULL AS event_type, 'retrying' AS what, due_at AS at
+    FROM fanline.expected WHERE {_ITS_ROWS} AND due_at > now()
+    UNION ALL
+    SELECT consumer, event_type, 'held', held_at FROM fanline.held WHERE {_ITS_ROWS}
+    UNION ALL
+    SELECT consumer, event_type, 'withdrawn', withdrawn_at FROM fanline.withdrawn WHERE {_ITS_ROWS}
+    UNION ALL
+    SELECT consumer, event_type, CASE WHEN discarded THEN 'discarded' ELSE 'done' END, done_at
+    FROM fanline.inbox WHERE {_ITS_ROWS}
 """
-_SUBSCRIPTIONS = "SELECT consumer, event_type, since FROM fanline.subscriptions"
 
 State = Literal["waiting", "done", "dead", "discarded"]
 
@@ -72,131 +79,85 @@ class Standing:
 class Trace:
     event_id: str
     event_type: str | None
+    """The first one. If events of several types share the id, each detail begins with its type."""
     consumers: list[Standing]
     steps: list[Step]
 
 
-@dataclass(frozen=True)
-class _Copy:
-    """A row of the outbox or the log."""
+@dataclass
+class _Rows:
+    """All that the tables have about one id."""
 
-    at: datetime
-    occurred_at: datetime
-    event_type: str
-    target: str | None
-    vip: bool
-    deferred: bool = False
+    copies: list[Any]
+    attempts: list[Any]
+    states: list[Any]
+    letters: list[Details]
 
-    def as_step(self, what: str) -> Step:
-        return Step(self.at, self.target, what, "vip lane" if self.vip else "")
+    def __post_init__(self) -> None:
+        typed = [*self.copies, *self.letters, *self.states]
+        self.types = list(dict.fromkeys(row.event_type for row in typed if row.event_type))
 
-    def is_for(self, consumer: str, subscribed: dict[tuple[str, str], datetime]) -> bool:
-        since = subscribed.get((consumer, self.event_type))
-        return since is not None and (self.target == consumer if self.target else self.at >= since)
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    """A row of `attempts`."""
-
-    consumer: str
-    attempt: int
-    outcome: str
-    times: int
-    first_at: datetime
-    last_at: datetime
-    next_try_at: datetime | None
-    error: str
-
-    def as_step(self) -> Step:
-        notes = [f"{self.times} times, last at {_clock(self.last_at)}"] * (self.times > 1)
-        notes += [f"next try at {_clock(self.next_try_at)}"] if self.next_try_at else []
-        detail = f"attempt {self.attempt}: {one_line(self.error)}"
-        what = "failed" if self.outcome in ("retried", "dead") else self.outcome
-        return Step(
-            self.first_at,
-            self.consumer,
-            what,
-            f"{detail} ({'; '.join(notes)})" if notes else detail,
-        )
-
-
-class _Failure(msgspec.Struct):
-    attempt: int
-    at: datetime
-    error: str
-
-
-class _Action(msgspec.Struct):
-    action: str
-    actor: str
-    at: datetime
-    note: str
+    def detail(self, event_type: str | None, text: str = "") -> str:
+        if event_type is None or len(self.types) < 2:
+            return text
+        return f"{event_type}: {text}" if text else event_type
 
 
 async def trace(db: Connection, event_id: str) -> Trace:
     try:
-        letters_of_event = Selection(event_ids=(event_id,), state="any")
+        its_letters = Selection(event_ids=(event_id,), state="any")
     except UsageError:
         raise UsageError("An event's id is 1 to 128 bytes of UTF-8 text.") from None
     async with snapshot(db):
-        known = await list_consumers(db, retired=True)
-        queued = [_Copy(*row) async for row in await db.execute(_OUTBOX, [event_id])]
-        sent = [_Copy(*row) async for row in await db.execute(_PUBLISHES, [event_id])]
-        key = [[consumer.name for consumer in known], event_id]
-        attempts = [_Attempt(*row) async for row in await db.execute(_ATTEMPTS, key)]
-        held = dict(await (await db.execute(_HELD, key)).fetchall())
-        retrying = dict(await (await db.execute(_RETRYING, key)).fetchall())
-        cursor = await db.execute(_INBOX, key)
-        inbox = {name: (at, discarded) async for name, at, discarded in cursor}
-        subscribed = {row[:2]: row[2] async for row in await db.execute(_SUBSCRIPTIONS)}
-        letters = [letter async for letter in details(db, letters_of_event)]
-    if not (queued or sent or inbox or letters or attempts or held):
+        known = {each.name: each for each in await list_consumers(db, retired=True)}
+        cursor = db.cursor(row_factory=namedtuple_row)
+        copies, attempts, states = [
+            await (await cursor.execute(query, {"id": event_id, "consumers": [*known]})).fetchall()
+            for query in (_COPIES, _ATTEMPTS, _STATES)
+        ]
+        rows = _Rows(copies, attempts, states, [each async for each in details(db, its_letters)])
+    if not (copies or attempts or states or rows.letters):
         raise UnknownEvent(
             f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
             "has expired from the event log, or the id is mistyped."
         )
+    first_type = next(iter(rows.types), None)
+    standings: dict[tuple[str | None, str | None], Standing] = {}
+    for name, event_type, state, text in _evidence(rows, known):
+        # A row without a type speaks for all that its consumer has under this id.
+        types = [event_type] if event_type else [of for who, of in standings if who == name]
+        for each in types or [first_type]:
+            standings[name, each] = Standing(name, state, rows.detail(each, text))
+    by_name = sorted(standings.values(), key=lambda standing: standing.consumer or "")
+    return Trace(event_id, first_type, by_name, sorted(_steps(rows), key=lambda step: step.at))
 
-    copies = [*sent, *queued]
-    steps = [Step(first.occurred_at, first.target, "emitted") for first in copies[:1]]
-    steps += [copy.as_step("published") for copy in sent]
-    steps += [copy.as_step("deferred" if copy.deferred else "in outbox") for copy in queued]
-    steps += [attempt.as_step() for attempt in reversed(attempts)]
-    steps += [Step(at, name, "held") for name, at in held.items()]
-    steps += [step for letter in letters for step in _steps_of(letter, attempts)]
-    steps += [Step(at, name, "done") for name, (at, discarded) in inbox.items() if not discarded]
 
-    standings: dict[str | None, Standing] = {}
-    for consumer in known:
-        name = consumer.name
-        if any(copy.is_for(name, subscribed) or _will_reach(copy, consumer) for copy in queued):
-            standings[name] = Standing(name, "waiting", "in the outbox")
-        elif name in held:
-            standings[name] = Standing(name, "waiting", "held until a worker has room for it")
-        elif name in retrying:
-            standings[name] = Standing(name, "waiting", f"next try at {_clock(retrying[name])}")
-        elif any(copy.is_for(name, subscribed) for copy in sent) or any(
-            attempt.consumer == name for attempt in attempts
-        ):
-            standings[name] = Standing(name, "waiting", _why_waiting(consumer))
-    for letter in letters:
+def _evidence(
+    rows: _Rows, known: dict[str, ConsumerState]
+) -> Iterator[tuple[str | None, str | None, State, str]]:
+    """A consumer, a type, and the state and detail that a row shows. The later one holds."""
+    for copy in rows.copies:
+        for name in copy.owed_to if copy.what == "published" else ():
+            yield name, copy.event_type, "waiting", _why_waiting(known[name])
+    for row in rows.attempts:
+        yield row.consumer, None, "waiting", _why_waiting(known[row.consumer])
+    for row in rows.states:
+        if row.what == "retrying":
+            yield row.consumer, None, "waiting", f"next try at {_clock(row.at)}"
+        elif row.what == "held":
+            yield row.consumer, row.event_type, "waiting", "held until a worker has room for it"
+        elif row.what == "withdrawn":
+            yield row.consumer, row.event_type, "discarded", ""
+    for copy in rows.copies:
+        for name in copy.owed_to if copy.what != "published" else ():
+            yield name, copy.event_type, "waiting", "in the outbox"
+    for letter in rows.letters:
         if letter.state in ("open", "discarded"):
             state: State = "dead" if letter.state == "open" else "discarded"
-            standings[letter.consumer] = Standing(letter.consumer, state, f"letter {letter.id}")
-    for name, (_, discarded) in inbox.items():
-        standings[name] = Standing(name, "discarded" if discarded else "done")
-    types = [copy.event_type for copy in copies] + [letter.event_type for letter in letters]
-    return Trace(
-        event_id,
-        next(iter(types), None),
-        sorted(standings.values(), key=lambda standing: standing.consumer or ""),
-        sorted(steps, key=lambda step: step.at),
-    )
-
-
-def _will_reach(copy: _Copy, consumer: ConsumerState) -> bool:
-    """A row that is not published yet reaches those who subscribed after it was written, too."""
-    return copy.target is None and copy.event_type in consumer.event_types
+            yield letter.consumer, letter.event_type, state, f"letter {letter.id}"
+    for row in rows.states:
+        if row.what in ("done", "discarded"):
+            yield row.consumer, row.event_type, row.what, ""
 
 
 def _why_waiting(consumer: ConsumerState) -> str:
@@ -207,20 +168,40 @@ def _why_waiting(consumer: ConsumerState) -> str:
     return "queued or running" if consumer.workers else "no worker runs"
 
 
+def _steps(rows: _Rows) -> Iterator[Step]:
+    for first in {copy.event_type: copy for copy in reversed(rows.copies)}.values():
+        yield Step(first.occurred_at, first.target, "emitted", rows.detail(first.event_type))
+    for copy in rows.copies:
+        lane = rows.detail(copy.event_type, "vip lane" if copy.vip else "")
+        yield Step(copy.at, copy.target, copy.what, lane)
+    for row in reversed(rows.attempts):
+        notes = [f"{row.times} times, last at {_clock(row.last_at)}"] if row.times > 1 else []
+        notes += [f"next try at {_clock(row.next_try_at)}"] if row.next_try_at else []
+        text = f"attempt {row.attempt}: {one_line(row.error)}"
+        text += f" ({'; '.join(notes)})" if notes else ""
+        what = "failed" if row.outcome in ("retried", "dead") else row.outcome
+        yield Step(row.first_at, row.consumer, what, text)
+    for letter in rows.letters:
+        yield from _steps_of_letter(letter, rows)
+    for row in rows.states:
+        if row.what in ("held", "done"):
+            yield Step(row.at, row.consumer, row.what, rows.detail(row.event_type))
+
+
+def _steps_of_letter(letter: Details, rows: _Rows) -> Iterator[Step]:
+    """Its history adds the failures that have no row, as when PostgreSQL was away."""
+    name, time_of = letter.consumer, datetime.fromisoformat
+    recorded = {r.attempt for r in rows.attempts if r.consumer == name and r.outcome != "lost"}
+    for failure in msgspec.json.decode(letter.history):
+        if failure["attempt"] not in recorded:
+            text = f"attempt {failure['attempt']}: {failure['error']}"
+            yield Step(time_of(failure["at"]), name, "failed", text)
+    death = f"letter {letter.id}, {letter.reason}: {one_line(letter.error)}"
+    yield Step(letter.dead_at, name, "dead", rows.detail(letter.event_type, death))
+    for action in msgspec.json.decode(letter.actions):
+        text = f"by {action['actor']} {action['note']}".rstrip()
+        yield Step(time_of(action["at"]), name, action["action"], text)
+
+
 def _clock(at: datetime) -> str:
     return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
-
-
-def _steps_of(letter: Details, attempts: list[_Attempt]) -> list[Step]:
-    """Its history adds the failures that have no row, as when PostgreSQL was away."""
-    name = letter.consumer
-    recorded = {row.attempt for row in attempts if row.consumer == name and row.outcome != "lost"}
-    history = msgspec.json.decode(letter.history, type=list[_Failure])
-    failures = [failure for failure in history if failure.attempt not in recorded]
-    actions = msgspec.json.decode(letter.actions, type=list[_Action])
-    death = f"letter {letter.id}, {letter.reason}: {one_line(letter.error)}"
-    return [
-        *(Step(f.at, name, "failed", f"attempt {f.attempt}: {f.error}") for f in failures),
-        Step(letter.dead_at, name, "dead", death),
-        *(Step(a.at, name, a.action, f"by {a.actor} {a.note}".rstrip()) for a in actions),
-    ]

@@ -10,27 +10,12 @@ from fanline.maintenance.monitoring.consumers import find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
+from fanline.store import consumers
 from fanline.text import one_line
 from fanline.topology.layout import Layout
 
 STOP_SECONDS = 10
 _POLL_SECONDS = 0.1
-
-_NOW = "SELECT clock_timestamp()"
-_PAUSE = """
-    UPDATE fanline.consumers SET paused_at = now(), paused_by = %s
-    WHERE name = %s AND paused_at IS NULL
-"""
-_RESUME = """
-    UPDATE fanline.consumers SET paused_at = NULL, paused_by = NULL
-    WHERE name = %s AND paused_at IS NOT NULL
-"""
-_CLOSE_BREAKER = """
-    UPDATE fanline.consumers
-    SET breaker_open_until = NULL, breaker_opened_at = NULL, breaker_probes = 0,
-        breaker_reset_at = now(), drill_until = NULL
-    WHERE name = %s AND breaker_open_until IS NOT NULL
-"""
 
 
 async def pause(
@@ -38,25 +23,25 @@ async def pause(
 ) -> bool:
     """Whether all its workers stopped in time. If so, none handles what is emitted from now on."""
     await find_consumer(db, name)
-    await db.execute(_PAUSE, [one_line(by, 100), name])
+    await consumers.pause(db, name, one_line(by, 100))
     return await workers_stopped(settings, db, name, wait)
 
 
 async def resume(db: Connection, name: str) -> bool:
     """Whether it was paused."""
     await find_consumer(db, name)
-    return bool((await db.execute(_RESUME, [name])).rowcount)
+    return await consumers.resume(db, name)
 
 
 async def reset_breaker(db: Connection, name: str) -> bool:
     """Closes its breakers, and tells whether one was open. A lasting outage opens it again."""
     await find_consumer(db, name)
-    return bool((await db.execute(_CLOSE_BREAKER, [name])).rowcount)
+    return await consumers.reset_breaker(db, name)
 
 
 async def workers_informed(db: Connection, name: str, wait: float = STOP_SECONDS) -> bool:
     """Waits until each worker that is not silent has read what was committed before this call."""
-    [(changed_at,)] = await (await db.execute(_NOW)).fetchall()
+    [(changed_at,)] = await (await db.execute("SELECT clock_timestamp()")).fetchall()
     deadline = time.monotonic() + wait
     while True:
         consumer = await find_consumer(db, name, retired=True)

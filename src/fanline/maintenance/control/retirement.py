@@ -4,18 +4,27 @@ import asyncio
 
 from fanline.amqp.connection import Broker, connected
 from fanline.errors import FanlineError
-from fanline.maintenance.accounting.outstanding import linear_snapshot
 from fanline.maintenance.control.consumers import STOP_SECONDS, workers_stopped
 from fanline.maintenance.monitoring.consumers import ConsumerState, find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
+from fanline.store import (
+    breakers,
+    consumers,
+    event_log,
+    expected,
+    held,
+    outbox,
+    rewinds,
+    watermarks,
+)
 from fanline.text import one_line
 from fanline.topology import identity
 from fanline.topology.declare import missing
-from fanline.topology.layout import Layout, Part
+from fanline.topology.layout import Layout
 
-_QUIET_SECONDS = 2
+_RECHECK_SECONDS = 2
 
 _UNHANDLED = """
     SELECT count(DISTINCT event_id) FROM (
@@ -27,26 +36,7 @@ _UNHANDLED = """
     ) waiting
     WHERE event_type = coalesce(%(type)s, event_type)
 """
-_RETIRE = """
-    WITH unsubscribed AS (DELETE FROM fanline.subscriptions WHERE consumer = %(name)s),
-         abandoned AS (DELETE FROM fanline.rewinds WHERE consumer = %(name)s)
-    UPDATE fanline.consumers
-    SET retired_at = coalesce(retired_at, now()), paused_at = NULL, paused_by = NULL,
-        breaker_open_until = NULL, breaker_opened_at = NULL
-    WHERE name = %(name)s
-"""
-_UNSUBSCRIBE = """
-    WITH dropped AS (DELETE FROM fanline.held WHERE consumer = %(name)s AND event_type = %(type)s),
-         unsent AS (DELETE FROM fanline.outbox WHERE target = %(name)s AND event_type = %(type)s)
-    DELETE FROM fanline.subscriptions WHERE consumer = %(name)s AND event_type = %(type)s
-"""
 _HELD = "SELECT count(*) FROM fanline.held WHERE consumer = %s"
-_FORGET = """
-    WITH held AS (DELETE FROM fanline.held WHERE consumer = %(name)s),
-         expected AS (DELETE FROM fanline.expected WHERE consumer = %(name)s),
-         breakers AS (DELETE FROM fanline.breakers WHERE consumer = %(name)s)
-    DELETE FROM fanline.watermarks WHERE consumer = %(name)s
-"""
 
 
 class HasBacklog(FanlineError):
@@ -60,15 +50,15 @@ async def backlog_at_stake(
     consumer = await find_consumer(db, name, retired=event_type is None)
     if event_type is not None:
         require_subscribed(consumer, event_type)
-    async with linear_snapshot(db):
+    async with event_log.linear_snapshot(db):
         cursor = await db.execute(_UNHANDLED, {"name": name, "type": event_type}, prepare=False)
     [(unhandled,)] = await cursor.fetchall()
     if event_type is not None:
         return int(unhandled)
     async with connected(settings) as broker:  # Other publishers' events are not in the log.
         queues = await read_queues(broker, Layout(settings.prefix), name, consumer.retry_tiers_ms)
-    [(held,)] = await (await db.execute(_HELD, [name])).fetchall()
-    return int(max(unhandled, queues.backlog + queues.retrying + held))
+    [(held_events,)] = await (await db.execute(_HELD, [name])).fetchall()
+    return int(max(unhandled, queues.backlog + queues.retrying + held_events))
 
 
 async def retire(
@@ -87,14 +77,22 @@ async def retire(
             "that they are to be dropped."
         )
     if event_type is not None:
-        await db.execute(_UNSUBSCRIBE, {"name": name, "type": event_type})
+        async with db.transaction():
+            await consumers.unsubscribe(db, name, event_type)
+            for statement in (held.DROP_TYPE, outbox.DELETE_FOR_TARGET):
+                await db.execute(statement, {"name": name, "type": event_type})
         return backlog
+    layout = Layout(settings.prefix)
     async with connected(settings) as broker:
-        await identity.check(db, broker, Layout(settings.prefix))
-        await db.execute(_RETIRE, {"name": name})
+        await identity.check(db, broker, layout)
+        async with db.transaction():
+            await rewinds.abandon(db, name)
+            await consumers.retire(db, name)
         await workers_stopped(settings, db, name, STOP_SECONDS)
-        await _remove_for_good(db, broker, Layout(settings.prefix), name)
-    await db.execute(_FORGET, {"name": name})  # Last, since a stopping worker may still add rows.
+        await _remove_from_broker(db, broker, layout, name)
+    # Last, since a stopping worker may still add rows.
+    for table in (held, expected, breakers, watermarks):
+        await db.execute(table.DROP_CONSUMER, {"name": name})
     return backlog
 
 
@@ -106,20 +104,14 @@ def require_subscribed(consumer: ConsumerState, event_type: str) -> None:
         )
 
 
-async def _remove_for_good(db: Connection, broker: Broker, layout: Layout, name: str) -> None:
+async def _remove_from_broker(db: Connection, broker: Broker, layout: Layout, name: str) -> None:
     """A relay that listed the consumers just before the retirement declares this one once more."""
     while (consumer := await find_consumer(db, name, retired=True)).state == "retired":
         part = layout.of(name, consumer.retry_tiers_ms)
         if len(await missing(broker, part)) == len(part.exchanges) + len(part.queues):
             return
-        await _remove(broker, part)
-        await asyncio.sleep(_QUIET_SECONDS)
+        # Exchanges first, so that nothing more comes in.
+        for entity in (*reversed(part.exchanges), *reversed(part.queues)):
+            await broker.delete(entity)
+        await asyncio.sleep(_RECHECK_SECONDS)
     raise FanlineError(f"The consumer {name} was declared again meanwhile. Retire it once more.")
-
-
-async def _remove(broker: Broker, part: Part) -> None:
-    # Exchanges first, so that nothing more comes in.
-    for exchange in reversed(part.exchanges):
-        await broker.call("exchange_delete", exchange.name)
-    for queue in reversed(part.queues):
-        await broker.call("queue_delete", queue.name)

@@ -1,0 +1,90 @@
+"""The writer of `event_log`, with the functions in `event_log.sql`: a row for each publish."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import NamedTuple, cast
+
+from fanline.postgres.arrays import array_literal
+from fanline.postgres.database import Connection
+from fanline.postgres.scripts import run_script
+from fanline.store.expiry import walking
+
+PUBLISHING_LOCK = "hashtext('fanline'), hashtext('publishing')"
+"""The advisory lock that every open pass of a relay shares."""
+
+_MOVE = "SELECT fanline.move_to_log(%(places)s)"
+_TRY_MOVE = f"SAVEPOINT unmoved; SET CONSTRAINTS ALL IMMEDIATE; {_MOVE}; ROLLBACK TO unmoved"
+# A row's `published_at` is when its pass began, so a pass that is open holds this back.
+_LOGGED_UNTIL = f"""
+    SELECT least(now(), min(coalesce(xact_start, now() - interval '2 minutes')))
+           - interval '1 microsecond'
+    FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND (classid::int, objid::int) = ({PUBLISHING_LOCK})
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+"""
+# The planner expects next to nothing to be outstanding, and the outbox has no index on the
+# event's id. Left alone, it would scan the whole outbox once for each outstanding event.
+_BY_HASHING = """
+    SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
+    SET LOCAL enable_nestloop = off; SET LOCAL jit = off; SET LOCAL work_mem = '64MB'
+"""
+# Stricter than `fanline.outstanding`: a row also stays while its event is dead or back in the
+# outbox, since a message in a queue may still refer to this row for its payload. A done
+# event's row stays until the lane has passed it, since its message may be a copy.
+_EXPIRE = """
+    WITH met AS MATERIALIZED (
+        SELECT ctid AS place, published_at, id, event_id, event_type, target, vip
+        FROM fanline.event_log
+        WHERE (published_at, id) > (%(at)s::timestamptz, %(id)s) AND published_at < %(cutoff)s
+        ORDER BY published_at, id LIMIT %(rows)s
+    ), removed AS (
+        DELETE FROM fanline.event_log WHERE ctid = ANY(ARRAY(
+            SELECT place FROM met WHERE NOT EXISTS (
+                SELECT FROM fanline.subscriptions wanted
+                JOIN fanline.consumers ON name = wanted.consumer AND retired_at IS NULL
+                WHERE wanted.event_type = met.event_type
+                  AND coalesce(met.target = wanted.consumer, met.published_at >= wanted.since)
+                  AND NOT EXISTS (
+                      SELECT FROM fanline.watermarks JOIN fanline.inbox USING (consumer)
+                      WHERE consumer = wanted.consumer AND event_id = met.event_id
+                        AND vip = met.vip AND passed_at > met.published_at OFFSET 0)
+                OFFSET 0)))
+        RETURNING 1
+    )
+    SELECT (SELECT count(*) FROM removed), (
+        SELECT json_build_array(published_at, id) FROM met
+        ORDER BY published_at, id OFFSET %(rows)s - 1)
+"""
+expire = walking(_EXPIRE, at="-infinity", id=0)
+
+
+class Position(NamedTuple):
+    """The key of a row. With the id `MAX_BIGINT` it lies after all rows of that time."""
+
+    published_at: datetime
+    id: int
+
+
+async def move_and_commit(db: Connection, places: list[str]) -> None:
+    """Moves the claimed outbox rows with these ctids to the log, in one round trip."""
+    await run_script(db, f"{_MOVE}; COMMIT", {"places": array_literal(places)})
+
+
+async def try_move(db: Connection, places: list[str]) -> None:
+    """Raises what the move would raise, and changes nothing."""
+    await run_script(db, _TRY_MOVE, {"places": array_literal(places)})
+
+
+async def logged_until(db: Connection) -> datetime:
+    """Every pass that began by this time has ended."""
+    [(until,)] = await (await db.execute(_LOGGED_UNTIL)).fetchall()
+    return cast(datetime, until)
+
+
+@asynccontextmanager
+async def linear_snapshot(db: Connection) -> AsyncIterator[None]:
+    """The transaction for statements on `fanline.outstanding`: each reads each table once."""
+    async with db.transaction():
+        await db.execute(_BY_HASHING, prepare=False)
+        yield
