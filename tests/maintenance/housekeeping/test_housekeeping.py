@@ -5,7 +5,7 @@ from unittest.mock import ANY
 import pytest
 
 from fanline import Consumer
-from fanline.app import BUILT_IN, load_consumers
+from fanline.app import load_consumers
 from fanline.errors import UsageError
 from fanline.jobs.scheduling import history
 from fanline.jobs.scheduling.graph import job_graph
@@ -15,6 +15,7 @@ from fanline.maintenance.housekeeping.expiry import expiries
 from fanline.maintenance.monitoring.retention import holding_back
 from fanline.migrations.runner import shipped
 from fanline.outbox_relay.accounting import observing
+from fanline.producers.app import app as post_service
 from fanline.settings import Settings
 from fanline.store import expiry, inbox
 from fanline.store.consumers import register
@@ -38,7 +39,9 @@ def run_job(jobs, pipeline, monkeypatch):
 
     async def run(name):
         settings = pipeline.settings
-        await jobs.load(with_housekeeping(settings, load_consumers(BUILT_IN))[HOUSEKEEPING])
+        await jobs.load(
+            with_housekeeping(settings, load_consumers(post_service.consumers))[HOUSEKEEPING]
+        )
         await request_run(settings, jobs.db, jobs.graph[name], None, actor="test")
         await jobs.work()
         [ran] = await history.runs(jobs.db, name, limit=1)
@@ -91,7 +94,8 @@ async def letter(db, event_id, state, resolved_at="NULL", actions="{}"):
 async def test_no_table_grows_for_ever(db, database_settings):
     """A new table needs a line in `expiries` or here, and a row in docs/how-to/jobs.md."""
     tables = await column(db, "SELECT tablename::text FROM pg_tables WHERE schemaname = 'fanline'")
-    expired = expiries(database_settings, load_consumers(BUILT_IN))
+    consumers = load_consumers(post_service.consumers)
+    expired = [*expiries(database_settings), *post_service.expiries(consumers)]
     assert tables == sorted([*expired, *BOUNDED_OTHERWISE.split()])
     manual = (Path(__file__).parents[3] / "docs/how-to/jobs.md").read_text()
     rows = re.findall(r"^\| (`.*?) \|", manual.partition("### Retention")[2], re.M)
@@ -316,10 +320,13 @@ async def test_housekeepings_own_lost_event_is_sent_again(db, jobs, database_set
 
 def test_an_app_gets_no_work_for_consumers_that_it_lacks(monkeypatch):
     monkeypatch.setenv("FANLINE_PUSH_MAX_AGE", "nonsense")
-    settings, own = Settings.model_construct(), {name: Consumer(name) for name in BUILT_IN}
+    settings, own = (
+        Settings.model_construct(),
+        {name: Consumer(name) for name in post_service.consumers},
+    )
     housekeeping = with_housekeeping(settings, own)[HOUSEKEEPING]
     assert sorted(housekeeping.jobs) == ["housekeeping.expire"]
     assert all(handler.transactional for handler in housekeeping.handlers.values())
-    assert "push_deliveries" not in expiries(settings, own)
+    assert "push_deliveries" not in post_service.expiries(own)
     with pytest.raises(UsageError, match="fanline's own"):
         with_housekeeping(settings, {HOUSEKEEPING: housekeeping})

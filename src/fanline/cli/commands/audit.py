@@ -1,9 +1,13 @@
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from fanline.cli.output import AsJson, print_json, print_table, progress, say
+from fanline.cli.running import run_on_database
+from fanline.dead_letters import moment
 from fanline.errors import FanlineError
+from fanline.maintenance import accounting
 from fanline.text import one_line
 
 app = typer.Typer()
@@ -18,28 +22,12 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Account for every event in every consumer. Exits with 1 if any has gone missing."""
-    from fanline.cli.running import run
-    from fanline.dead_letters import moment
-    from fanline.maintenance import accounting
-    from fanline.processes.environment import load_settings, migrated_database
-
     start, end = (None if given is None else moment(given) for given in (since, until))
-    settings = load_settings()
-
-    async def account() -> list[accounting.Account]:
-        async with migrated_database(settings):
-            pass
-        with progress("Consumers") as report:
-            return await accounting.audit(
-                settings,
-                consumers=consumer or (),
-                since=start,
-                until=end,
-                repair=repair,
-                report=report,
-            )
-
-    accounts = run(account())
+    with progress("Consumers") as report:
+        narrowed = partial(accounting.audit, consumers=consumer or (), since=start, until=end)
+        accounts = run_on_database(
+            lambda settings, _: narrowed(settings, repair=repair, report=report)
+        )
     if as_json:
         print_json(accounts)
     else:

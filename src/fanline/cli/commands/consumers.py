@@ -4,6 +4,9 @@ import typer
 
 from fanline.cli.output import AsJson, Yes, confirm, note, print_json, print_table, say
 from fanline.cli.running import run_on_database
+from fanline.dead_letters import current_user
+from fanline.maintenance import control
+from fanline.maintenance.monitoring import list_consumers
 
 app = typer.Typer(name="consumers", help="List and steer the consumers.", no_args_is_help=True)
 
@@ -14,8 +17,6 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """Show each consumer's state, breaker, workers and event types."""
-    from fanline.maintenance.monitoring import list_consumers
-
     known = run_on_database(lambda _, db: list_consumers(db, retired=retired))
     if as_json:
         print_json(known)
@@ -32,9 +33,6 @@ def list_(
 @app.command()
 def pause(name: str, as_json: AsJson = False) -> None:
     """Stop its workers from taking events, and wait until they have. Its events queue up."""
-    from fanline.dead_letters import current_user
-    from fanline.maintenance import control
-
     stopped = run_on_database(
         lambda settings, db: control.pause(settings, db, name, by=current_user())
     )
@@ -49,8 +47,6 @@ def pause(name: str, as_json: AsJson = False) -> None:
 @app.command()
 def resume(name: str, as_json: AsJson = False) -> None:
     """End a pause."""
-    from fanline.maintenance import control
-
     changed = run_on_database(lambda _, db: control.resume(db, name))
     if as_json:
         print_json({"consumer": name, "paused": False, "changed": changed})
@@ -61,8 +57,6 @@ def resume(name: str, as_json: AsJson = False) -> None:
 @app.command()
 def reset(name: str, as_json: AsJson = False) -> None:
     """Close its breaker now, and not only after the next probe."""
-    from fanline.maintenance import control
-
     changed = run_on_database(lambda _, db: control.reset_breaker(db, name))
     if as_json:
         print_json({"consumer": name, "breaker": "closed", "changed": changed})
@@ -80,8 +74,6 @@ def retire(
     as_json: AsJson = False,
 ) -> None:
     """Remove its subscriptions, queues and exchanges, with whatever waits in them."""
-    from fanline.maintenance import control
-
     backlog = run_on_database(
         lambda settings, db: control.backlog_at_stake(settings, db, name, event_type)
     )

@@ -43,13 +43,12 @@ async def workers_informed(db: Connection, name: str, wait: float = STOP_SECONDS
     """Waits until each worker that is not silent has read what was committed before this call."""
     [(changed_at,)] = await (await db.execute("SELECT clock_timestamp()")).fetchall()
     deadline = time.monotonic() + wait
-    while True:
+    while time.monotonic() < deadline:
         consumer = await find_consumer(db, name, retired=True)
         if all(worker.seen_at > changed_at for worker in consumer.workers):
             return True
-        if time.monotonic() > deadline:
-            return False
         await asyncio.sleep(_POLL_SECONDS)
+    return False
 
 
 async def workers_stopped(settings: Settings, db: Connection, name: str, wait: float) -> bool:
