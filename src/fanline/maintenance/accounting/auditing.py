@@ -13,7 +13,7 @@ from fanline.errors import UsageError
 from fanline.lifecycle import task_group
 from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
 from fanline.outbox_relay.accounting import losses
-from fanline.outbox_relay.accounting.locating import Unfinished
+from fanline.outbox_relay.accounting.locating import LONG_AGO, Unfinished
 from fanline.outbox_relay.accounting.observing import observe_twice
 from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
 from fanline.postgres import database
@@ -25,7 +25,6 @@ log = structlog.get_logger()
 
 NAMED_IDS = 100
 _CONSUMERS_AT_ONCE = 4
-_EARLIEST = datetime(1, 1, 2, tzinfo=UTC)
 
 _IN_WINDOW = "published_at BETWEEN %(since)s AND %(until)s"
 # The inbox has one row for an id, so `withdrawn` has the discarded events that share theirs.
@@ -104,7 +103,7 @@ async def audit(
 
     async def account_for(name: str) -> None:
         async with turns, database.connection(settings) as db:
-            window = since or _EARLIEST, until or losses.FAR_AHEAD
+            window = since or LONG_AGO, until or losses.FAR_AHEAD
             accounts[name] = await _account(settings, OwedEvents(db, name), *window, repair=repair)
         report(len(accounts), len(chosen))
 

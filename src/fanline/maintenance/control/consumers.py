@@ -18,13 +18,11 @@ STOP_SECONDS = 10
 _POLL_SECONDS = 0.1
 
 
-async def pause(
-    settings: Settings, db: Connection, name: str, *, by: str, wait: float = STOP_SECONDS
-) -> bool:
+async def pause(settings: Settings, db: Connection, name: str, *, by: str) -> bool:
     """Whether all its workers stopped in time. If so, none handles what is emitted from now on."""
     await find_consumer(db, name)
     await consumers.pause(db, name, one_line(by, 100))
-    return await workers_stopped(settings, db, name, wait)
+    return await workers_stopped(settings, db, name)
 
 
 async def resume(db: Connection, name: str) -> bool:
@@ -39,10 +37,10 @@ async def reset_breaker(db: Connection, name: str) -> bool:
     return await consumers.reset_breaker(db, name)
 
 
-async def workers_informed(db: Connection, name: str, wait: float = STOP_SECONDS) -> bool:
+async def workers_informed(db: Connection, name: str) -> bool:
     """Waits until each worker that is not silent has read what was committed before this call."""
     [(changed_at,)] = await (await db.execute("SELECT clock_timestamp()")).fetchall()
-    deadline = time.monotonic() + wait
+    deadline = time.monotonic() + STOP_SECONDS
     while time.monotonic() < deadline:
         consumer = await find_consumer(db, name, retired=True)
         if all(worker.seen_at > changed_at for worker in consumer.workers):
@@ -51,10 +49,10 @@ async def workers_informed(db: Connection, name: str, wait: float = STOP_SECONDS
     return False
 
 
-async def workers_stopped(settings: Settings, db: Connection, name: str, wait: float) -> bool:
-    deadline = time.monotonic() + wait
+async def workers_stopped(settings: Settings, db: Connection, name: str) -> bool:
+    deadline = time.monotonic() + STOP_SECONDS
     # The broker alone is not enough: a worker that is just starting may attach a moment later.
-    informed = await workers_informed(db, name, wait)
+    informed = await workers_informed(db, name)
     with suppress(ServerAway):
         async with connected(settings) as broker:
             while (await read_queues(broker, Layout(settings.prefix), name)).attached:

@@ -4,7 +4,7 @@ import asyncio
 
 from fanline.amqp.connection import Broker, connected
 from fanline.errors import FanlineError
-from fanline.maintenance.control.consumers import STOP_SECONDS, workers_stopped
+from fanline.maintenance.control.consumers import workers_stopped
 from fanline.maintenance.monitoring.consumers import ConsumerState, find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.postgres.database import Connection
@@ -88,7 +88,7 @@ async def retire(
         async with db.transaction():
             await rewinds.abandon(db, name)
             await consumers.retire(db, name)
-        await workers_stopped(settings, db, name, STOP_SECONDS)
+        await workers_stopped(settings, db, name)
         await _remove_from_broker(db, broker, layout, name)
     # Last, since a stopping worker may still add rows.
     for table in (held, expected, breakers, watermarks):
