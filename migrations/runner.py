@@ -89,7 +89,7 @@ def shipped() -> list[Migration]:
 async def installed(db: "Connection") -> list[apps.App]:
     """The apps whose tables this installation has."""
     ledger = await _ledger(db)
-    return [app for app in apps.available() if app.schema.names[0] in ledger]
+    return [app for app in apps.available() if ledger.intersection(app.schema.names)]
 
 
 async def wanted(db: "Connection", entries: Collection[str] = ()) -> list[apps.App]:
@@ -103,7 +103,7 @@ async def wanted(db: "Connection", entries: Collection[str] = ()) -> list[apps.A
         app
         for app in apps.available()
         if app in named
-        or app.schema.names[0] in ledger
+        or ledger.intersection(app.schema.names)
         or (not entries and max(ledger, default="") < app.schema.names[0])
     ]
 

@@ -1,4 +1,4 @@
--- Failures as rows, held events, and the workers' roll call.
+-- Failures as rows, held events, and the workers' reports.
 
 -- Each failure of an event. Parks in a row, and copies of one attempt, are folded into one row.
 CREATE TABLE fanline.attempts (
@@ -49,6 +49,8 @@ CREATE TABLE fanline.watermarks (
     vip          boolean NOT NULL,
     published_at timestamptz NOT NULL DEFAULT '-infinity',
     id           bigint NOT NULL DEFAULT 0,
+    -- What the latest expiry found: no message that entered the lane before then is still in it.
+    passed_at    timestamptz,
     PRIMARY KEY (consumer, vip)
 ) WITH (fillfactor = 50);
 

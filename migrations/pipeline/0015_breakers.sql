@@ -20,6 +20,6 @@ ALTER TABLE fanline.consumers ALTER scoped_ids_since DROP DEFAULT;
 -- Nothing else was in flight, so no other event can have killed the process.
 ALTER TABLE fanline.crash_marks ADD alone boolean NOT NULL DEFAULT false;
 
--- Only a worker of release 1 writes these two. It would answer no roll call and give follow-ups
+-- Only a worker of release 1 writes these two. It would send no reports and give follow-ups
 -- other ids. It takes this error for an outage, so it finishes what it runs and takes no more.
 ALTER TABLE fanline.workers ALTER successes DROP NOT NULL, ALTER outages DROP NOT NULL;

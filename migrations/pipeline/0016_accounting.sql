@@ -10,9 +10,6 @@ WHERE consumer = 'housekeeping' AND event_type = 'fanline.job.housekeeping.audit
 DELETE FROM fanline.job_runs WHERE consumer = 'housekeeping' AND job = 'housekeeping.audit';
 DELETE FROM fanline.jobs WHERE consumer = 'housekeeping' AND name = 'housekeeping.audit';
 
--- What the latest expiry found: no message that entered the lane before this time is still in it.
-ALTER TABLE fanline.watermarks ADD passed_at timestamptz;
-
 -- By this time the message was in its lanes. It is null in rows from before this migration: the
 -- default comes second, so that the table is not rewritten.
 ALTER TABLE fanline.event_log ADD confirmed_at timestamptz;

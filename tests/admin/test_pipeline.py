@@ -3,9 +3,9 @@
 from datetime import UTC, datetime, timedelta
 
 from fanline.app import load_consumers
-from fanline.jobs.scheduling import definitions
-from fanline.jobs.scheduling.graph import job_graph
+from fanline.jobs.graph import job_graph
 from fanline.maintenance.monitoring.samples import Figures, Sample
+from fanline.store import jobs
 from fanline.web.admin.overview import MAX_POINTS, plot_points
 from tests.support.feeds import api_client
 from tests.support.waiting import eventually
@@ -88,7 +88,7 @@ async def test_a_drill_holds_a_worker_back_and_loses_nothing(billing, db, monkey
         await eventually(lambda: breaker(admin), "closed")
 
         [job] = job_graph(load_consumers(pipeline.settings.app).values()).values()
-        await definitions.register(db, job)
+        await jobs.register(db, job)
         assert (await admin.post(f"/retry/jobs/{job.name}/runs")).json()["manual"]
 
         async def statuses():
@@ -101,7 +101,7 @@ async def test_a_drill_holds_a_worker_back_and_loses_nothing(billing, db, monkey
 
 async def test_the_replay_of_a_failed_run_names_the_caller(billing, admin, db):
     [job] = job_graph(load_consumers(billing.pipeline.settings.app).values()).values()
-    await definitions.register(db, job)
+    await jobs.register(db, job)
     path = f"/retry/jobs/{job.name}/runs?tick=2020-01-01"
     await admin.post(path)
     await db.execute("""

@@ -8,8 +8,8 @@ import redis
 from fanline import dead_letters
 from fanline.app import load_consumers
 from fanline.errors import UsageError
-from fanline.jobs.scheduling import manual
-from fanline.jobs.scheduling.graph import job_graph
+from fanline.jobs import manual
+from fanline.jobs.graph import job_graph
 from fanline.worker.crashes import FATAL_MARKS
 from tests.support.jobs import set_clock
 from tests.support.waiting import eventually

@@ -2,7 +2,7 @@ import pytest
 
 from fanline import Consumer
 from fanline.errors import UsageError
-from fanline.jobs.scheduling.graph import job_graph
+from fanline.jobs.graph import job_graph
 
 
 def consumer(name, **jobs):

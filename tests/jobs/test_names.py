@@ -9,11 +9,10 @@ import pytest
 from fanline import Consumer
 from fanline.app import load_consumers
 from fanline.errors import UsageError
-from fanline.jobs.scheduling import definitions, history
-from fanline.jobs.scheduling.graph import job_graph
-from fanline.jobs.scheduling.manual import find_job
-from fanline.jobs.scheduling.planner import mend_runs
+from fanline.jobs.graph import job_graph
+from fanline.jobs.manual import find_job, summaries
 from fanline.maintenance.housekeeping import HOUSEKEEPING, with_housekeeping
+from fanline.store import jobs as job_store
 from tests.support.jobs import Jobs, set_clock
 
 HOURLY = "0 * * * *"
@@ -62,7 +61,7 @@ async def ran(db):
 
 
 async def mend(app):
-    await mend_runs(app.db, app.graph, app.consumers)
+    await app.db.execute("SELECT fanline.mend_job_runs(%s, %s)", [[*app.consumers], [*app.graph]])
 
 
 async def test_two_apps_each_run_their_own_job_of_one_name(pipeline, db):
@@ -83,7 +82,7 @@ async def test_two_apps_each_run_their_own_job_of_one_name(pipeline, db):
     assert (run["job"], run["consumer"]) == ("cleanup", "shop")
     assert sorted(await ran(db)) == [("billing", "cleanup")] * 3 + [("shop", "cleanup")] * 4
     shop = job_graph(load_consumers(pipeline.settings.app).values())
-    listed = {job.name: len(job.runs) for job in await history.summaries(db, shop, recent=9)}
+    listed = {job["name"]: len(job["runs"]) for job in await summaries(db, shop, recent=9)}
     assert (listed["cleanup"], listed["billing:cleanup"]) == (4, 3)
     with pytest.raises(UsageError, match="Say billing:cleanup or shop:cleanup"):
         await find_job(db, {}, "cleanup")
@@ -133,7 +132,7 @@ async def test_an_old_scheduler_that_starts_once_more_does_not_keep_a_moved_job(
     await deploy(consumer("first", report=()), consumer("second"))
     assert not (await new.plan("01:00")).planned
     await db.execute("UPDATE fanline.jobs SET seen_at = now() - interval '4 minutes'")
-    await definitions.renew(db, new.graph)
+    await job_store.renew(db, new.graph.values())
     await new.plan("01:00")
     await new.work()
     assert await ran(db) == [("second", "report 1.0")]
@@ -188,9 +187,9 @@ async def test_apps_share_the_housekeeping(deploy, db, database_settings):
         return with_housekeeping(database_settings, load_consumers(app))[HOUSEKEEPING]
 
     posts = await deploy(housekeeping("timeline"))
-    before = await definitions.stored(db)
+    before = await job_store.definitions(db)
     other = await deploy(housekeeping(), consumer("billing"), now="04:00")
-    assert await definitions.stored(db) == before
+    assert await job_store.definitions(db) == before
 
     planned = [job for app in (other, posts) for job, _ in (await app.plan("04:00")).planned]
     assert sorted(planned) == sorted(posts.graph)

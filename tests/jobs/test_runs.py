@@ -5,9 +5,9 @@ import pytest
 
 from fanline import Consumer, Permanent
 from fanline.errors import NotNow, UsageError
-from fanline.jobs.scheduling import history
-from fanline.jobs.scheduling.manual import request_run
-from fanline.jobs.scheduling.planner import plan_due
+from fanline.jobs.manual import request_run
+from fanline.jobs.scheduler import plan_due
+from fanline.store import jobs as job_store
 from tests.support.jobs import at
 
 HOURLY = "0 * * * *"
@@ -25,7 +25,7 @@ def reports(**jobs):
 
 
 async def latest(jobs, name):
-    [run] = await history.runs(jobs.db, name, limit=1)
+    [run] = await job_store.runs(jobs.db, name, limit=1)
     return run
 
 
@@ -53,7 +53,7 @@ async def test_of_missed_ticks_the_latest_runs_or_with_catch_up_all_in_order(job
         await jobs.work()
     assert await jobs.statuses("latest") == {"03:00": "succeeded"}
     assert (await latest(jobs, "latest")).missed_since == at("01:00")
-    runs = await history.runs(jobs.db, "every", limit=9)
+    runs = await job_store.runs(jobs.db, "every", limit=9)
     in_order = sorted(runs, key=lambda run: run.started_at)
     assert [run.tick for run in in_order] == [at("01:00"), at("02:00"), at("03:00")]
 
@@ -61,7 +61,7 @@ async def test_of_missed_ticks_the_latest_runs_or_with_catch_up_all_in_order(job
 async def test_a_tick_waits_for_the_run_before_it(jobs):
     await jobs.load(reports(report={}))
     await jobs.plan("01:00")
-    assert (await jobs.plan("02:00")).overdue == (await jobs.plan("03:00")).overdue == ["report"]
+    assert await jobs.plan("02:00") == await jobs.plan("03:00") == ([], 0.5)
     await jobs.work()
     await jobs.plan("03:10")
     assert await jobs.statuses("report") == {"01:00": "succeeded", "03:00": "queued"}

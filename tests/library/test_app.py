@@ -1,7 +1,9 @@
 import importlib
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,8 @@ print(*load_consumers(sys.argv[1:]))
 def project(tmp_path, monkeypatch):
     """Writes files into the working directory, and undoes what importing them leaves."""
     monkeypatch.chdir(tmp_path)
+    # The repository's own `consumers` is at its top, which pytest puts on the path.
+    monkeypatch.setattr(sys, "path", [p for p in sys.path if Path(p) != Path(__file__).parents[2]])
 
     def write(files):
         for name, source in files.items():
@@ -33,7 +37,8 @@ def project(tmp_path, monkeypatch):
 
     yield write
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        places = [vars(module).get("__file__"), *getattr(vars(module).get("__path__"), "_path", [])]
+        if any(str(place).startswith(str(tmp_path)) for place in places):
             del sys.modules[name]
 
 
@@ -56,7 +61,57 @@ def in_a_new_process(*entries, **environment):
 )
 def test_a_users_module_loads_beside_the_built_in_ones(project, entry, file):
     project({file: BILLING})
-    assert in_a_new_process(entry, "analytics", entry) == ["billing", "analytics"]
+    assert list(load_consumers([entry, "analytics", entry])) == ["billing", "analytics"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "files"),
+    [
+        ("consumers/push.py", ["consumers/push.py"]),
+        ("consumers/push.py", ["consumers/push.py", "consumers/__init__.py"]),
+        ("consumers.push", ["consumers/push.py"]),
+        ("analytics/__init__.py", ["analytics/__init__.py"]),
+        ("analytics.handlers", ["analytics/handlers.py", "analytics/__init__.py"]),
+    ],
+)
+def test_a_users_module_with_a_built_in_name_is_the_one_that_runs(project, entry, files):
+    project(dict.fromkeys(files, "") | {files[0]: BILLING})
+    assert list(load_consumers([entry, "fanline.consumers.analytics"])) == ["billing", "analytics"]
+
+
+@pytest.mark.parametrize("file", ["analytics.py", "analytics/__init__.py"])
+def test_a_bare_name_that_fits_both_is_refused_with_the_way_to_say_each(project, file):
+    project({file: BILLING, "push/notes.txt": "A plain folder is no module."})
+    with pytest.raises(UsageError, match="both") as refusal:
+        load_consumers(["analytics"])
+    theirs, ours = re.search(r"Write (\S+) for yours, or (\S+) for", str(refusal.value)).groups()
+    assert list(load_consumers([theirs, ours, "push"])) == ["billing", "analytics", "push"]
+
+
+def test_django_apps_may_be_named_like_our_folders(project):
+    settings = """
+INSTALLED_APPS = ["operations", "producers"]
+TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}]
+"""
+    handlers = """
+from django.template.loader import render_to_string
+from migrations import seed
+from producers.models import Farm
+assert render_to_string("mail.txt") == seed.GREETING
+"""
+    project(
+        {
+            ".env": "DJANGO_SETTINGS_MODULE=settings",
+            "settings.py": settings,
+            "migrations/seed.py": "GREETING = 'Hello'",
+            "operations/__init__.py": "",
+            "operations/templates/mail.txt": "Hello",
+            "operations/handlers.py": handlers + BILLING,
+            "producers/__init__.py": "",
+            "producers/models.py": "from django.db.models import Model\nclass Farm(Model): pass",
+        }
+    )
+    assert in_a_new_process("operations.handlers", "timeline") == ["billing", "timeline"]
 
 
 def test_a_file_in_a_package_is_the_same_as_its_module(project):

@@ -5,14 +5,6 @@ import pytest
 
 from fanline.migrations import runner
 from fanline.postgres import database
-from tests.support import sandbox
-
-
-@pytest.fixture
-def blank(pipeline, servers):
-    with sandbox.new_database(servers.urls) as url:
-        pipeline.configure(database_url=url)
-        yield pipeline
 
 
 async def migrate(settings):
@@ -26,12 +18,12 @@ async def test_runners_at_once_apply_each_file_once(blank):
     assert (await blank.cli("migrate", "--json")).json == {"applied": []}
 
 
-async def test_a_file_that_fails_leaves_nothing_behind(db, monkeypatch):
-    broken = runner.Migration("9999_broken", "CREATE TABLE fanline.half (); SELECT 1 / 0")
-    monkeypatch.setattr(runner, "shipped", lambda: [broken])
+async def test_a_file_that_fails_leaves_nothing_behind(db, monkeypatch, tmp_path):
+    (tmp_path / "9999_broken.sql").write_text("CREATE TABLE fanline.half (); SELECT 1 / 0;")
+    monkeypatch.setattr(runner, "PIPELINE", runner.Schema(tmp_path, ()))
     with pytest.raises(psycopg.errors.DivisionByZero):
         await runner.migrate(db)
-    assert await runner.pending(db) == [broken]
+    assert [each.name for each in await runner.pending(db)] == ["9999_broken"]
     assert await (await db.execute("SELECT to_regclass('fanline.half')")).fetchone() == (None,)
 
 

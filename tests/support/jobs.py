@@ -6,9 +6,8 @@ from datetime import UTC, datetime
 from psycopg import sql
 
 from fanline import Event
-from fanline.jobs.scheduling import definitions
-from fanline.jobs.scheduling.graph import job_graph
-from fanline.jobs.scheduling.planner import plan_due
+from fanline.jobs.graph import job_graph
+from fanline.jobs.scheduler import plan_due, register_app
 from fanline.store.consumers import register
 from tests.support.waiting import eventually
 
@@ -41,7 +40,7 @@ class Jobs(AsyncExitStack):
         self.consumers = {consumer.name: consumer for consumer in consumers}
         await self.set_clock(now)
         await register(self.db, consumers, revive=True)
-        self.graph = await definitions.register_app(self.db, job_graph(consumers))
+        self.graph = await register_app(self.db, job_graph(consumers))
         for consumer in consumers:
             for lifespan in consumer.lifespans:
                 await self.enter_async_context(lifespan(self.pool))

@@ -4,37 +4,30 @@ import asyncio
 import gc
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import structlog
+import uvloop
+
+from fanline import Consumer
+from fanline.app import app_entries, load_consumers
 from fanline.errors import UsageError
-
-if TYPE_CHECKING:
-    from fanline import Consumer
-    from fanline.postgres.database import Connection
-    from fanline.settings import Settings
+from fanline.observability.logs import configure_logs
+from fanline.postgres.database import Connection
+from fanline.processes.environment import load_settings, migrated_database
+from fanline.settings import Settings
 
 Result = TypeVar("Result")
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
-    import structlog
-
-    from fanline.observability.logs import configure_logs
-
     if not structlog.is_configured():  # Its default would write among the results.
         configure_logs("warning", "cli")
-    try:
-        from uvloop import new_event_loop
-    except ImportError:
-        return asyncio.run(work)
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        return runner.run(work)
+    return uvloop.run(work)
 
 
-def load_app(settings: "Settings", *, required: bool = False) -> dict[str, "Consumer"]:
+def load_app(settings: Settings, *, required: bool = False) -> dict[str, Consumer]:
     """Call it outside the event loop: a user's module may run one of its own as it loads."""
-    from fanline.app import app_entries, load_consumers
-
     consumers = load_consumers(run(app_entries(settings)))
     if required and not consumers:
         raise UsageError(
@@ -44,29 +37,23 @@ def load_app(settings: "Settings", *, required: bool = False) -> dict[str, "Cons
     return consumers
 
 
-def run_on_database(work: Callable[["Settings", "Connection"], Awaitable[Result]]) -> Result:
+def run_on_database(work: Callable[[Settings, Connection], Awaitable[Result]]) -> Result:
     """Calls `work(settings, db)`, once the schema is known to be current."""
-    from fanline.processes.environment import load_settings, migrated_database
 
-    async def connected() -> Result:
+    async def connected(settings: Settings) -> Result:
         async with migrated_database(settings) as db:
             return await work(settings, db)
 
-    settings = load_settings()
-    return run(connected())
+    return run(connected(load_settings()))
 
 
-def run_process(name: str, serve: Callable[["Settings", asyncio.Event], Awaitable[None]]) -> None:
+def run_process(name: str, serve: Callable[[Settings, asyncio.Event], Awaitable[None]]) -> None:
     """Calls `serve(settings, stop)`, and sets `stop` on SIGTERM or SIGINT.
 
     A server that is away at the start is an error, since the likely cause is a wrong setting.
     Later outages are for `serve` to wait out.
     """
-    import structlog
-
-    from fanline.observability.logs import configure_logs
-    from fanline.observability.process import observed
-    from fanline.processes.environment import load_settings, migrated_database
+    from fanline.observability.process import observed  # Too heavy for the short commands.
     from fanline.topology import identity
 
     async def main() -> None:

@@ -4,10 +4,9 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC
-from functools import partial
 from typing import Any
 
 import psycopg
@@ -15,27 +14,18 @@ import psycopg
 from fanline.errors import NotNow, Permanent
 from fanline.event import Event
 from fanline.handler import Handler, is_async, name_of, runner
-from fanline.jobs import Job, JobRun, Store, checkpoint_json
+from fanline.jobs import Job, JobRun, checkpoint_json
 from fanline.payload import payload_decoder
 from fanline.postgres.database import Pool, hint_relay
 from fanline.retry import RetryRules
 from fanline.retry_state import summary
+from fanline.store import jobs
 from fanline.worker.threads import Threads
 from fanline.worker.transactions.base import Transaction
 
 # Well within the time that the worker gives a cancelled handler to end.
 _REPORT_SECONDS = 3
-
 _START = "SELECT * FROM fanline.start_job_step(%s, %s, %s)"
-# `attempts` fences off a call that was given up on and is still running.
-_SAVE = """
-    UPDATE fanline.job_runs SET checkpoint = %s::json, changed_at = now()
-    WHERE event_id = %s AND attempts = %s
-"""
-_FAIL = """
-    UPDATE fanline.job_runs SET status = 'retrying', error = %s, changed_at = now()
-    WHERE event_id = %s AND attempts = %s AND status = 'running'
-"""
 _FINISH = "SELECT fanline.finish_job_step(%(event_id)s, %(checkpoint)s::json, %(continues)s)"
 
 
@@ -55,14 +45,10 @@ class Steps:
         yield
 
     def handler(self, retry: RetryRules) -> Handler:
-        async def external(event: Event) -> None:
-            await self._run(event, None)
-
-        async def transactional(events: list[Event], transaction: Transaction) -> None:
-            for event in events:
+        async def step(given: Any, transaction: Transaction | None = None) -> None:
+            for event in given if transaction else [given]:  # A transactional handler gets a list.
                 await self._run(event, transaction)
 
-        step = transactional if self._job.transactional else external
         step.__qualname__ = self._job.name  # For the worker's messages.
         return Handler(
             function=step,
@@ -85,11 +71,25 @@ class Steps:
             return
         if verdict == "busy":
             raise NotNow(f"Another run of {self._job.name} is unfinished.")
-        this_call = [event.event_id, attempts]
-        store = self._store(this_call)
-        run = JobRun(self._job.name, tick.astimezone(UTC), checkpoint, event.attempt, step, store)
+        loop, began = asyncio.get_running_loop(), time.monotonic()
+
+        async def update(statement: str, value: str) -> None:
+            async with self._pool.connection() as own:
+                await own.execute(statement, [value, event.event_id, attempts])
+
+        def save(checkpoint: str) -> Awaitable[None] | None:
+            if transaction:
+                raise Permanent(
+                    "A transactional job cannot `save`: a crash would undo the work and keep the "
+                    "checkpoint. Call `run.continue_with(checkpoint)` and return, to commit both."
+                )
+            saving = update(jobs.SAVE_CHECKPOINT, checkpoint)
+            if self._threads:
+                return asyncio.run_coroutine_threadsafe(saving, loop).result()
+            return saving
+
+        run = JobRun(self._job.name, tick.astimezone(UTC), checkpoint, event.attempt, step, save)
         call = runner(self._job.function, self._job.transactional, self._threads)
-        began = time.monotonic()
         try:
             if transaction:
                 await call(run, transaction)
@@ -101,32 +101,15 @@ class Steps:
                     await own.execute(_FINISH, _ending(event, run))
                     await hint_relay(own)
         except BaseException as error:
-            await self._report(this_call, self._explain(error, time.monotonic() - began))
+            cause, seconds, limit = summary(error), time.monotonic() - began, self._timeout
+            # The worker ends an overdue handler with something that is no Exception.
+            if not isinstance(error, Exception) and seconds > limit / 2:
+                cause = f"It was stopped after {seconds:.1f} s; its time limit is {limit:g} s."
+            # The job's own error decides the outcome, and the next attempt mends the row.
+            with suppress(psycopg.Error, TimeoutError):
+                async with asyncio.timeout(_REPORT_SECONDS):
+                    await update(jobs.NOTE_FAILURE, cause)
             raise
-
-    def _store(self, this_call: list[Any]) -> Store:
-        if self._job.transactional:
-            return _refuse_save
-        save, loop = partial(self._save, this_call), asyncio.get_running_loop()
-        if self._threads:
-            return lambda stored: asyncio.run_coroutine_threadsafe(save(stored), loop).result()
-        return save
-
-    async def _save(self, this_call: list[Any], checkpoint: str) -> None:
-        async with self._pool.connection() as own:
-            await own.execute(_SAVE, [checkpoint, *this_call])
-
-    async def _report(self, this_call: list[Any], error: str) -> None:
-        # The job's own error decides the outcome, and the next attempt mends the row.
-        with suppress(psycopg.Error, TimeoutError):
-            async with asyncio.timeout(_REPORT_SECONDS), self._pool.connection() as own:
-                await own.execute(_FAIL, [error, *this_call])
-
-    def _explain(self, error: BaseException, seconds: float) -> str:
-        """The worker ends an overdue handler with something that is no Exception."""
-        if not isinstance(error, Exception) and seconds > self._timeout / 2:
-            return f"It was stopped after {seconds:.1f} s; its time limit is {self._timeout:g} s."
-        return summary(error)
 
 
 def _ending(event: Event, run: JobRun) -> dict[str, object]:
@@ -142,10 +125,3 @@ async def _check_commit(transaction: Transaction) -> None:
             "catch them outside `async with db.transaction():`."
         )
     await transaction.execute("SET CONSTRAINTS ALL IMMEDIATE", {})
-
-
-def _refuse_save(_checkpoint: str) -> None:
-    raise Permanent(
-        "A transactional job cannot `save`: a crash would undo the work and keep the checkpoint. "
-        "Call `run.continue_with(checkpoint)` and return, which commits both."
-    )

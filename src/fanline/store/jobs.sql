@@ -18,6 +18,13 @@ RETURNS text LANGUAGE sql STABLE AS $$
                      to_char(tick AT TIME ZONE 'UTC', 'YYYYMMDD"T"HH24MISS"Z"'), nullif(step, 0))
 $$;
 
+-- Jobs of different consumers may have one name. `jobs.name` and `job_runs.job` hold that name for
+-- the first of them, and CONSUMER:NAME for the others, so their runs and event ids stay apart.
+CREATE OR REPLACE FUNCTION fanline.job_event_type(job text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$
+    SELECT 'fanline.job.' || split_part(job, ':', -1)
+$$;
+
 -- By the vip lane, so that a consumer's backlog does not make its jobs late. A `suffix` gives the
 -- step a new event, after which a worker skips its earlier one.
 CREATE OR REPLACE FUNCTION fanline.queue_job_step(of_job text, at_tick timestamptz, suffix text DEFAULT '')
@@ -28,9 +35,9 @@ RETURNS void LANGUAGE sql AS $$
             changed_at = clock_timestamp()
         WHERE job = of_job AND tick = at_tick RETURNING *
     )
-    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip)
-    SELECT event_id, fanline.job_event_type(job),
-           json_build_object('job', job, 'tick', tick, 'step', step), consumer, true
+    SELECT fanline.emit_many(
+        fanline.job_event_type(job), ARRAY[json_build_object('job', job, 'tick', tick, 'step', step)],
+        ARRAY[event_id], target => consumer, vip => true)
     FROM run
 $$;
 
@@ -200,49 +207,11 @@ CREATE OR REPLACE TRIGGER job_run_follows AFTER INSERT OR UPDATE OF state ON fan
     FOR EACH ROW WHEN (starts_with(NEW.event_type, 'fanline.job.'))
     EXECUTE FUNCTION fanline.follow_dead_letter();
 
--- What no handler and no dead letter reports.
-CREATE OR REPLACE FUNCTION fanline.mend_job_runs() RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    at_tick timestamptz;
-BEGIN
-    PERFORM fanline.lock_jobs();
-    -- A handler may block its worker's heartbeat for a minute.
-    UPDATE fanline.job_runs run
-    SET status = 'retrying', error = 'Its worker died.', changed_at = clock_timestamp()
-    WHERE status = 'running' AND changed_at < now() - interval '75 seconds' AND NOT EXISTS (
-        SELECT FROM fanline.workers
-        WHERE (host, pid) = (run.host, run.pid) AND seen_at > now() - interval '75 seconds');
-
-    -- The audit resends lost events, but is itself a job. A second copy changes nothing.
-    PERFORM fanline.queue_job_step(job, tick) FROM fanline.job_runs
-    WHERE status IN ('queued', 'retrying') AND consumer = 'housekeeping'
-      AND changed_at < now() - interval '1 hour';
-
-    FOR at_tick IN
-        UPDATE fanline.job_runs run
-        SET status = 'discarded', has_turn = false, error = 'Its consumer is retired.',
-            finished_at = clock_timestamp(), changed_at = clock_timestamp()
-        WHERE status IN ('waiting', 'queued', 'running', 'retrying') AND NOT EXISTS (
-            SELECT FROM fanline.consumers WHERE name = run.consumer AND retired_at IS NULL)
-        RETURNING tick
-    LOOP
-        PERFORM fanline.advance_jobs(at_tick);
-    END LOOP;
-END
-$$;
-
--- Jobs of different consumers may have one name. `jobs.name` and `job_runs.job` hold that name for
--- the first of them, and CONSUMER:NAME for the others, so their runs and event ids stay apart.
-CREATE OR REPLACE FUNCTION fanline.job_event_type(job text) RETURNS text LANGUAGE sql IMMUTABLE
-AS $$
-    SELECT 'fanline.job.' || split_part(job, ':', -1)
-$$;
-
--- Makes unfinished runs follow the code, since a run that no worker can do would hold up its job
--- and its children for ever. The arguments are those of the calling scheduler's app.
-CREATE OR REPLACE FUNCTION fanline.mend_stranded_job_runs(app_consumers text[], app_jobs text[])
-RETURNS void
-LANGUAGE plpgsql AS $$
+-- Records what no handler and no dead letter reports. A run that no worker can do would hold up
+-- its job and its children for ever. The arguments are those of the calling scheduler's app.
+CREATE OR REPLACE FUNCTION fanline.mend_job_runs(
+    app_consumers text[] DEFAULT '{}', app_jobs text[] DEFAULT '{}'
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     run fanline.job_runs;
 BEGIN
@@ -257,24 +226,37 @@ BEGIN
                 AND fanline.job_event_type(name) = fanline.job_event_type(job))
         RETURNING moved.*
     LOOP
-        IF run.status <> 'waiting' THEN
-            PERFORM fanline.queue_job_step(
-                run.job, run.tick, '+' || left(gen_random_uuid()::text, 8));
-        END IF;
+        CONTINUE WHEN run.status = 'waiting';
+        PERFORM fanline.queue_job_step(run.job, run.tick, '+' || left(gen_random_uuid()::text, 8));
     END LOOP;
 
-    -- The job has left its consumer's code, and no other scheduler still has it.
+    -- Its consumer is retired, or the job has left that consumer's code and every scheduler.
     FOR run IN
-        UPDATE fanline.job_runs removed
-        SET status = 'discarded', has_turn = false, error = 'Its job was removed.',
-            finished_at = clock_timestamp(), changed_at = clock_timestamp()
-        FROM fanline.jobs known
-        WHERE known.name = job AND known.consumer = ANY(app_consumers) AND job <> ALL(app_jobs)
-          AND status IN ('waiting', 'queued', 'retrying') AND planned_until IS NOT NULL
-          AND seen_at < now() - interval '5 minutes'
-        RETURNING removed.*
+        UPDATE fanline.job_runs ended
+        SET status = 'discarded', has_turn = false, finished_at = clock_timestamp(),
+            changed_at = clock_timestamp(),
+            error = CASE WHEN consumer IN (SELECT name FROM fanline.consumers WHERE retired_at IS NULL)
+                         THEN 'Its job was removed.' ELSE 'Its consumer is retired.' END
+        WHERE status IN ('waiting', 'queued', 'running', 'retrying') AND (
+            consumer NOT IN (SELECT name FROM fanline.consumers WHERE retired_at IS NULL)
+            OR status <> 'running' AND job <> ALL(app_jobs) AND job IN (
+                SELECT name FROM fanline.jobs WHERE consumer = ANY(app_consumers)
+                  AND planned_until IS NOT NULL AND seen_at < now() - interval '5 minutes'))
+        RETURNING ended.*
     LOOP
         PERFORM fanline.advance_jobs(run.tick);
     END LOOP;
+
+    -- 75 s is `workers.LONGEST_SILENCE`: a handler may block its worker's heartbeat for a minute.
+    UPDATE fanline.job_runs orphaned
+    SET status = 'retrying', error = 'Its worker died.', changed_at = clock_timestamp()
+    WHERE status = 'running' AND changed_at < now() - interval '75 seconds' AND NOT EXISTS (
+        SELECT FROM fanline.workers
+        WHERE (host, pid) = (orphaned.host, orphaned.pid) AND seen_at > now() - interval '75 seconds');
+
+    -- Expiry must go on even if its event was lost. A second copy changes nothing.
+    PERFORM fanline.queue_job_step(job, tick) FROM fanline.job_runs
+    WHERE status IN ('queued', 'retrying') AND consumer = 'housekeeping'
+      AND changed_at < now() - interval '1 hour';
 END
 $$;

@@ -1,6 +1,6 @@
 """Turns every error into an RFC 9457 problem document."""
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -26,6 +26,26 @@ _SOON = {"Retry-After": "1"}
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 _MAX_FAULTS = 10
 
+_TEXT = {"type": "string"}
+_FAULT = {"type": "object", "properties": {"field": _TEXT, "detail": _TEXT}}
+SCHEMA = {
+    "type": "object",
+    "description": "An RFC 9457 problem document.",
+    "required": ["type", "title", "status", "detail"],
+    "properties": {
+        "type": _TEXT,
+        "title": _TEXT,
+        "status": {"type": "integer"},
+        "detail": {**_TEXT, "description": "The cause and the remedy."},
+        "errors": {"type": "array", "items": _FAULT},
+    },
+}
+_CONTENT = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "The request is refused.", "content": _CONTENT},
+    503: {"description": "PostgreSQL is away or busy. Try again.", "content": _CONTENT},
+}
+
 log = structlog.get_logger()
 
 
@@ -40,39 +60,49 @@ def problem_response(problem: Problem, **extensions: object) -> Response:
     return JSONResponse(document, problem.status, problem.headers, MEDIA_TYPE)
 
 
-async def _raised(request: Request, problem: Problem) -> Response:
+async def _explain(request: Request, error: Exception) -> Response:
+    match error:
+        case Problem():
+            problem = error
+        case HTTPException():
+            problem = _http_error(request, error)
+        case RequestValidationError():
+            return _invalid(error)
+        case psycopg.Error(sqlstate=str(state)) if state.startswith(_REFUSAL):
+            problem = Problem(int(state.removeprefix(_REFUSAL)), str(error.diag.message_primary))
+        case psycopg.Error(sqlstate=str(state)) if state.startswith(_CONTENTION):
+            detail = "Another transaction was in the way. Send the request again."
+            problem = Problem(503, detail, _SOON)
+        case _ if isinstance(error, ServerAway) or database.is_away(error):
+            problem = await _away(request, error)
+        case FanlineError():
+            problem = Problem(503, str(error))
+        case _:
+            raise error
     return problem_response(problem)
 
 
-async def _http_error(request: Request, error: HTTPException) -> Response:
+def _http_error(request: Request, error: HTTPException) -> Problem:
     detail, headers = str(error.detail), dict(error.headers or {})
     if error.status_code == 404 and "route" not in request.scope:
         detail = "There is no such route. /docs lists them."
-    elif error.status_code == 405:
-        headers["Allow"] = ", ".join(_allowed_methods(request))
+    elif error.status_code == 405:  # Starlette names only the methods of the first route.
+        headers["Allow"] = ", ".join(method for method in _METHODS if _allows(request, method))
         detail = f"This route takes {headers['Allow']}."
     elif error.status_code == 400 and error.__cause__:
         detail = "The body cannot be read. Send JSON in UTF-8, without deep nesting."
-    return problem_response(Problem(error.status_code, detail, headers))
+    return Problem(error.status_code, detail, headers)
 
 
-def _allowed_methods(request: Request) -> list[str]:
-    """Starlette names only those of the first route that has the path."""
-    return [
-        method
-        for method in _METHODS
-        if any(
-            route.matches({**request.scope, "method": method})[0] is Match.FULL
-            for route in request.app.routes
-        )
-    ]
+def _allows(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)
 
 
-async def _invalid(request: Request, error: RequestValidationError) -> Response:
+def _invalid(error: RequestValidationError) -> Response:
     if isinstance(error.body, bytes):
-        return problem_response(
-            Problem(415, "Send the body as JSON, with `Content-Type: application/json`.")
-        )
+        detail = "Send the body as JSON, with `Content-Type: application/json`."
+        return problem_response(Problem(415, detail))
     first = error.errors()[0]
     if first["type"] == "json_invalid":
         where = f"{first['ctx']['error']}, at character {first['loc'][-1]}"
@@ -91,32 +121,15 @@ def _fault(fault: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-async def _database_error(request: Request, error: psycopg.Error) -> Response:
-    state = error.sqlstate or ""
-    if state.startswith(_REFUSAL):
-        problem = Problem(int(state.removeprefix(_REFUSAL)), str(error.diag.message_primary))
-    elif state.startswith(_CONTENTION):
-        problem = Problem(503, "Another transaction was in the way. Send the request again.", _SOON)
-    elif database.is_away(error):
-        return await _away(request, error)
-    else:
-        raise error
-    return problem_response(problem)
-
-
-async def _away(request: Request, error: Exception) -> Response:
+async def _away(request: Request, error: Exception) -> Problem:
     """Addresses go to the log alone, since /readyz answers without the token."""
     log.warning("PostgreSQL is away", error=one_line(error))
     cause = error.__cause__ if isinstance(error, ServerAway) else error
     if not isinstance(cause, PoolTimeout | TimeoutError):
         # The other connections broke with this one, and each would fail a request of its own.
         await request.app.state.pool.drain()
-    detail = "PostgreSQL does not answer. Try again, and send a post with an Idempotency-Key."
-    return problem_response(Problem(503, detail, _SOON))
-
-
-async def _not_set_up(request: Request, error: FanlineError) -> Response:
-    return problem_response(Problem(503, str(error)))
+    detail = "PostgreSQL does not answer. Try again, and keep the request's Idempotency-Key."
+    return Problem(503, detail, _SOON)
 
 
 async def _bug(request: Request, error: Exception) -> Response:
@@ -124,12 +137,5 @@ async def _bug(request: Request, error: Exception) -> Response:
     return problem_response(Problem(500, "The request failed. The server's log has the cause."))
 
 
-HANDLERS: dict[int | type[Exception], Callable[[Request, Any], Coroutine[Any, Any, Response]]] = {
-    Problem: _raised,
-    HTTPException: _http_error,
-    RequestValidationError: _invalid,
-    psycopg.Error: _database_error,
-    ServerAway: _away,
-    FanlineError: _not_set_up,
-    Exception: _bug,
-}
+_EXPECTED = (Problem, HTTPException, RequestValidationError, psycopg.Error, FanlineError)
+HANDLERS: dict[Any, Any] = {**dict.fromkeys(_EXPECTED, _explain), Exception: _bug}

@@ -7,9 +7,8 @@ import pytest
 from fanline import Consumer
 from fanline.app import load_consumers
 from fanline.errors import UsageError
-from fanline.jobs.scheduling import history
-from fanline.jobs.scheduling.graph import job_graph
-from fanline.jobs.scheduling.manual import request_run
+from fanline.jobs.graph import job_graph
+from fanline.jobs.manual import request_run
 from fanline.maintenance.housekeeping import HOUSEKEEPING, with_housekeeping
 from fanline.maintenance.housekeeping.expiry import expiries
 from fanline.maintenance.monitoring.retention import holding_back
@@ -18,6 +17,7 @@ from fanline.outbox_relay.accounting import observing
 from fanline.producers.app import app as post_service
 from fanline.settings import Settings
 from fanline.store import expiry, inbox
+from fanline.store import jobs as job_store
 from fanline.store.consumers import register
 from fanline.topology.declare import declare_app
 from tests.support.waiting import eventually
@@ -44,7 +44,7 @@ def run_job(jobs, pipeline, monkeypatch):
         )
         await request_run(settings, jobs.db, jobs.graph[name], None, actor="test")
         await jobs.work()
-        [ran] = await history.runs(jobs.db, name, limit=1)
+        [ran] = await job_store.runs(jobs.db, name, limit=1)
         assert ran.status == "succeeded"
         return ran
 
@@ -270,7 +270,7 @@ async def test_a_run_stays_while_anything_depends_on_it(db, run_job):
     """)
     await mark_done(db, "job:parent:20200104T000000Z", "mail", at="now()")
     await run_job("housekeeping.expire")
-    assert [run.tick.day for run in await history.runs(db, "parent", limit=9)] == [5, 4, 3, 2]
+    assert [run.tick.day for run in await job_store.runs(db, "parent", limit=9)] == [5, 4, 3, 2]
 
 
 async def test_timelines_are_trimmed_in_steps(db, run_job):

@@ -3,6 +3,12 @@ from typing import Annotated
 import typer
 
 from fanline.cli.output import AsJson, note, print_json, say
+from fanline.cli.running import run
+from fanline.embedded import Embedded
+from fanline.migrations import runner
+from fanline.postgres import database
+from fanline.processes.environment import load_settings
+from fanline.settings import Settings
 
 app = typer.Typer()
 
@@ -15,22 +21,12 @@ def migrate(
     as_json: AsJson = False,
 ) -> None:
     """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
-    from fanline.cli.running import run
-    from fanline.embedded import Embedded
-    from fanline.migrations import runner
-    from fanline.postgres import database
-    from fanline.processes.environment import load_settings
-    from fanline.settings import Settings
-
     given = Settings.load()
     entries = given.app if "app" in given.model_fields_set else ()
+    if sql and as_json:
+        return print_json({"sql": runner.script(entries)})
     if sql:
-        if as_json:
-            print_json({"sql": runner.script(entries)})
-        else:
-            typer.echo(runner.script(entries).encode(), nl=False)  # UTF-8, whatever the locale.
-        return
-
+        return typer.echo(runner.script(entries).encode(), nl=False)  # UTF-8, whatever the locale.
     if not given.database_url and not Embedded(given.home).exists:
         Embedded(given.home).start(report=note)
 
@@ -40,6 +36,5 @@ def migrate(
 
     applied = run(apply())
     if as_json:
-        print_json({"applied": applied})
-    else:
-        say("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")
+        return print_json({"applied": applied})
+    return say("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")

@@ -1,4 +1,11 @@
+from functools import partial
+
 import typer
+
+from fanline.cli.running import load_app, run_process
+from fanline.jobs.scheduler import run_scheduler
+from fanline.maintenance.housekeeping import with_housekeeping
+from fanline.processes.environment import load_settings
 
 app = typer.Typer()
 
@@ -6,11 +13,6 @@ app = typer.Typer()
 @app.command()
 def scheduler() -> None:
     """Start scheduled jobs when they are due, and do the housekeeping. Any number may run."""
-    from fanline.cli.running import load_app, run_process
-    from fanline.jobs.scheduling.scheduler import run_scheduler
-    from fanline.maintenance.housekeeping import with_housekeeping
-    from fanline.processes.environment import load_settings
-
     settings = load_settings()
     consumers = with_housekeeping(settings, load_app(settings))
-    run_process("scheduler", lambda settings, stop: run_scheduler(settings, consumers, stop))
+    run_process("scheduler", partial(run_scheduler, consumers=consumers))

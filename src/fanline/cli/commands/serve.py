@@ -1,6 +1,10 @@
+from functools import partial
 from typing import Annotated
 
 import typer
+
+from fanline.cli.running import run_process
+from fanline.web import server
 
 app = typer.Typer()
 
@@ -16,9 +20,4 @@ Host = Annotated[
 @app.command()
 def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Serve the HTTP API, the admin API and the console."""
-    from functools import partial
-
-    from fanline.cli.running import run_process
-    from fanline.web import server
-
     run_process("serve", partial(server.serve, host=host, port=port))

@@ -8,7 +8,6 @@ from typing import Any
 
 from fanline import JobRun
 from fanline.errors import ServerAway
-from fanline.jobs.scheduling import history
 from fanline.migrations import runner
 from fanline.outbox_relay.accounting.locating import LONG_AGO
 from fanline.outbox_relay.accounting.observing import observe_twice
@@ -24,13 +23,14 @@ from fanline.store import (
     event_log,
     expiry,
     inbox,
+    jobs,
     orphans,
     rewinds,
     unsubscribed,
     watermarks,
     workers,
 )
-from fanline.store.expiry import Expiry, Step, deleting
+from fanline.store.expiry import Expiry, Step
 
 
 def expiries(settings: Settings) -> dict[str, Expiry]:
@@ -45,8 +45,8 @@ def expiries(settings: Settings) -> dict[str, Expiry]:
         "withdrawn": _limited(dead_letters.expire_withdrawn),
         "inbox": inbox.expire,
         "attempts": attempts.expire,
-        "jobs": deleting(history.EXPIRE_JOBS),
-        "job_runs": deleting(history.EXPIRE_RUNS),
+        "jobs": jobs.expire,
+        "job_runs": jobs.expire_runs,
         "crash_marks": crash_marks.expire,
         "workers": workers.expire,
         "rewinds": _limited(rewinds.expire),

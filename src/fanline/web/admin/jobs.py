@@ -5,9 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from fanline.errors import UsageError
-from fanline.jobs.scheduling import history, manual
-from fanline.jobs.scheduling.deaths import learn_of_deaths
-from fanline.jobs.scheduling.graph import Definition
+from fanline.jobs import manual
+from fanline.jobs.scheduler import learn_of_deaths
+from fanline.store import jobs
+from fanline.store.jobs import Definition
 from fanline.web.admin.calls import AdminCall, Call, answer
 from fanline.web.routing import Problem
 
@@ -20,14 +21,14 @@ router = APIRouter(prefix="/jobs")
 async def list_jobs(call: Call, limit: Limit = 5) -> Response:
     """Each with its next tick, and its latest `limit` runs."""
     await learn_of_deaths(call.settings, call.db)
-    return answer({"jobs": await history.summaries(call.db, {}, recent=limit)})
+    return answer({"jobs": await manual.summaries(call.db, {}, recent=limit)})
 
 
 @router.get("/{name}/runs")
 async def list_job_runs(call: Call, name: str, limit: Limit = 20) -> Response:
     job = await _find(call, name)
     await learn_of_deaths(call.settings, call.db)
-    return answer({"runs": await history.runs(call.db, job.name, limit=limit)})
+    return answer({"runs": await jobs.runs(call.db, job.name, limit=limit)})
 
 
 @router.post("/{name}/runs")

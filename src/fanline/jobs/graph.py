@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from graphlib import CycleError, TopologicalSorter
 
@@ -10,35 +9,13 @@ from fanline import Consumer
 from fanline.errors import UsageError
 from fanline.jobs import Job, Parent
 from fanline.jobs.schedule import Schedule
+from fanline.store.jobs import Definition
 
 _NEAREST_TICKS = 200
 # Steps that drift through the hours, minutes and seconds, over more than a year.
 _PROBES, _PROBE_GAP = 400, timedelta(hours=25, minutes=1, seconds=1)
 # Far enough for a leap day, and for every way that weekdays fall in a month.
 _HORIZON = timedelta(days=12 * 365)
-
-
-@dataclass(frozen=True)
-class Definition:
-    """All that scheduling needs to know of a job: none of its code."""
-
-    name: str
-    """Unique: `own_name`, with a prefix that ends in a colon if another job has that too."""
-    consumer: str
-    schedule: Schedule
-    parents: tuple[str, ...]
-    catch_up: bool
-    absent_from: tuple[str, ...] = ()
-    """Its app's consumers that have no job of its name. If one of them had it, it has moved."""
-
-    @property
-    def own_name(self) -> str:
-        return self.name.rpartition(":")[2]
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.consumer}:{self.own_name}"
-
 
 Graph = dict[str, Definition]
 """By name, with parents before their children."""
