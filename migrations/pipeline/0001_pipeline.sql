@@ -65,7 +65,7 @@ CREATE TABLE fanline.consumers (
     retired_at          timestamptz,
     paused_at           timestamptz,
     paused_by           text,
-    -- Held back in favour of the timeline's backlog. It lapses unless it is renewed.
+    -- Held back in favour of a protected consumer's backlog. It lapses unless it is renewed.
     shed_until          timestamptz,
     -- Null: the breaker is closed. In the future: open. In the past: half-open.
     breaker_open_until  timestamptz,

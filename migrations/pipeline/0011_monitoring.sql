@@ -1,6 +1,6 @@
 -- What the monitor records and decides, and how far each rewind has come.
 
--- The last hour. The columns are those of `fanline.maintenance.monitoring.samples.Sample`.
+-- The last hour. The columns are those of `fanline.store.samples.Sample`.
 CREATE TABLE fanline.samples (
     at        timestamptz PRIMARY KEY DEFAULT now(),
     outbox    bigint NOT NULL,

@@ -1,10 +1,10 @@
 """How commands print and ask. Results go to standard output, all else to standard error."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Annotated, Protocol
+from typing import Annotated
 
 import msgspec
 import typer
@@ -99,12 +99,8 @@ def confirm(question: str, yes: bool) -> None:
         raise FanlineError("Nothing was changed.")
 
 
-class Report(Protocol):
-    def __call__(self, done: int, total: int | None = None, /) -> None: ...
-
-
 @contextmanager
-def progress(label: str) -> Iterator[Report]:
+def progress(label: str) -> Iterator[Callable[..., None]]:
     """Yields `report(done, total)`: a bar on a terminal, and an occasional line elsewhere."""
     from rich.progress import MofNCompleteColumn, Progress
 

@@ -5,21 +5,18 @@ import re
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from fanline.errors import Permanent, UsageError
+from fanline.jobs.schedule import Schedule
 from fanline.payload import encode_payload
-
-if TYPE_CHECKING:
-    from fanline.jobs.schedule import Schedule
 
 EVENT_TYPE_PREFIX = "fanline.job."
 MAX_CHECKPOINT_BYTES = 64 * 1024
 
 Parent = str | Callable[..., Any]
-Store = Callable[[str], Awaitable[None] | None]
 
 
 class _Saved:
@@ -42,7 +39,7 @@ class JobRun:
     step: int = 0
     """How often the run has continued."""
     continues: bool = field(default=False, init=False)
-    _store: Store | None = field(default=None, repr=False)
+    _store: Callable[[str], Awaitable[None] | None] | None = field(default=None, repr=False)
 
     def save(self, checkpoint: object) -> Awaitable[None]:
         """Commits a checkpoint, for a retry, a crash or a replay to resume from. External only.
@@ -65,7 +62,7 @@ class Job:
     name: str
     function: Callable[..., Any]
     transactional: bool
-    schedule: "Schedule"
+    schedule: Schedule
     after: tuple[Parent, ...]
     catch_up: bool
 
@@ -76,7 +73,7 @@ class Job:
 
 def define_job(
     function: Callable[..., Any],
-    schedule: "Schedule",
+    schedule: Schedule,
     name: str | None,
     after: Parent | Iterable[Parent],
     catch_up: bool,

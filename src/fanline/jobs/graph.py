@@ -42,18 +42,22 @@ def job_graph(consumers: Iterable[Consumer]) -> Graph:
             "them out of an after=."
         ) from None
     for child in graph.values():
-        for parent in child.parents:
-            _check_ticks(child, graph[parent])
+        for parent in (graph[name] for name in child.parents):
+            ticks = () if child.schedule == parent.schedule else _sample(child.schedule)
+            if tick := next((tick for tick in ticks if not parent.schedule.has(tick)), None):
+                raise UsageError(
+                    f"The job {child.name} is due at {tick:%Y-%m-%d %H:%M:%S}Z, but its parent "
+                    f"{parent.name} is not. A job waits for its parents' run of the same tick, so "
+                    "give both the same expression and tz."
+                )
     return {name: graph[name] for name in order}
 
 
 def ancestors(graph: Graph, name: str) -> set[str]:
-    found: set[str] = set()
-    waiting = [name]
-    while waiting:
-        new = set(graph[waiting.pop()].parents) - found
-        found |= new
-        waiting += new
+    found = set(graph[name].parents)
+    for job in reversed(graph.values()):  # Children come first.
+        if job.name in found:
+            found.update(job.parents)
     return found
 
 
@@ -75,18 +79,6 @@ def _parent_name(child: Job, parent: Parent, jobs: dict[str, tuple[str, Job]]) -
             "add the parent's consumer to FANLINE_APP."
         )
     return names[0]
-
-
-def _check_ticks(child: Definition, parent: Definition) -> None:
-    if child.schedule == parent.schedule:
-        return
-    for tick in _sample(child.schedule):
-        if not parent.schedule.has(tick):
-            raise UsageError(
-                f"The job {child.name} is due at {tick:%Y-%m-%d %H:%M:%S}Z, but its parent "
-                f"{parent.name} is not. A job waits for its parents' run of the same tick, so "
-                "give both the same expression and tz."
-            )
 
 
 def _sample(schedule: Schedule) -> Iterator[datetime]:

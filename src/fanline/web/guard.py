@@ -21,6 +21,8 @@ _ZONES: dict[str, Zone] = {
     **dict.fromkeys(("healthz", "readyz", "docs", "openapi.json", "console"), "open"),
     **dict.fromkeys(("retry", "metrics"), "admin"),
 }
+_TOO_LARGE = "The request's body is above the limit of {:,} bytes."
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
 _PRIVATE = [
     (b"cache-control", b"no-store"),
@@ -38,42 +40,44 @@ def zone_of(path: str) -> Zone:
 class Guard:
     def __init__(self, app: ASGIApp, api_token: str, admin_token: str) -> None:
         self._app = app
-        self._api_token = api_token.encode()
-        self._admin_token = admin_token.encode()
+        self._tokens = {"api": api_token.encode(), "admin": admin_token.encode()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
+            return await self._app(scope, receive, send)
         headers, limit = dict(scope["headers"]), MAX_REQUEST_BYTES
+        zone = zone_of(scope["path"].removeprefix(scope.get("root_path", "")))
+        if zone == "admin":
+            send, limit = _private(send), MAX_ADMIN_REQUEST_BYTES
         try:
-            match zone_of(scope["path"].removeprefix(scope.get("root_path", ""))):
-                case "api":
-                    self._require_caller(scope["method"], headers)
-                case "admin":
-                    send, limit = _private(send), MAX_ADMIN_REQUEST_BYTES
-                    self._require_operator(scope, headers)
-            _require_small_body(headers, limit)
+            if token := self._tokens.get(zone):
+                _require_bearer(headers, token, zone)
+            elif zone != "open":
+                _require_local(scope, headers, zone)
+            length = headers.get(b"content-length", b"")
+            if length.isdigit() and (len(length) > 20 or int(length) > limit):
+                raise Problem(413, _TOO_LARGE.format(limit))
         except Problem as problem:
-            await problem_response(problem)(scope, receive, send)
-        else:
-            await self._app(scope, _limited(receive, limit), send)
+            return await problem_response(problem)(scope, receive, send)
+        return await self._app(scope, _limited(receive, limit), send)
 
-    def _require_caller(self, method: str, headers: Headers) -> None:
-        if self._api_token:
-            _require_bearer(headers, self._api_token, "FANLINE_API_TOKEN")
-            return
-        _require_local_name(headers, "FANLINE_API_TOKEN")
-        if method not in ("GET", "HEAD") and _is_from_another_site(headers):
-            raise Problem(
-                403, "A web page of another site may not write here. Call from your backend."
-            )
 
-    def _require_operator(self, scope: Scope, headers: Headers) -> None:
-        if self._admin_token:
-            _require_bearer(headers, self._admin_token, "FANLINE_ADMIN_TOKEN")
-            return
-        _require_local_name(headers, "FANLINE_ADMIN_TOKEN")
+def _require_bearer(headers: Headers, token: bytes, zone: Zone) -> None:
+    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token):
+        remedy = f"Send `Authorization: Bearer` with FANLINE_{zone.upper()}_TOKEN."
+        raise Problem(401, f"The token is missing or wrong. {remedy}", _CHALLENGE)
+
+
+def _require_local(scope: Scope, headers: Headers, zone: Zone) -> None:
+    """What stands in for a token that is not set."""
+    if not names_loopback(headers.get(b"host", b"localhost").decode("latin-1")):
+        raise Problem(
+            403,
+            f"Without FANLINE_{zone.upper()}_TOKEN this server answers only to the name localhost "
+            "or a loopback address. Use one of those, or set the token.",
+        )
+    if zone == "admin":
         peer, _ = scope.get("client") or ("", 0)
         if not is_loopback(peer) or any(name in headers for name in _PROXY_HEADERS):
             raise Problem(
@@ -83,25 +87,8 @@ class Guard:
             )
         if _is_from_another_site(headers):
             raise Problem(403, "A web page of another site may not call here. Open /console.")
-
-
-def _require_bearer(headers: Headers, token: bytes, setting: str) -> None:
-    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-    if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token):
-        raise Problem(
-            401,
-            f"The token is missing or wrong. Send `Authorization: Bearer` with {setting}.",
-            {"WWW-Authenticate": "Bearer"},
-        )
-
-
-def _require_local_name(headers: Headers, setting: str) -> None:
-    if not names_loopback(headers.get(b"host", b"localhost").decode("latin-1")):
-        raise Problem(
-            403,
-            f"Without {setting} this server answers only to the name localhost or a "
-            "loopback address. Use one of those, or set the token.",
-        )
+    elif scope["method"] not in ("GET", "HEAD") and _is_from_another_site(headers):
+        raise Problem(403, "A web page of another site may not write here. Call from your backend.")
 
 
 def _is_from_another_site(headers: Headers) -> bool:
@@ -122,12 +109,6 @@ def _private(send: Send) -> Send:
     return send_privately
 
 
-def _require_small_body(headers: Headers, limit: int) -> None:
-    length = headers.get(b"content-length", b"")
-    if length.isdigit() and (len(length) > 20 or int(length) > limit):
-        raise Problem(413, _too_large(limit))
-
-
 def _limited(receive: Receive, limit: int) -> Receive:
     """Counts the bytes as they come, for a body that states no length."""
     received = 0
@@ -137,11 +118,7 @@ def _limited(receive: Receive, limit: int) -> Receive:
         message = await receive()
         received += len(message.get("body", b""))
         if received > limit:  # FastAPI turns any other error here into a 400.
-            raise HTTPException(413, _too_large(limit))
+            raise HTTPException(413, _TOO_LARGE.format(limit))
         return message
 
     return receive_within_limit
-
-
-def _too_large(limit: int) -> str:
-    return f"The request's body is above the limit of {limit:,} bytes."

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,13 +53,10 @@ def listen(settings: Settings, host: str, port: int) -> socket.socket:
         )[0]
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
+        cause = f"Cannot listen on {host}:{port}: {error}. Pass another --host or --port."
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise FanlineError(
-                f"Port {port} on {host} is taken. Stop what listens there, or pass another --port."
-            ) from error
-        raise FanlineError(
-            f"Cannot listen on {host}:{port}: {error}. Pass another --host or --port."
-        ) from error
+            cause = f"Port {port} on {host} is taken. Stop its listener, or pass another --port."
+        raise FanlineError(cause) from error
 
 
 async def serve(settings: Settings, stop: asyncio.Event, *, host: str, port: int) -> None:
@@ -70,22 +66,19 @@ async def serve(settings: Settings, stop: asyncio.Event, *, host: str, port: int
     with listen(settings, host, port) as listener:
         # Connections inherit it. Without it, asyncio holds a body back behind its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = _Server(
-            uvicorn.Config(
-                create_app(settings, stop, apps),
-                lifespan="on",
-                ws="none",
-                log_config=None,
-                log_level=logging.WARNING,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                # Longer than the 60 s of common load balancers, so that they close first.
-                timeout_keep_alive=75,
-                timeout_graceful_shutdown=20,
-            ),
-            stop,
+        config = uvicorn.Config(
+            create_app(settings, stop, apps),
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            # Longer than the 60 s of common load balancers, so that they close first.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=20,
         )
         url = url_of(host, listener.getsockname()[1])
         log.info("Serving", url=url, console=f"{url}/console", docs=f"{url}/docs")
-        await server.serve([listener])
+        await _Server(config, stop).serve([listener])

@@ -28,12 +28,8 @@ _PAGE = f"""<!doctype html>
 """
 _START_HASH = base64.b64encode(hashlib.sha256(_START.encode()).digest()).decode()
 _POLICY = (
-    "default-src 'self'",
-    f"script-src 'self' 'sha256-{_START_HASH}'",
-    "style-src 'self' 'unsafe-inline'",
-    "img-src 'self' data:",
-    "base-uri 'none'",
-    "frame-ancestors 'none'",
+    f"default-src 'self'; script-src 'self' 'sha256-{_START_HASH}'; img-src 'self' data:; "
+    "style-src 'self' 'unsafe-inline'; base-uri 'none'; frame-ancestors 'none'"
 )
 
 router = APIRouter(include_in_schema=False)
@@ -41,7 +37,7 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/docs")
 async def swagger_page() -> Response:
-    return HTMLResponse(_PAGE, headers={"Content-Security-Policy": "; ".join(_POLICY)})
+    return HTMLResponse(_PAGE, headers={"Content-Security-Policy": _POLICY})
 
 
 @router.get("/docs/{name}")
