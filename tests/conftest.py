@@ -5,6 +5,7 @@ which saves their start when you run a few tests often. With FANLINE_TEST_SERVER
 come from testcontainers, except for a test that asks for `faults` or is marked `embedded`.
 """
 
+import compileall
 import os
 import sys
 from contextlib import ExitStack, closing
@@ -14,6 +15,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+import fanline
 from fanline.embedded import Embedded
 from fanline.postgres import database
 from fanline.settings import Settings
@@ -30,6 +32,13 @@ def pytest_configure(config):
     if SERVERS not in ("embedded", "containers"):
         raise pytest.UsageError(f"FANLINE_TEST_SERVERS is {SERVERS!r}. Use embedded or containers.")
     config.addinivalue_line("markers", "embedded: needs more of `servers` than their URLs")
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, every command would compile fanline anew."""
+    package = Path(fanline.__file__).parent
+    for folder in (package, *(link for link in package.iterdir() if link.is_symlink())):
+        compileall.compile_dir(folder, quiet=2)
 
 
 def pytest_report_header():
