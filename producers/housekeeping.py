@@ -1,43 +1,45 @@
-"""Housekeeping for the built-in consumers. An app pays only for those that it has."""
+"""The post service's retention rules and housekeeping job."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 from importlib import import_module
 
-from fanline import Consumer, JobRun
+from fanline import JobRun
+from fanline.apps import Consumers
 from fanline.postgres.database import Connection
 from fanline.store.expiry import Expiry, Step, deleting
 
-_PUSH_DELIVERIES = """
-    DELETE FROM fanline.push_deliveries WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM fanline.push_deliveries WHERE planned_at < %(cutoff)s
-        ORDER BY planned_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
-"""
-_AUTHOR_HOURS = "SELECT FROM fanline.expire_author_hours(%(cutoff)s, %(rows)s)"
-_HOURLY_TOTALS = "SELECT FROM fanline.expire_hourly_totals(%(cutoff)s, %(rows)s)"
 _IDEMPOTENCY_KEYS = """
     SELECT FROM generate_series(1, fanline.expire_idempotency_keys(now() - %(cutoff)s, %(rows)s))
 """
 _KEEP_HOURS = timedelta(days=5 * 366)
 
-author_hours = deleting(_AUTHOR_HOURS, keep_at_least=_KEEP_HOURS)
-hourly_totals = deleting(_HOURLY_TOTALS, keep_at_least=_KEEP_HOURS)
 
-
-def expiries(consumers: Mapping[str, Consumer]) -> dict[str, Expiry]:
+def expiries(consumers: Consumers) -> dict[str, Expiry]:
+    """A consumer's code is loaded, and its tables expire, only where FANLINE_APP has it."""
     tables = {"idempotency_keys": deleting(_IDEMPOTENCY_KEYS), "uncounted_follows": _count_follows}
-    if has(consumers, "push"):
-        tables["push_deliveries"] = push_deliveries()
-    if has(consumers, "analytics"):  # Last, since counting waits until their step commits.
-        tables |= {"author_hours": author_hours, "hourly_totals": hourly_totals}
+    if _has(consumers, "push"):
+        from fanline.consumers.push.deliveries import EXPIRE
+        from fanline.consumers.push.settings import PushSettings
+
+        # Past that age nothing is sent, so not even a pending row is missed.
+        sendable = timedelta(seconds=PushSettings.load().push_max_age)
+        tables["push_deliveries"] = deleting(EXPIRE, keep_at_least=sendable)
+    if _has(consumers, "analytics"):  # Last, since counting waits until their step commits.
+        for table in ("author_hours", "hourly_totals"):
+            statement = f"SELECT FROM fanline.expire_{table}(%(cutoff)s, %(rows)s)"
+            tables[table] = deleting(statement, keep_at_least=_KEEP_HOURS)
     return tables
 
 
-def jobs(
-    consumers: Mapping[str, Consumer],
-) -> dict[str, tuple[str, Callable[..., Awaitable[None]]]]:
-    trim = {"housekeeping.trim": ("43 3 * * *", trim_timelines)}
-    return {**trim} if has(consumers, "timeline") else {}
+def jobs(consumers: Consumers) -> dict[str, tuple[str, Callable[..., Awaitable[None]]]]:
+    return {"housekeeping.trim": ("43 3 * * *", _trim)} if _has(consumers, "timeline") else {}
+
+
+def _has(consumers: Consumers, name: str) -> bool:
+    """Whether they include this built-in consumer, and not a user's own of the same name."""
+    module = f"fanline.consumers.{name}"
+    return name in consumers and consumers[name] is getattr(import_module(module), name)
 
 
 async def _count_follows(db: Connection, _cutoff: datetime, _after: object) -> Step:
@@ -46,20 +48,7 @@ async def _count_follows(db: Connection, _cutoff: datetime, _after: object) -> S
     return Step(int(counted), resume=counted or None)
 
 
-def has(app: Mapping[str, Consumer], name: str) -> bool:
-    """Whether the app has this built-in consumer, and not one of its own by the same name."""
-    return name in app and app[name] is getattr(import_module(f"fanline.consumers.{name}"), name)
-
-
-def push_deliveries() -> Expiry:
-    from fanline.consumers.push.settings import PushSettings
-
-    # Past that age nothing is sent, so not even a pending row is missed.
-    sendable = timedelta(seconds=PushSettings.load().push_max_age)
-    return deleting(_PUSH_DELIVERIES, keep_at_least=sendable)
-
-
-async def trim_timelines(run: JobRun, db: Connection) -> None:
+async def _trim(run: JobRun, db: Connection) -> None:
     from fanline.consumers.timeline.trim import trim_step
 
     so_far = run.checkpoint or {"after": None, "removed": 0}
