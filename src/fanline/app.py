@@ -21,7 +21,6 @@ from fanline.postgres import database
 from fanline.settings import Settings
 from fanline.text import one_line
 
-BUILT_IN = ("timeline", "push", "analytics")
 _DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
 _NAMES_SETTINGS = re.compile(rf"""{_DJANGO_SETTINGS}["'],\s*["']([\w.]+)["']""")
 _SUBSCRIPTIONS = """
@@ -35,7 +34,7 @@ async def app_entries(settings: Settings) -> tuple[str, ...]:
 
     So a command that is run without the variable adds nothing to a team's own installation.
     """
-    if "app" in settings.model_fields_set and settings.app:
+    if settings.app:
         return settings.app
     async with database.connection(settings) as db:
         modules = tuple(m for app in await runner.wanted(db) for m in app.consumers.values())

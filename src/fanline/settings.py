@@ -53,7 +53,8 @@ class Settings(EnvironmentSettings):
     management_url: str = Field("", repr=False)
     ca_file: Path | None = None
     home: Path | None = None
-    app: CommaSeparated = ("timeline", "push", "analytics")
+    app: CommaSeparated = ()
+    """Empty if it is not set. `fanline.app.app_entries` says what that means."""
     namespace: str = ""
     retry_delays: CommaSeparated = ("1s", "2s", "4s", "8s", "16s", "32s")
     relay_poll: Seconds = 0.2

@@ -1,6 +1,7 @@
 """What a deployment must know about fanline, taken from fanline itself."""
 
-from fanline.app import BUILT_IN, load_consumers
+from fanline.app import load_consumers
+from fanline.producers.app import app as post_service
 from tests.support.command_line import loaded_commands
 
 PROCESSES = {
@@ -8,7 +9,7 @@ PROCESSES = {
     "relay": "relay",
     "archiver": "dlq archive",
     "scheduler": "scheduler",
-    **dict.fromkeys(BUILT_IN, "consume"),
+    **dict.fromkeys(post_service.consumers, "consume"),
 }
 """Each service's name, and its command."""
 
@@ -23,5 +24,5 @@ def parse(arguments):
 
 
 def longest_batch_seconds():
-    consumers = load_consumers(BUILT_IN).values()
+    consumers = load_consumers(post_service.consumers).values()
     return max(handler.timeout for consumer in consumers for handler in consumer.handlers.values())

@@ -11,8 +11,9 @@ import pydantic
 import pytest
 import yaml
 
-from fanline.app import BUILT_IN, load_consumers
+from fanline.app import load_consumers
 from fanline.embedded.install import install
+from fanline.producers.app import app as post_service
 from fanline.topology.layout import Layout
 from tests.deploy.commands import PROCESSES, longest_batch_seconds, parse
 from tests.support.held import hold
@@ -128,8 +129,10 @@ def test_the_service_reaches_serve_alone(rendered):
 
 def test_each_consumer_scales_on_its_two_lanes_and_no_other_queue(rendered):
     layout = Layout("")
-    queues = [q.name for name in BUILT_IN for q in layout.of(name, [1000]).queues] + [layout.dead]
-    for name in BUILT_IN:
+    queues = [q.name for name in post_service.consumers for q in layout.of(name, [1000]).queues] + [
+        layout.dead
+    ]
+    for name in post_service.consumers:
         scaling = rendered["ScaledObject"][name]["spec"]
         trigger, _ = scaling["triggers"]
         counted = {queue for queue in queues if re.search(trigger["metadata"]["queueName"], queue)}
@@ -140,9 +143,9 @@ def test_each_consumer_scales_on_its_two_lanes_and_no_other_queue(rendered):
 
 
 async def test_each_consumer_scales_on_its_own_held_events(rendered, db):
-    for count, name in enumerate(BUILT_IN, 1):
+    for count, name in enumerate(post_service.consumers, 1):
         await hold(db, name, count)
-    for count, name in enumerate(BUILT_IN, 1):
+    for count, name in enumerate(post_service.consumers, 1):
         _, trigger = rendered["ScaledObject"][name]["spec"]["triggers"]
         assert await (await db.execute(trigger["metadata"]["query"])).fetchall() == [(count,)]
         assert trigger["authenticationRef"]["name"] in rendered["TriggerAuthentication"]
@@ -152,6 +155,6 @@ def test_the_workers_at_their_caps_keep_to_the_connections_that_the_manual_gives
     connections = sum(
         rendered["ScaledObject"][name]["spec"]["maxReplicaCount"]
         * (len(set(consumer.handlers.values())) + SPARE_CONNECTIONS)
-        for name, consumer in load_consumers(BUILT_IN).items()
+        for name, consumer in load_consumers(post_service.consumers).items()
     )
     assert connections <= 140

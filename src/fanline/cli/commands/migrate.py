@@ -22,17 +22,18 @@ def migrate(
 ) -> None:
     """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
     given = Settings.load()
-    entries = given.app if "app" in given.model_fields_set else ()
     if sql and as_json:
-        return print_json({"sql": runner.script(entries)})
+        return print_json({"sql": runner.script(given.app)})
     if sql:
-        return typer.echo(runner.script(entries).encode(), nl=False)  # UTF-8, whatever the locale.
+        return typer.echo(
+            runner.script(given.app).encode(), nl=False
+        )  # UTF-8, whatever the locale.
     if not given.database_url and not Embedded(given.home).exists:
         Embedded(given.home).start(report=note)
 
     async def apply() -> list[str]:
         async with database.connection(load_settings()) as db:
-            return await runner.migrate(db, entries)
+            return await runner.migrate(db, given.app)
 
     applied = run(apply())
     if as_json:
