@@ -14,7 +14,7 @@ from types import ModuleType
 from dotenv import dotenv_values
 
 from fanline import Consumer, apps
-from fanline.django import connections as django_support
+from fanline.django.connections import is_set_up
 from fanline.errors import UsageError
 from fanline.migrations import runner
 from fanline.postgres import database
@@ -72,73 +72,54 @@ def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
 def _load(entry: str) -> ModuleType:
     if any(entry in app.consumers.values() for app in apps.available()):
         return importlib.import_module(entry)  # It needs neither the user's path nor Django.
-    if entry.endswith(".py") and not Path(entry).is_file():
-        raise UsageError(
-            f"FANLINE_APP names {entry}, but there is no {Path(entry).resolve()}. Mend it."
-        )
-    _append_to_path(Path.cwd())
+    file = Path(entry).resolve()
+    if entry.endswith(".py") and not file.is_file():
+        raise UsageError(f"FANLINE_APP names {entry}, but there is no {file}. Mend it.")
     try:
         if entry.endswith(".py"):
-            return _import_file(Path(entry).resolve())
-        _set_up_django(Path.cwd())
+            return _import_file(file)
+        _prepare_imports(Path.cwd())
         return importlib.import_module(entry)
     except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         raise UsageError(
-            f"FANLINE_APP names {entry}, which fails to load{_place(error)}: "
+            f"FANLINE_APP names {entry}, which fails to load{place}: "
             f"{type(error).__name__}: {one_line(error, 500)}"
         ) from error
+
+
+def _prepare_imports(*directories: Path) -> None:
+    """Puts them on the import path, and sets up Django if the project has its settings."""
+    sys.path += [d for d in dict.fromkeys(map(str, directories)) if d not in sys.path]
+    if is_set_up() or not importlib.util.find_spec("django"):
+        return
+    settings = os.environ.get(_DJANGO_SETTINGS) or dotenv_values(".env").get(_DJANGO_SETTINGS)
+    for script in (directory / "manage.py" for directory in directories):
+        if not settings and script.is_file():
+            settings = next(iter(_NAMES_SETTINGS.findall(script.read_text("utf-8"))), None)
+    if settings:
+        os.environ[_DJANGO_SETTINGS] = settings
+        importlib.import_module("django").setup()
 
 
 def _import_file(file: Path) -> ModuleType:
     """A file in a package is imported as its module, so that relative imports work."""
     root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
-    _append_to_path(root)
-    _set_up_django(Path.cwd(), root)
+    _prepare_imports(Path.cwd(), root)
     module = file.parent if file.name == "__init__.py" else file.with_suffix("")
     parts = module.relative_to(root).parts
-    if root == file.parent or not all(map(str.isidentifier, parts)):
-        return _load_file(file)
-    return importlib.import_module(".".join(parts))
-
-
-def _set_up_django(*directories: Path) -> None:
-    """The settings are those of DJANGO_SETTINGS_MODULE, or else those that manage.py names."""
-    if django_support.is_set_up() or not importlib.util.find_spec("django"):
-        return
-    if settings := os.environ.get(_DJANGO_SETTINGS) or _find_django_settings(directories):
-        os.environ[_DJANGO_SETTINGS] = settings
-        importlib.import_module("django").setup()
-
-
-def _find_django_settings(directories: Iterable[Path]) -> str | None:
-    if settings := dotenv_values(".env").get(_DJANGO_SETTINGS):
-        return settings
-    for script in (directory / "manage.py" for directory in directories):
-        if script.is_file() and (named := _NAMES_SETTINGS.search(script.read_text("utf-8"))):
-            return named[1]
-    return None
-
-
-def _load_file(file: Path) -> ModuleType:
+    if root != file.parent and all(map(str.isidentifier, parts)):
+        return importlib.import_module(".".join(parts))
+    # A lone file may be named like any other module, so its path gives it a name.
     name = f"_fanline_app_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(module)
+            spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-def _append_to_path(directory: Path) -> None:
-    if str(directory) not in sys.path:
-        sys.path.append(str(directory))
-
-
-def _place(error: Exception) -> str:
-    """The last line of a user's module that was being run."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
-    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import parse_qs, quote, urlsplit
@@ -134,13 +135,10 @@ class Settings(EnvironmentSettings):
 
 
 def _check_url(name: str, url: str, schemes: tuple[str, ...]) -> None:
-    try:
-        parts = urlsplit(url)
-        well_formed = parts.scheme in schemes and parts.port != 0
-    except ValueError:
-        well_formed = False
-    if not well_formed:
-        raise ValueError(
-            f"FANLINE_{name}_URL must look like {schemes[0]}://user:password@host:port, with "
-            "special characters in the password percent-encoded."
-        )
+    with suppress(ValueError):
+        if (parts := urlsplit(url)).scheme in schemes and parts.port != 0:
+            return
+    raise ValueError(
+        f"FANLINE_{name}_URL must look like {schemes[0]}://user:password@host:port, with special "
+        "characters in the password percent-encoded."
+    )

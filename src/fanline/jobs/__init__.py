@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Generator, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -106,11 +107,9 @@ def checkpoint_json(checkpoint: object) -> str:
 def _takes_db(function: Callable[..., Any], name: str) -> bool:
     if not (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)):
         for parameters in (("run",), ("run", "db")):
-            try:
+            with suppress(TypeError):
                 inspect.signature(function).bind(*parameters)
-            except TypeError:
-                continue
-            return "db" in parameters
+                return "db" in parameters
     raise UsageError(
         f"The job {name} has the wrong form. Write `def job(run)`, or `def job(run, db)` for work "
         "that commits exactly once, with or without `async`, and with no `yield`."

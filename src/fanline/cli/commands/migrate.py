@@ -22,12 +22,9 @@ def migrate(
 ) -> None:
     """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
     given = Settings.load()
-    if sql and as_json:
-        return print_json({"sql": runner.script(given.app)})
     if sql:
-        return typer.echo(
-            runner.script(given.app).encode(), nl=False
-        )  # UTF-8, whatever the locale.
+        script = runner.script(given.app)  # As bytes it is UTF-8, whatever the locale.
+        return print_json({"sql": script}) if as_json else typer.echo(script.encode(), nl=False)
     if not given.database_url and not Embedded(given.home).exists:
         Embedded(given.home).start(report=note)
 
