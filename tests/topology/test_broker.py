@@ -96,3 +96,14 @@ async def test_a_subscription_returns_what_it_did_not_ack_and_notices_a_deletion
                 assert await source.wait(20) and source.received.popleft().body == b"2"
                 await broker.delete(Queue("q"))
                 await source.wait(20)
+
+
+async def test_the_clients_integer_types_differ_but_the_broker_takes_them_as_equal(pipeline):
+    """Earlier releases declared their queues through pika."""
+    async with connected(pipeline.settings) as broker:
+        channel = await broker.channel()
+        for ttl in (100, 200, 32_000, 60_000, 3_000_000_000, 315_360_000_000):
+            queue = Queue(str(ttl), {"x-message-ttl": ttl})
+            options = {"durable": True, "arguments": queue.arguments}
+            await channel.call(channel.raw.queue_declare, queue.name, **options)
+            assert await broker.declare(queue) is None
