@@ -7,7 +7,7 @@ from fanline.postgres.coalescing import Coalescer
 
 
 @pytest.mark.parametrize(("error", "turns"), [(ServerAway("away"), 1), (ValueError(), 4)])
-async def test_an_outage_answers_all_who_wait_and_another_error_its_own_turn(error, turns):
+async def test_an_outage_answers_all_who_wait_and_another_error_its_own_batch(error, turns):
     run = []
 
     async def fail(items):

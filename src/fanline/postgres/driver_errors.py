@@ -18,10 +18,11 @@ def as_psycopg(error: BaseException | None) -> psycopg.Error | None:
         error = error.__cause__
     if error is None or isinstance(error, psycopg.Error):
         return error
-    is_drivers = _library_of(error) in ("psycopg2", "asyncpg")
-    sqlstate = is_drivers and (getattr(error, "pgcode", "") or getattr(error, "sqlstate", ""))
-    if sqlstate or disconnected or _NO_CONNECTION.intersection(class_names(error)):
-        return error_class(sqlstate or "")(str(error))
+    sqlstate = getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)
+    if sqlstate and _library_of(error) in ("psycopg2", "asyncpg"):
+        return error_class(sqlstate)(str(error))
+    if disconnected or _NO_CONNECTION.intersection(class_names(error)):
+        return psycopg.OperationalError(str(error))
     return None
 
 
