@@ -129,7 +129,7 @@ async def migrate(db: "Connection", entries: Collection[str] = ()) -> list[str]:
 
 def script(entries: Collection[str] = ()) -> str:
     """What `migrate` does, as plain SQL for any client."""
-    conditions = {}
+    conditions: dict[str, str] = {}
     for app in apps.available():
         if app not in apps.named(entries):
             first = app.schema.names[0]

@@ -1,5 +1,4 @@
 import importlib
-import os
 import re
 import subprocess
 import sys
@@ -42,9 +41,10 @@ def project(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
-def in_a_new_process(*entries, **environment):
+def in_a_new_process(*entries):
+    """Django can be set up only once."""
     command = [sys.executable, "-P", "-c", LOAD, *entries]
-    return subprocess.check_output(command, env=os.environ | environment, text=True).split()
+    return subprocess.check_output(command, text=True).split()
 
 
 @pytest.mark.parametrize(
@@ -120,9 +120,10 @@ def test_a_file_in_a_package_is_the_same_as_its_module(project):
     assert list(load_consumers(["src/shop/app.py", "shop.billing"])) == ["billing"]
 
 
-def test_a_users_consumers_py_may_be_on_pythonpath(project, tmp_path):
-    project({"consumers.py": BILLING})
-    assert in_a_new_process("consumers", PYTHONPATH=str(tmp_path)) == ["billing"]
+def test_a_users_consumers_py_may_be_on_the_import_path(project, tmp_path):
+    project({"lib/consumers.py": BILLING})
+    sys.path.insert(0, str(tmp_path / "lib"))
+    assert list(load_consumers(["consumers", "timeline"])) == ["billing", "timeline"]
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,12 @@ _SEQUENCES = """
         coalesce(last_value, start_value), last_value IS NOT NULL), ', ')
     FROM pg_sequences
 """
+_CLOCK = "SELECT pg_get_functiondef('fanline.job_clock'::regproc)"
 # Any change to a catalog's row gives it a new xmin.
 _CATALOGS = (
     "pg_class",
     "pg_attribute",
-    "pg_proc",
+    "pg_proc WHERE proname <> 'job_clock'",
     "pg_trigger",
     "pg_constraint",
     "pg_index",
@@ -148,13 +149,14 @@ class Snapshot:
     def __init__(self, db):
         self._catalog = db.execute(_CATALOG).fetchall()
         self._sequences = db.execute(_SEQUENCES).fetchone()[0]
+        self._clock = db.execute(_CLOCK).fetchone()[0]
         self._rows = {}
         for (table,) in db.execute(_USED_TABLES).fetchall():
             with db.cursor().copy(f"COPY {table} TO STDOUT") as copy:
                 self._rows[table] = b"".join(copy)
 
     def restore(self, db):
-        """False if the test changed more than rows and the schema `public`."""
+        """False if the test changed more than rows, the job clock and the schema `public`."""
         with db.transaction():
             db.execute(_BEGIN_RESTORE)
             if db.execute(_CATALOG).fetchall() != self._catalog:
@@ -166,6 +168,7 @@ class Snapshot:
                 with db.cursor().copy(f"COPY {table} FROM STDIN") as copy:
                     copy.write(rows)
             db.execute(self._sequences)
+            db.execute(self._clock)
             self._catalog = db.execute(_CATALOG).fetchall()
         return True
 
