@@ -47,15 +47,18 @@ class EnvironmentSettings(BaseSettings):
             raise UsageError(f"Cannot read .env: {error}. Save it as UTF-8 text.") from error
 
 
-class Settings(EnvironmentSettings):
+class AppSetting(EnvironmentSettings):
+    app: CommaSeparated = ()
+    """Empty if it is not set. `fanline.app.app_entries` says what that means."""
+
+
+class Settings(AppSetting):
     database_url: str = Field("", repr=False)
     amqp_url: str = Field("", repr=False)
     redis_url: str = Field("", repr=False)
     management_url: str = Field("", repr=False)
     ca_file: Path | None = None
     home: Path | None = None
-    app: CommaSeparated = ()
-    """Empty if it is not set. `fanline.app.app_entries` says what that means."""
     namespace: str = ""
     retry_delays: CommaSeparated = ("1s", "2s", "4s", "8s", "16s", "32s")
     relay_poll: Seconds = 0.2

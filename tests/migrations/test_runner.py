@@ -31,3 +31,8 @@ async def test_a_missing_migration_is_one_line_with_its_remedy(blank):
     (line,) = (await blank.cli("relay", code=1)).err.splitlines()
     assert "0001_pipeline" in line
     assert "`fanline migrate`" in line
+
+
+async def test_the_script_needs_no_server_and_no_setting_but_the_app(blank):
+    printed = await blank.cli("migrate", "--sql", FANLINE_AMQP_URL="", FANLINE_APP="billing.py")
+    assert printed.out == runner.script(["billing.py"])

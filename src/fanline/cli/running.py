@@ -32,7 +32,7 @@ def load_app(settings: Settings, *, required: bool = False) -> dict[str, Consume
     if required and not consumers:
         raise UsageError(
             "FANLINE_APP is not set, and this installation has only consumers of its own. Set it "
-            "to the modules or files that define them."
+            "to the consumers to run: modules, `.py` files or built-in names."
         )
     return consumers
 

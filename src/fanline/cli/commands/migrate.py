@@ -8,7 +8,7 @@ from fanline.embedded import Embedded
 from fanline.migrations import runner
 from fanline.postgres import database
 from fanline.processes.environment import load_settings
-from fanline.settings import Settings
+from fanline.settings import AppSetting, Settings
 
 app = typer.Typer()
 
@@ -21,10 +21,10 @@ def migrate(
     as_json: AsJson = False,
 ) -> None:
     """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
-    given = Settings.load()
     if sql:
-        script = runner.script(given.app)  # As bytes it is UTF-8, whatever the locale.
+        script = runner.script(AppSetting.load().app)  # As bytes it is UTF-8, whatever the locale.
         return print_json({"sql": script}) if as_json else typer.echo(script.encode(), nl=False)
+    given = Settings.load()
     if not given.database_url and not Embedded(given.home).exists:
         Embedded(given.home).start(report=note)
 
