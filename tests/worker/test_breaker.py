@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fanline.retry_state import Journey
+from fanline.retry_state import RetryState
 from fanline.worker.breaker import Breaker, BreakerState, Opening
 from tests.support.waiting import eventually
 from tests.worker.apps import BOTH_KINDS
 
 
-class Story:
+class Scenario:
     """A breaker whose clock moves a millisecond each time that it is read."""
 
     def __init__(self):
@@ -19,7 +19,7 @@ class Story:
         self.now += 0.001
         return self.now
 
-    def tell(self, *batches):
+    def play(self, *batches):
         """A letter fails for the first time, a digit again, `+` succeeds, `!` meets a bug."""
         for calls in batches:
             with self.breaker.batch() as began:
@@ -35,7 +35,7 @@ class Story:
     def probe(self, calls):
         self.now += self.breaker.seconds_to_probe
         assert self.breaker.position == "half-open"
-        self.tell(calls).probed()
+        self.play(calls).probed()
         return self.breaker.position
 
 
@@ -56,24 +56,24 @@ class Story:
     ],
 )
 def test_it_opens_on_a_run_of_first_failures(batches, position):
-    assert Story().tell(*batches.split()).position == position
+    assert Scenario().play(*batches.split()).position == position
 
 
 def test_evidence_does_not_age():
-    story = Story()
+    scenario = Scenario()
     for event in "abcde":
-        story.now += 3600
-        story.tell(event)
-    assert story.breaker.position == "open"
+        scenario.now += 3600
+        scenario.play(event)
+    assert scenario.breaker.position == "open"
 
 
 @pytest.mark.parametrize(("ending", "position"), [("+", "closed"), ("", "open")])
 def test_a_call_that_still_runs_may_speak_for_those_beside_it(ending, position):
-    story = Story()
-    with story.breaker.batch():
-        assert story.tell(*"abcdef").position == "closed"
-        story.tell(ending)
-    assert story.breaker.position == position
+    scenario = Scenario()
+    with scenario.breaker.batch():
+        assert scenario.play(*"abcdef").position == "closed"
+        scenario.play(ending)
+    assert scenario.breaker.position == position
 
 
 @pytest.mark.parametrize(
@@ -88,26 +88,26 @@ def test_a_call_that_still_runs_may_speak_for_those_beside_it(ending, position):
     ],
 )
 def test_a_round_of_probes_decides(calls, position):
-    story = Story()
-    story.tell("abcde")
-    assert story.probe(calls) == position
+    scenario = Scenario()
+    scenario.play("abcde")
+    assert scenario.probe(calls) == position
 
 
 def test_probes_begin_with_one_and_widen():
-    story, widths = Story(), []
-    story.tell("abcde")
+    scenario, widths = Scenario(), []
+    scenario.play("abcde")
     for _ in range(11):
-        widths.append(story.breaker.probe_width)
-        assert story.breaker.seconds_to_probe <= 10
-        story.probe("1")
+        widths.append(scenario.breaker.probe_width)
+        assert scenario.breaker.seconds_to_probe <= 10
+        scenario.probe("1")
     assert widths == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 512]
 
 
 def test_after_a_reset_the_next_first_failure_opens_it_again():
-    story = Story()
-    story.tell("abcde").adopt(BreakerState(closed_at=story.clock()))
-    assert story.tell("123456").position == "closed"
-    assert story.tell("f").position == "open"
+    scenario = Scenario()
+    scenario.play("abcde").adopt(BreakerState(closed_at=scenario.clock()))
+    assert scenario.play("123456").position == "closed"
+    assert scenario.play("f").position == "open"
 
 
 @pytest.mark.parametrize(
@@ -122,38 +122,38 @@ def test_after_a_reset_the_next_first_failure_opens_it_again():
     ],
 )
 def test_an_event_is_judged_by_the_others(before, since_its_last_try, others):
-    story = Story()
-    story.tell(*before.split())
-    journey = Journey(attempt=7, failed_at=story.clock())
-    story.tell(*since_its_last_try.split())
-    assert story.breaker.others("a", journey, began=story.clock()) == others
+    scenario = Scenario()
+    scenario.play(*before.split())
+    state = RetryState(attempt=7, failed_at=scenario.clock())
+    scenario.play(*since_its_last_try.split())
+    assert scenario.breaker.others("a", state, began=scenario.clock()) == others
 
 
 def test_a_call_that_began_in_an_outage_is_excused_after_its_end():
-    story = Story()
-    story.tell("a", "b")
-    journey, began = Journey(attempt=7, failed_at=story.clock()), story.clock()
-    assert story.tell("+").others("a", journey, began) == "failing"
-    assert story.breaker.others("a", journey, story.clock()) == "fine"
+    scenario = Scenario()
+    scenario.play("a", "b")
+    state, began = RetryState(attempt=7, failed_at=scenario.clock()), scenario.clock()
+    assert scenario.play("+").others("a", state, began) == "failing"
+    assert scenario.breaker.others("a", state, scenario.clock()) == "fine"
 
 
 def test_a_short_run_elsewhere_excuses_no_event_that_failed_among_successes():
-    story = Story()
-    journey = Journey(attempt=7, failed_at=story.clock())
-    story.tell("+")
-    began = story.clock()
-    assert story.tell("b", "c", "+").others("a", journey, began) == "fine"
+    scenario = Scenario()
+    state = RetryState(attempt=7, failed_at=scenario.clock())
+    scenario.play("+")
+    began = scenario.clock()
+    assert scenario.play("b", "c", "+").others("a", state, began) == "fine"
 
 
 def test_calls_that_hang_among_many_that_fail_do_not_keep_it_closed():
-    story = Story()
-    first, second = story.breaker.batch(), story.breaker.batch()
+    scenario = Scenario()
+    first, second = scenario.breaker.batch(), scenario.breaker.batch()
     first.__enter__()
-    story.tell(*"abcde")
+    scenario.play(*"abcde")
     with second:
-        story.tell(*"f" * 3000)
+        scenario.play(*"f" * 3000)
         first.__exit__(None, None, None)
-        assert story.breaker.position != "closed"
+        assert scenario.breaker.position != "closed"
 
 
 times = st.integers(0, 12).map(float)
@@ -175,6 +175,7 @@ def test_workers_agree_whoever_writes_first(one, other):
 async def test_an_outage_spends_nothing_and_the_backlog_then_drains(shop, pipeline, kind):
     outage = pipeline.directory / "outage"
     outage.touch()
+    pipeline.shorten("fanline.worker.breaker._FIRST_PAUSE_SECONDS", 0.5)
     await shop.declare("retry=Retry.never()", only=kind)
     ids = await shop.queue_up(kind, *[{"down_while": str(outage)}] * 300)
     pipeline.start("consume", "shop")

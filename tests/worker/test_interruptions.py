@@ -40,8 +40,10 @@ async def test_sigterm_finishes_and_acknowledges_what_is_running(shop, pipeline,
 
 @pytest.mark.parametrize("kind", BOTH_KINDS)
 async def test_the_claim_of_a_killed_worker_is_taken_over(shop, pipeline, kind):
-    worker = await shop.open()
-    (event_id,) = await pipeline.emit(kind, {"do": WAIT_FOR_GO})
+    pipeline.shorten("fanline.worker.redis_keys.LEASE_MS", 1500)
+    await shop.declare()
+    (event_id,) = await shop.queue_up(kind, {"do": WAIT_FOR_GO})
+    worker = pipeline.start("consume", "shop")
     await eventually(lambda: shop.calls(event_id))
     worker.kill()
     (pipeline.directory / "go").touch()
@@ -54,7 +56,9 @@ async def test_the_claim_of_a_killed_worker_is_taken_over(shop, pipeline, kind):
 
 
 async def test_a_lease_outlives_its_ttl_and_keeps_a_second_worker_off(shop, pipeline):
-    pipeline.configure(retry_delays=("500ms",))
+    pipeline.configure(retry_delays=("200ms",))
+    pipeline.shorten("fanline.worker.redis_keys.LEASE_MS", 1000)
+    pipeline.shorten("fanline.worker.redis_keys._RENEW_SECONDS", 0.1)
     await shop.open()
     pipeline.start("consume", "shop")
     await eventually(lambda: consumers(pipeline), 2)
@@ -63,11 +67,11 @@ async def test_a_lease_outlives_its_ttl_and_keeps_a_second_worker_off(shop, pipe
     await eventually(lambda: shop.calls("once"))
     await pipeline.emit("order.shipped", *[{}] * 8, event_ids=["once"] * 8)
 
-    # Each park waits 500 ms, and a copy that reaches the blocked worker stays there.
+    # Each park waits 200 ms, and a copy that reaches the blocked worker stays there.
     async def parked_for_longer_than_a_lease():
         await pipeline.emit("order.shipped", {}, event_ids=["once"])
         age = await pipeline.value("SELECT now() - min(published_at) FROM fanline.event_log")
-        return age.total_seconds() > 7 and (await pipeline.counts("shop")).get("parked")
+        return age.total_seconds() > 2 and (await pipeline.counts("shop")).get("parked")
 
     await eventually(parked_for_longer_than_a_lease)
     (pipeline.directory / "go").touch()
@@ -79,6 +83,8 @@ async def test_a_lease_outlives_its_ttl_and_keeps_a_second_worker_off(shop, pipe
     ("kind", "crash"), [("order.paid", "ctypes.string_at(0)"), ("order.shipped", "os._exit(1)")]
 )
 async def test_an_event_that_kills_its_process_is_found(shop, pipeline, kind, crash):
+    pipeline.shorten("fanline.store.workers.SILENT_SECONDS", 1)
+    pipeline.shorten("fanline.store.workers.LIVE", "seen_at > now() - interval '1 second'")
     await shop.declare()
     good = await shop.queue_up(kind, *[{}] * 20)
     (killer,) = await shop.queue_up(kind, {"do": crash})
@@ -160,8 +166,8 @@ async def test_heartbeats_go_out_between_handlers_that_block_the_loop(shop, pipe
 async def test_a_handler_loses_no_time_to_neighbours_that_block_the_loop(shop, pipeline):
     """The first waits through all the blocks, and the last does not start until they are over."""
     await shop.declare("timeout=2")
-    patient = "while len(open('calls.jsonl').readlines()) < 13: await asyncio.sleep(0.001)"
-    ids = await shop.queue_up("order.shipped", {"do": patient}, *[{"do": "time.sleep(0.7)"}] * 12)
+    patient = "while len(open('calls.jsonl').readlines()) < 6: await asyncio.sleep(0.001)"
+    ids = await shop.queue_up("order.shipped", {"do": patient}, *[{"do": "time.sleep(0.7)"}] * 5)
     pipeline.start("consume", "shop")
     await pipeline.until("SELECT count(*) FROM fanline.inbox", len(ids))
     assert [call.attempt for batch in shop.batches() for call in batch] == [1] * len(ids)

@@ -1,16 +1,17 @@
 from fanline.event import Envelope
 from fanline.retry_state import FIRST_DELIVERY
+from fanline.worker.batching import Waiting, gathering_seconds
 from fanline.worker.delivery import Delivery
 from fanline.worker.lane import Lane
-from fanline.worker.waiting import Spill, Waiting, gathering_seconds
+from fanline.worker.spool import Spool
 from tests.support.waiting import eventually
 
 
 def test_the_lanes_are_served_four_to_one_whatever_the_batch_size():
     for batch_size in (1, 7, 100):
-        waiting = Waiting(Spill())
+        waiting = Waiting(Spool())
         for vip in (True, False):
-            lane = Lane(None, "", vip=vip, prefetch=1000)
+            lane = Lane(None, "", vip, 1000, give_up=None)
             for tag in range(1000):
                 envelope = Envelope(str(tag), "t")
                 waiting.put(Delivery(lane, tag, b"", None, FIRST_DELIVERY, False, envelope, "", 0))

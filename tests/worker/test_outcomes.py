@@ -7,7 +7,7 @@ import pika.spec
 import pytest
 import redis
 
-from fanline.retry_state import read_death, read_journey
+from fanline.retry_state import read_death, read_retry_state
 from tests.support.waiting import eventually
 from tests.worker.apps import BOTH_KINDS
 
@@ -40,8 +40,8 @@ async def test_a_bad_event_takes_no_good_one_with_it(shop, pipeline, kind):
         permanent: ("permanent", "Permanent"),
         quitter: ("exhausted", "SystemExit"),
     }
-    assert [f.attempt for f in read_journey(dead[hopeless].headers).history] == [1, 2, 3, 4]
-    assert read_journey(dead[permanent].headers).attempt == 1
+    assert [f.attempt for f in read_retry_state(dead[hopeless].headers).history] == [1, 2, 3, 4]
+    assert read_retry_state(dead[permanent].headers).attempt == 1
     assert "in obey" in deaths[hopeless].traceback
     assert await worker.terminate() == 0
     assert await pipeline.value("SELECT count(*) FROM fanline.inbox") == 81

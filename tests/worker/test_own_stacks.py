@@ -224,8 +224,6 @@ async def test_plain_external_handlers_keep_to_their_concurrency_even_when_stuck
     pipeline.write_app(
         _COMMON
         + """
-import sys, fanline.threads
-if "pytest" not in sys.modules: fanline.threads.PATIENCE_SECONDS = 0.5
 running, pair = set(), threading.Barrier(2)
 
 @shop.external("order.paid", concurrency=2, timeout=1, retry=Retry.never())
@@ -238,6 +236,7 @@ def mail(event):
         running.remove(event.event_id)
 """
     )
+    pipeline.shorten("fanline.worker.threads.PATIENCE_SECONDS", 0.5)
     await pipeline.declare()
     await shop.queue_up("order.paid", *doing("pair.wait()") * 6)
     worker = pipeline.start("consume", "shop")

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fanline.outcome import Others
-from fanline.retry_state import Journey
+from fanline.retry_state import RetryState
 
 Position = Literal["closed", "open", "half-open"]
 
@@ -147,15 +147,15 @@ class Breaker:
         elif self._fault_met_at >= opening.until:
             self.adopt(BreakerState(closed_at=now))
 
-    def others(self, event_id: str, journey: Journey, began: float) -> Others:
+    def others(self, event_id: str, retry: RetryState, began: float) -> Others:
         """For an event whose call, begun at that time, has just failed."""
         state = self.state
         if state.opening:
             return "outage"
         ended_at, began_after = state.last_outage
-        if began < ended_at and began_after <= (journey.failed_at or began):
+        if began < ended_at and began_after <= (retry.failed_at or began):
             return "failing"  # Its call was made before the other side came back.
-        if journey.failed_at and state.succeeded_at > journey.failed_at:
+        if retry.failed_at and state.succeeded_at > retry.failed_at:
             return "fine"
         runs = [state.run, *(each.run for _, each in islice(self._unconfirmed, 2))]
         return "failing" if any(run.keys() - {event_id} for run in runs) else "fine"

@@ -1,18 +1,21 @@
-"""A message from the moment it arrives until it is acknowledged."""
+"""A message from its arrival until it is acknowledged, and what can become of it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fanline.diagnosis import Diagnosis, diagnose
 from fanline.event import Envelope
-from fanline.retry_state import DEATH_HEADER, JOURNEY_HEADER, Journey, as_header
+from fanline.retry_state import DEATH_HEADER, RETRY_STATE_HEADER, RetryState, as_header
 from fanline.topology.layout import TIER_HEADER
 from fanline.worker.lane import Lane
+from fanline.worker.spool import OnDisk
 
+BATCH_BYTES = 4 * 1024 * 1024
 _FOREIGN_HEADER_BYTES = 1200
 # RabbitMQ acts on CC, BCC and its own x- headers. The others are written anew.
-_NOT_CARRIED = ("CC", "BCC", TIER_HEADER, JOURNEY_HEADER, DEATH_HEADER)
+_NOT_CARRIED = ("CC", "BCC", TIER_HEADER, RETRY_STATE_HEADER, DEATH_HEADER)
 _BROKER_PREFIXES = ("x-death", "x-first-death", "x-last-death", "x-delivery", "x-acquired")
 
 
@@ -22,7 +25,7 @@ class Delivery:
     tag: int
     body: bytes
     headers: Mapping[Any, Any] | None
-    journey: Journey
+    state: RetryState
     suspect: bool
     """It has been delivered before, so it may be what killed a process."""
     envelope: Envelope
@@ -31,17 +34,20 @@ class Delivery:
     """The memory that handling it takes, in bytes of JSON."""
     arrived: float = 0
     """On the monotonic clock."""
+    spooled: bytes | OnDisk | None = None
 
-    def headers_with(self, journey: Journey) -> dict[str, Any]:
+    def headers_with(self, state: RetryState) -> dict[str, Any]:
         """For its next copy: the publisher's simple headers, as far as they fit. Trace first."""
         carried: dict[str, Any] = {}
         room = _FOREIGN_HEADER_BYTES
-        for name, value in sorted((self.headers or {}).items(), key=_trace_first):
+        for name, value in sorted(
+            (self.headers or {}).items(), key=lambda h: h[0] != "traceparent"
+        ):
             if _is_carried(name, value):
                 size = len(name.encode()) + len(str(value).encode()) + 14
                 if size <= room:
                     carried[name], room = value, room - size
-        return carried | {JOURNEY_HEADER: as_header(journey)}
+        return carried | {RETRY_STATE_HEADER: as_header(state)}
 
 
 class Failed(NamedTuple):
@@ -71,17 +77,16 @@ class Results:
 
 
 def ids_by_type(deliveries: Iterable[Delivery]) -> dict[str, list[str]]:
-    grouped: dict[str, list[str]] = {}
+    grouped: defaultdict[str, list[str]] = defaultdict(list)
     for delivery in deliveries:
-        try:
-            grouped[delivery.envelope.event_type].append(delivery.event_id)
-        except KeyError:
-            grouped[delivery.envelope.event_type] = [delivery.event_id]
+        grouped[delivery.envelope.event_type].append(delivery.event_id)
     return grouped
 
 
-def _trace_first(header: tuple[Any, Any]) -> bool:
-    return bool(header[0] != "traceparent")
+def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
+    """`at_once` is for events that are not done, whose second copy no inbox row would stop."""
+    for lane in {delivery.lane for delivery in deliveries}:
+        lane.acknowledge([each.tag for each in deliveries if each.lane is lane], at_once=at_once)
 
 
 def _is_carried(name: object, value: object) -> bool:

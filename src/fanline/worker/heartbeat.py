@@ -1,81 +1,64 @@
-"""Once a second, tells PostgreSQL about this worker, and learns whether it may consume."""
+"""Once a second, tells PostgreSQL about this worker, and learns whether it may consume.
+
+It also shares the handlers' breakers with the other workers, and answers the accounting.
+"""
 
 import asyncio
-import os
 import secrets
-import socket
 import time
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime
 
+import msgspec
+import structlog
+
 from fanline import Consumer
 from fanline.errors import ServerAway
+from fanline.handler import Handler
 from fanline.lifecycle import keep_running, wait_any
 from fanline.postgres import database
-from fanline.settings import Settings
-from fanline.worker.breakers import Breakers
-from fanline.worker.clock import Clock
+from fanline.store import breakers, consumers, workers
+from fanline.worker.breaker import Breaker, BreakerState, Opening
 from fanline.worker.lane import Lane
+from fanline.worker.pools import Pools
+
+log = structlog.get_logger()
 
 _BEAT_SECONDS = 1
 _DEADLINE_SECONDS = 15
-
-_BEAT = """
-    WITH seen AS (
-        INSERT INTO fanline.workers (id, consumer, host, pid, in_flight)
-        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(in_flight)s)
-        ON CONFLICT (id) DO UPDATE SET seen_at = now(), in_flight = excluded.in_flight
-    ), counted AS (
-        INSERT INTO fanline.outcome_counts AS total (consumer, outcome, count)
-        SELECT %(name)s, * FROM unnest(%(outcomes)s::text[], %(counts)s::bigint[]) ORDER BY 2
-        ON CONFLICT (consumer, outcome) DO UPDATE SET count = total.count + excluded.count
-    )
-    SELECT retired_at IS NOT NULL,
-           paused_at IS NOT NULL OR (greatest(shed_until, drill_until) > now()) IS TRUE,
-           -- Changes when the inbox may have lost rows: a restart, a restore, a TRUNCATE.
-           concat_ws(':', current_database(), extract(epoch FROM pg_postmaster_start_time()),
-                     (SELECT oid FROM pg_database WHERE datname = current_database()),
-                     pg_relation_filenode('fanline.inbox'), generation),
-           scoped_ids_since, roll_call_at, fanline.held_types(name),
-           extract(epoch FROM clock_timestamp())::float,
-           json_build_array(
-               (SELECT coalesce(json_object_agg(handler, state), '{}') FROM fanline.breakers
-                WHERE consumer = name),
-               coalesce(extract(epoch FROM breaker_reset_at), 0),
-               coalesce(extract(epoch FROM breaker_open_until), 0))::text,
-           -- A lost heartbeat is not worth a flush to disk.
-           set_config('synchronous_commit', 'off', true)
-    FROM fanline.consumers WHERE name = %(name)s
-"""
-_GAVE_BACK = "UPDATE fanline.consumers SET gave_back_at = clock_timestamp() WHERE name = %s"
-_LEAVE = "DELETE FROM fanline.workers WHERE id = %s OR seen_at < now() - interval '1 hour'"
+_PROMPT_SECONDS = 0.25
 
 
 class Heartbeat:
-    def __init__(self, settings: Settings, consumer: Consumer, pool: database.Pool) -> None:
+    def __init__(self, consumer: Consumer, pools: Pools) -> None:
         self.worker_id = secrets.token_hex(8)
-        self.clock = Clock()
+        self._consumer = consumer.name
+        self._pools = pools
         self._hurry = asyncio.Event()
-        self.breakers = Breakers(consumer, self.clock, self._hurry.set)
+        # A breaker is stored under its handler's first type, which outlasts a renamed function.
+        self._keys = {handler: key for key, handler in sorted(consumer.handlers.items())[::-1]}
+        self.breakers = {handler: Breaker(self.clock, self._hurry.set) for handler in self._keys}
+        self._logged_open: set[Handler] = set()
         self.counts: Counter[str] = Counter()
         """Outcomes since the last beat."""
         self.lanes: list[Lane] = []
         """Those that the worker consumes now."""
         self.inbox_stamp = ""
         """Names the inbox as it is now. Empty while the database is away."""
-        self.retired = False
+        self.retired = self._paused = self._gave_back = False
         self.scoped_ids_since: datetime | None = None
         self.held_types: set[str] = set()
-        self.roll_call: datetime | None = None
-        self.roll_called = asyncio.Event()
         self.changed = asyncio.Event()
         """Set when `may_consume` or a breaker may have changed. Its one waiter clears it."""
-        self._settings = settings
-        self._consumer = consumer.name
-        self._pool = pool
-        self._paused = self._gave_back = False
+        self._report_asked_at: datetime | None = None
+        self._report_wanted = asyncio.Event()
         self._connected_at = 0.0
+        self._clock_offset, self._clock_error = time.time() - time.monotonic(), float("inf")
+
+    def clock(self) -> float:
+        """PostgreSQL's time, which is the one clock that all workers share."""
+        return time.monotonic() + self._clock_offset
 
     @property
     def connected(self) -> bool:
@@ -89,66 +72,95 @@ class Heartbeat:
     def may_consume(self) -> bool:
         return self.connected and not (self._paused or self.retired)
 
+    @property
+    def is_any_breaker_open(self) -> bool:
+        return any(breaker.state.opening for breaker in self.breakers.values())
+
+    @property
+    def seconds_of_rest(self) -> float:
+        """For how long no handler can take an event, so that the backlog is best left queued."""
+        return min(each.seconds_to_probe * each.is_idle for each in self.breakers.values())
+
     def note_giving_back(self) -> None:
         self.lanes, self._gave_back = [], True
         self._hurry.set()
 
     async def run(self) -> None:
-        await keep_running(self._beat_on, asyncio.Event())
+        await keep_running(self._beat_on_one_connection, asyncio.Event())
 
     async def leave(self) -> None:
         """Stores the last counts, if the database is there."""
         with suppress(ServerAway):
-            async with database.deadline(self._settings, 3), self._pool.connection() as db:
+            async with self._pools.connection(seconds=3) as db:
                 await self._beat(db)
-                await db.execute(_LEAVE, [self.worker_id])
+                await workers.leave(db, self.worker_id)
 
-    async def _beat_on(self) -> None:
+    async def keep_reporting(self) -> None:
+        """Tells the accounting, when it asks, what this worker holds and how far its lanes are."""
+        while await self._report_wanted.wait():
+            self._report_wanted.clear()
+            asked_at = self._report_asked_at
+            with suppress(ServerAway):  # The accounting asks again.
+                reports = [await lane.report(self._clock_offset) for lane in list(self.lanes)]
+                async with self._pools.connection() as db:
+                    await workers.report(db, self.worker_id, asked_at, reports)
+
+    async def _beat_on_one_connection(self) -> None:
         try:
-            async with database.connection(self._settings) as db:
+            async with database.connection(self._pools.settings) as db:
                 self._connected_at = time.monotonic()
                 while True:
                     self._hurry.clear()
-                    async with database.deadline(self._settings, _DEADLINE_SECONDS):
+                    async with database.deadline(self._pools.settings, _DEADLINE_SECONDS):
                         await self._beat(db)
                     await wait_any(self._hurry, timeout=_BEAT_SECONDS)
         except ServerAway:
             if self.inbox_stamp:
                 self.inbox_stamp = ""
                 self.changed.set()
-                await self._pool.drain()  # Its connections have most likely died too.
+                await self._pools.main.drain()  # Its connections have most likely died too.
             raise
 
     async def _beat(self, db: database.Connection) -> None:
         before, counts = self.may_consume, +self.counts
         if self._gave_back:
-            await db.execute(_GAVE_BACK, [self._consumer])
+            await consumers.note_requeue(db, self._consumer)
             self._gave_back = False
-        asked = time.monotonic()
-        cursor = await db.execute(
-            _BEAT,
-            {
-                "id": self.worker_id,
-                "name": self._consumer,
-                "host": socket.gethostname(),
-                "pid": os.getpid(),
-                "in_flight": sum(len(lane.unacked) for lane in self.lanes),
-                "outcomes": list(counts),
-                "counts": list(counts.values()),
-            },
-        )
+        asked, in_flight = time.monotonic(), sum(len(lane.unacked) for lane in self.lanes)
+        row = await workers.beat(db, self.worker_id, self._consumer, in_flight, counts)
         self.counts.subtract(counts)
-        if row := await cursor.fetchone():
-            self.retired, self._paused, stamp, self.scoped_ids_since, roll_call, *row = row
-            held_types, now, breakers, _ = row
-            self.clock.set(now, asked)
-            self.held_types = set(held_types)
-            if roll_call != self.roll_call:
-                self.roll_call = roll_call
-                self.roll_called.set()
-            await self.breakers.share(db, breakers)
-            self.inbox_stamp = stamp
-        else:
-            self.retired = True
-        if self.retired or before != self.may_consume or self.breakers.is_any_open:
+        self.retired = row is None or row.retired
+        if row:
+            self._paused, self.scoped_ids_since = row.paused, row.scoped_ids_since
+            self.held_types = set(row.held_types)
+            # A slow answer says little about the time.
+            if (took := time.monotonic() - asked) < max(self._clock_error, _PROMPT_SECONDS):
+                self._clock_offset, self._clock_error = row.now - (asked + took), took
+            if row.report_asked_at != self._report_asked_at:
+                self._report_asked_at = row.report_asked_at
+                self._report_wanted.set()
+            await self._share_breakers(db, row)
+            self.inbox_stamp = row.inbox_stamp
+        if self.retired or before != self.may_consume or self.is_any_breaker_open:
             self.changed.set()
+
+    async def _share_breakers(self, db: database.Connection, row: workers.ConsumerRow) -> None:
+        stored, news = msgspec.json.decode(row.breakers, type=dict[str, BreakerState]), {}
+        for handler, breaker in self.breakers.items():
+            known = stored.get(self._keys[handler], BreakerState())
+            breaker.adopt(known.merged(BreakerState(closed_at=row.breaker_reset_at)))
+            if breaker.state != known:
+                news[self._keys[handler]] = breaker.state
+            if (opening := breaker.state.opening) and handler not in self._logged_open:
+                self._logged_open.add(handler)
+                log.warning("The breaker is open", handler=handler.name, error=opening.error)
+            elif not opening and handler in self._logged_open:
+                self._logged_open.remove(handler)
+                log.info("The breaker is closed", handler=handler.name)
+        if news:
+            await breakers.save(db, self._consumer, news)
+        # `status` and the alerts show the consumer's oldest open breaker.
+        oldest = min(filter(None, (b.state.opening for b in self.breakers.values())), default=None)
+        if abs((oldest.until if oldest else 0) - row.breaker_open_until) > 0.001:
+            shown = {key: getattr(oldest, key, None) for key in Opening.__struct_fields__}
+            await consumers.show_breaker(db, self._consumer, shown)

@@ -2,19 +2,21 @@
 
 import asyncio
 import hashlib
+import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Self
 
 import redis
 import redis.asyncio
 import structlog
 
-from fanline.errors import NotNow
+from fanline.errors import NotNow, ServerAway, UsageError, connection_remedy
 from fanline.settings import Settings
 from fanline.text import one_line
+from fanline.worker import meters
 
 log = structlog.get_logger()
 
@@ -49,14 +51,14 @@ _SET = f"""
 _ACQUIRE = f"""
     local won = {{}}
     {_EACH_KEY}
-        if redis.call('SET', key, ARGV[3], 'NX', 'PX', {LEASE_MS}) then won[#won + 1] = n end
+        if redis.call('SET', key, ARGV[3], 'NX', 'PX', ARGV[4]) then won[#won + 1] = n end
     end
     return won
 """
 # A lease that a flush or a restart took away is taken again, unless somebody else has it by now.
 _RENEW = f"""{_EACH_KEY}
     local holder = redis.call('GET', key)
-    if not holder or holder == ARGV[3] then redis.call('SET', key, ARGV[3], 'PX', {LEASE_MS}) end
+    if not holder or holder == ARGV[3] then redis.call('SET', key, ARGV[3], 'PX', ARGV[4]) end
 end"""
 _RELEASE = f"{_EACH_KEY} if redis.call('GET', key) == ARGV[3] then redis.call('DEL', key) end end"
 
@@ -70,10 +72,9 @@ async def redis_client(settings: Settings) -> AsyncIterator[redis.asyncio.Redis 
         yield client
 
 
-async def _run(
-    client: redis.asyncio.Redis, script: str, prefix: str, ids: Sequence[str], value: str
-) -> Any:
-    return await client.eval(script, 0, prefix, "\0".join(ids), value)
+def _run(client: Any, script: str, prefix: str, ids: Iterable[str], value: str) -> Any:
+    """With a plain client or an async one."""
+    return client.eval(script, 0, prefix, "\0".join(ids), value, LEASE_MS)
 
 
 class ProcessedKeys:
@@ -135,25 +136,35 @@ class ProcessedKeys:
 class Leases:
     """Keeps two workers from running an external handler on one event at the same time."""
 
-    def __init__(
-        self,
-        url: str,
-        client: redis.asyncio.Redis,
-        prefix: str,
-        token: str,
-        timed: Callable[[float], None],
-    ) -> None:
-        """`timed` gets the seconds of the longest held lease in each release."""
-        self._url = url
+    def __init__(self, settings: Settings, client: redis.asyncio.Redis, consumer: str) -> None:
+        self._url = settings.redis_client_url
         self._client = client
-        self._prefix = prefix
-        self._token = token
-        self._timed = timed
+        self._prefix = f"{settings.prefix}lease:{consumer}:"
+        self._token = secrets.token_hex(8)
+        self._seconds = meters.LEASE_SECONDS.labels(consumer)
         self._held: dict[str, float] = {}
         """Since when."""
 
-    async def acquire(self, ids: Sequence[str]) -> set[int]:
-        """The positions of the events whose lease it got. Raises `NotNow` if Redis is away."""
+    @classmethod
+    async def connect(
+        cls, settings: Settings, client: redis.asyncio.Redis | None, name: str
+    ) -> Self:
+        if client is None:
+            raise UsageError(
+                f"The consumer {name} has an external handler, which needs Redis for its leases. "
+                "Set FANLINE_REDIS_URL."
+            )
+        try:
+            await client.ping()
+        except redis.RedisError as error:
+            raise ServerAway(
+                f"Cannot reach Redis: {one_line(error).rstrip('.')}. "
+                + connection_remedy(error, "FANLINE_REDIS_URL")
+            ) from error
+        return cls(settings, client, name)
+
+    async def acquire(self, ids: Sequence[str]) -> set[str]:
+        """The events whose lease it got. Raises `NotNow` if Redis is away."""
         try:
             won = await _run(self._client, _ACQUIRE, self._prefix, ids, self._token)
         except redis.RedisError as error:
@@ -161,13 +172,13 @@ class Leases:
             await asyncio.sleep(0.5)  # Or the whole backlog would race through the retry queues.
             raise NotNow("Redis is away.") from error
         # After a flush, Redis would grant a lease that this worker still holds.
-        positions = {n - 1 for n in won if ids[n - 1] not in self._held}
-        self._held.update(dict.fromkeys((ids[at] for at in positions), time.monotonic()))
-        return positions
+        leased = {ids[n - 1] for n in won}.difference(self._held)
+        self._held.update(dict.fromkeys(leased, time.monotonic()))
+        return leased
 
     async def release(self, ids: Sequence[str]) -> None:
         now = time.monotonic()
-        self._timed(now - min((self._held.pop(each, now) for each in ids), default=now))
+        self._seconds.observe(now - min((self._held.pop(each, now) for each in ids), default=now))
         try:
             await _run(self._client, _RELEASE, self._prefix, ids, self._token)
         except redis.RedisError as error:
@@ -187,6 +198,6 @@ class Leases:
             while not ended.wait(_RENEW_SECONDS):
                 if held := self._held.copy():
                     try:
-                        client.eval(_RENEW, 0, self._prefix, "\0".join(held), self._token)
+                        _run(client, _RENEW, self._prefix, held, self._token)
                     except redis.RedisError as error:
                         log.warning("Leases could not be renewed", error=one_line(error))

@@ -1,27 +1,33 @@
-"""One spell of consuming, on one connection.
+"""Consuming on one connection: it receives each delivery, and routes it to its handler's queue.
 
-It ends on a stop, a pause, a lost connection, or when every handler's breaker is open. It then
-finishes what is running and closes, which returns all else to the queues.
+A session ends on a stop, a pause, a lost connection, or when every handler's breaker is open. It
+then finishes what is running and closes, which returns all else to the broker.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fanline.amqp.connection import Broker
-from fanline.consumer import MAX_IN_FLIGHT
+from fanline.amqp.transport import Connection
+from fanline.consumer import MAX_IN_FLIGHT, Consumer
 from fanline.errors import FanlineError, ServerAway
 from fanline.event import Envelope, Malformed, decode_envelope
-from fanline.lifecycle import in_background, task_group, wait_any
-from fanline.retry_state import FIRST_DELIVERY, read_journey
-from fanline.worker.context import Context
+from fanline.handler import Handler
+from fanline.lifecycle import in_background, repeat, task_group, wait_any
+from fanline.retry_state import FIRST_DELIVERY, read_retry_state
+from fanline.topology.layout import Layout
+from fanline.worker.batching import Batcher, ReadWriteLock, Waiting
 from fanline.worker.delivery import Delivery
-from fanline.worker.dispatcher import Dispatcher
+from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.holding import Holding
 from fanline.worker.lane import Lane
-from fanline.worker.settle import Settler
+from fanline.worker.runner import RunMode, Runner, Slots
+from fanline.worker.spool import Spool
+from fanline.worker.triage import Triage
 
 _PING_SECONDS = 5
 _MIN_PREFETCH = 16
@@ -30,107 +36,111 @@ _LONGEST_WAIT_SECONDS = 30
 _NO_ENVELOPE = Envelope("", "")
 
 
+@dataclass
 class Session:
-    def __init__(self, context: Context, broker: Broker) -> None:
-        self._context = context
-        self._broker = broker
+    consumer: Consumer
+    layout: Layout
+    heartbeat: Heartbeat
+    new_runner: Callable[[Handler, Slots], Runner]
+    triage: Triage
+    holding: Holding
+    stop: asyncio.Event
+
+    def __post_init__(self) -> None:
         self._ending = asyncio.Event()
         self._failure: FanlineError | None = None
-        self._lanes: list[Lane] = []
+        self._spool = Spool()
+        self._unusual = Waiting(self._spool)
+        self._queues: dict[tuple[Handler, RunMode], Waiting] = {}
+        self._handler_locks: dict[Handler, ReadWriteLock] = defaultdict(ReadWriteLock)
+        self._worker_lock = ReadWriteLock()
 
-    async def run(self) -> None:
+    async def run(self, connection: Connection) -> None:
         """Raises `ServerAway` if it ended because of a server."""
-        context = self._context
-        context.heartbeat.lanes = self._lanes
+        tending = repeat(lambda: self._guarded(self._tend(connection)), _PING_SECONDS)
         try:
-            async with in_background(self._guarded(self._tend())), task_group() as self._work:
-                self._dispatcher = Dispatcher(context, Settler(context, self._give_up), self._start)
-                self._holding = Holding(context, self._lanes, self._dispatcher.feeders)
-                tags = [await self._consume(vip=True), await self._consume(vip=False)]
-                self._start(self._holding.run(self._ending))
+            async with in_background(tending), task_group() as self._work:
+                self._usual = {
+                    event_type: self._queue_of(handler, RunMode.usual(self.consumer, handler))
+                    for event_type, handler in self.consumer.handlers.items()
+                }
+                self._start(self.triage.run(self._unusual, self._queue_of))
+                for vip in (True, False):
+                    await self._guarded(self._subscribe(connection, vip))
+                self._start(self.holding.run(self._ending))
                 await self._until_ending()
                 self._end()
-            for lane in self._lanes:
+            for lane in self.heartbeat.lanes:
                 lane.flush()
             if self._failure:
                 raise self._failure
-            # The reply proves that the broker has processed the acknowledgements before it.
-            for lane, tag in zip(self._lanes, tags, strict=True):
-                await lane.channel.call(lane.channel.raw.basic_cancel, tag)
+            for lane in self.heartbeat.lanes:
+                await lane.stop()
         finally:
-            context.heartbeat.note_giving_back()
+            self.heartbeat.note_giving_back()
 
-    async def _consume(self, *, vip: bool) -> str:
-        """An outage ends the session gently here too: the first lane may have handlers running."""
-        context = self._context
+    async def _subscribe(self, connection: Connection, vip: bool) -> None:
         # Twice the capacity, so that the next batch arrives while this one runs.
-        wanted = sum(2 * handler.capacity for handler in set(context.consumer.handlers.values()))
+        wanted = sum(2 * handler.capacity for handler in set(self.consumer.handlers.values()))
         prefetch = min(max(wanted, _MIN_PREFETCH), MAX_IN_FLIGHT)
-        queue = context.layout.lane(context.consumer.name, vip=vip)
-        try:
-            channel = await self._broker.channel()
-            self._lanes.append(lane := Lane(channel, queue, vip=vip, prefetch=prefetch))
-            channel.ended.add_done_callback(lambda ended: self._give_up(ended.result()))
-            channel.raw.add_on_cancel_callback(lambda _: self._on_cancel(lane))
-            await channel.call(channel.raw.basic_qos, prefetch_count=prefetch)
-            return await channel.consume(queue, partial(self._on_message, lane))
-        except ServerAway as error:
-            self._give_up(error)
-            return ""
+        queue = self.layout.lane(self.consumer.name, vip=vip)
+        lane = Lane(await connection.channel(), queue, vip, prefetch, self._give_up)
+        self.heartbeat.lanes.append(lane)
+        await lane.start(on_delivery=partial(self._receive, lane))
 
-    def _on_message(
-        self,
-        lane: Lane,
-        tag: int,
-        redelivered: bool,
-        headers: Mapping[Any, Any] | None,
-        body: bytes,
+    def _receive(
+        self, lane: Lane, tag: int, again: bool, headers: Mapping[Any, Any] | None, body: bytes
     ) -> None:
         try:
             envelope = decode_envelope(body)
         except Malformed:
             envelope = _NO_ENVELOPE
-        journey = read_journey(headers) if headers else FIRST_DELIVERY
-        event_id, now = envelope.event_id, time.monotonic()
-        suspect = redelivered or journey.suspect
+        state = read_retry_state(headers) if headers else FIRST_DELIVERY
+        event_id, now, suspect = envelope.event_id, time.monotonic(), again or state.suspect
         size = len(body) + (envelope.data_ref.bytes if envelope.data_ref else 0)
         lane.unacked[tag] = event_id
-        if not redelivered:
-            lane.received += 1
-            lane.arrivals.append((event_id, now, journey.due))
-        self._dispatcher.put(
-            Delivery(lane, tag, body, headers, journey, suspect, envelope, event_id, size, now)
-        )
+        if not again:
+            lane.first_deliveries += 1
+            lane.arrivals.append((event_id, now, state.due))
+        delivery = Delivery(lane, tag, body, headers, state, suspect, envelope, event_id, size, now)
+        try:
+            if suspect or state.runs_singly:
+                self._unusual.put(delivery)
+            else:
+                self._usual.get(envelope.event_type, self._unusual).put(delivery)
+        except ServerAway as no_room_on_disk:
+            self._give_up(no_room_on_disk)
         if len(lane.unacked) >= lane.prefetch:  # No more will come, so no batch can grow.
-            self._dispatcher.hurry()
-            self._holding.lane_is_full.set()
+            for queue in self._queues.values():
+                queue.hurry()
+            self.holding.lane_is_full.set()
 
-    def _on_cancel(self, lane: Lane) -> None:
-        lane.cancelled = True
-        self._give_up(ServerAway(f"RabbitMQ cancelled the consumer of {lane.queue}."))
+    def _queue_of(self, handler: Handler, mode: RunMode) -> Waiting:
+        """Starts its batcher, the first time."""
+        if (handler, mode) not in self._queues:
+            queue = self._queues[handler, mode] = Waiting(self._spool)
+            self.holding.backlogs[handler].queues.append(queue)
+            runner = self.new_runner(handler, Slots(mode))
+            locks = self._handler_locks[handler], self._worker_lock
+            self._start(Batcher(runner, self.consumer.importance, queue, *locks).serve())
+        return self._queues[handler, mode]
 
     async def _until_ending(self) -> None:
-        heartbeat, stop = self._context.heartbeat, self._context.stop
-        while heartbeat.may_consume and not (stop.is_set() or self._ending.is_set()):
-            if heartbeat.breakers.seconds_of_rest:
+        heartbeat = self.heartbeat
+        while heartbeat.may_consume and not (self.stop.is_set() or self._ending.is_set()):
+            if heartbeat.seconds_of_rest:
                 return
             heartbeat.changed.clear()
-            await wait_any(heartbeat.changed, stop, self._ending)
+            await wait_any(heartbeat.changed, self.stop, self._ending)
 
-    async def _tend(self) -> None:
-        while True:
-            await asyncio.sleep(_PING_SECONDS)
-            if not self._ending.is_set():
-                self._give_back_stale()
-            # It notices a silent connection long before AMQP's heartbeats do.
-            await self._broker.call("exchange_declare", self._context.layout.events, passive=True)
-
-    def _give_back_stale(self) -> None:
+    async def _tend(self, connection: Connection) -> None:
         limit = time.monotonic() - _LONGEST_WAIT_SECONDS
-        for feeder in self._dispatcher.feeders:
-            while stale := feeder.waiting.remove(lambda delivery: delivery.arrived < limit):
+        for queue in () if self._ending.is_set() else self._queues.values():
+            while stale := queue.remove(lambda delivery: delivery.arrived < limit):
                 for delivery in stale:
                     delivery.lane.give_back(delivery.tag)
+        # It notices a silent connection long before AMQP's heartbeats do.
+        await connection.ping(self.layout.events)
 
     def _start(self, work: Awaitable[None]) -> None:
         self._work.create_task(self._guarded(work))
@@ -148,4 +158,5 @@ class Session:
 
     def _end(self) -> None:
         self._ending.set()
-        self._dispatcher.close()
+        for queue in (self._unusual, *self._queues.values()):
+            queue.close()

@@ -3,217 +3,225 @@
 A crash anywhere in here causes a duplicate, never a loss.
 """
 
+import asyncio
 import random
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, assert_never
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
 
 import psycopg
 import structlog
 from msgspec.structs import replace
 from psycopg.types.json import Jsonb
 
-from fanline.amqp.publisher import Blocked, Message
+from fanline import Consumer
+from fanline.amqp.publisher import Blocked, Message, Publisher
 from fanline.diagnosis import Kind
 from fanline.durations import spell
-from fanline.errors import FanlineError, ServerAway, TimeLimitExceeded
+from fanline.errors import ServerAway, TimeLimitExceeded
 from fanline.handler import Handler
 from fanline.lifecycle import wait_any
 from fanline.outcome import Again, Dead, Others, Outcome, Park, Policy, decide
 from fanline.retry_state import (
     DEATH_HEADER,
-    JOURNEY_HEADER,
+    RETRY_STATE_HEADER,
     Death,
-    Journey,
+    RetryState,
     as_header,
     replay_of,
     summary,
 )
-from fanline.topology.layout import TIER_HEADER
-from fanline.worker.attempt_log import Attempt
-from fanline.worker.context import Context
-from fanline.worker.delivery import Delivery, Failed, Results
+from fanline.store import attempts, expected, outbox
+from fanline.topology.layout import TIER_HEADER, Layout
+from fanline.worker import meters
+from fanline.worker.crashes import Marks
+from fanline.worker.delivery import Delivery, Failed, Results, acknowledge
+from fanline.worker.heartbeat import Heartbeat
+from fanline.worker.pools import Pools
 
 log = structlog.get_logger()
 
+_MOST_UNRECORDED = 20_000
 _REPORTS: dict[type[Outcome], tuple[Literal["retried", "parked", "dead"], str, str]] = {
     Again: ("retried", "warning", "An event failed and will be retried"),
     Park: ("parked", "warning", "An event is parked"),
     Dead: ("dead", "error", "An event is dead"),
 }
 # From here on its outbox row accounts for it.
-_DEFER = """
-    WITH forgotten AS (
-        DELETE FROM fanline.expected WHERE consumer = %(consumer)s AND event_id = %(id)s
-    )
-    INSERT INTO fanline.outbox
-        (event_id, event_type, payload, occurred_at, target, vip, headers, available_at)
-    VALUES (%(id)s, %(type)s, convert_from(%(data)b, 'UTF8')::json, coalesce(%(at)s, now()),
-            %(consumer)s, %(vip)s, %(headers)s, now() + %(ms)s * interval '1 millisecond')
-"""
+_DEFER = f"WITH forgotten AS ({expected.DROP_EVENT})" + outbox.requeue(
+    """SELECT %(id)s AS event_id, %(type)s AS event_type, %(name)s AS target, %(vip)s AS vip,
+              convert_from(%(data)b, 'UTF8')::json AS payload, %(headers)s AS headers,
+              coalesce(%(at)s, now()) AS occurred_at""",
+    available_at="now() + %(ms)s * interval '1 millisecond'",
+)
 
 
+@dataclass
 class Settler:
-    def __init__(self, context: Context, give_up: Callable[[FanlineError], None]) -> None:
-        """`give_up` ends the session, which returns all that is unacknowledged to its queue."""
-        self._context = context
-        self._give_up = give_up
+    consumer: Consumer
+    pools: Pools
+    publisher: Publisher
+    heartbeat: Heartbeat
+    marks: Marks
+    stop: asyncio.Event
+
+    def __post_init__(self) -> None:
+        settings = self.pools.settings
+        self._layout = Layout(settings.prefix)
+        self._tiers_ms = sorted(self.consumer.retry_tiers_ms(settings.default_retry))
+        self._unrecorded: deque[attempts.Attempt] = deque(maxlen=_MOST_UNRECORDED)
+        self._latency = meters.LATENCY.labels(self.consumer.name)
 
     async def settle(self, results: Results, handler: Handler | None = None) -> None:
-        context = self._context
         settled = [*results.done, *results.duplicate, *results.repeated, *results.ignored]
         self._count("done", len(results.done))
         self._count("duplicate", len(results.duplicate) + len(results.repeated))
         self._count("ignored", len(results.ignored))
-        context.meters.time_done(results.done)
+        emitted = filter(None, [each.envelope.occurred_at for each in results.done])
+        if oldest := min(emitted, default=None):
+            self._latency.observe(max((datetime.now(UTC) - oldest).total_seconds(), 0))
         # The broker has taken back whatever came by a lane that has closed since.
         if failed := [each for each in results.failed if each.delivery.lane.is_open]:
             settled += await self._pass_on(failed, handler)
         # All at once, since an unbroken run of tags takes one frame.
         acknowledge(settled, at_once=bool(failed))
         # Only now, so that a crash in the lines above counts like any other.
-        context.marks.settled(results)
-        await context.catch_up()
+        self.marks.settled(results)
+        await self.catch_up()
+
+    async def catch_up(self) -> None:
+        """Records failures and clears crash marks. In an outage they wait for the next call."""
+        if self.heartbeat.connected:
+            with suppress(ServerAway):
+                if self._unrecorded:
+                    await self._record()
+                await self.marks.clear()
+
+    async def _record(self) -> None:
+        async with self.pools.connection() as db:
+            rows = list(self._unrecorded)
+            self._unrecorded.clear()
+            try:
+                await attempts.record(db, self.consumer.name, rows)
+            except BaseException:
+                self._unrecorded.extendleft(reversed(rows))
+                raise
 
     async def _pass_on(self, failed: list[Failed], handler: Handler | None) -> list[Delivery]:
-        """Returns those that are safe elsewhere."""
-        context, now = self._context, self._context.heartbeat.clock()
+        """Sends each to a retry queue, the outbox or the dead letters. Returns those now safe."""
+        name, now, longest_ms = self.consumer.name, self.heartbeat.clock(), self._tiers_ms[-1]
         rules = handler.retry if handler else {}
-        policy = Policy(rules, context.settings.default_retry, context.tiers_ms)
-        longest_ms = context.tiers_ms[-1]
+        policy = Policy(rules, self.pools.settings.default_retry, self._tiers_ms)
         outgoing: dict[Delivery, Message] = {}
         deferred: dict[Delivery, dict[str, Any]] = {}
         for failure in failed:
             delivery, others = failure.delivery, self._others(failure, handler)
-            outcome = decide(failure.diagnosis, delivery.journey, policy, others, random.random())
-            journey = _after(failure, outcome, now)
-            headers = delivery.headers_with(journey)
-            match outcome:
-                case Dead(reason):
-                    death = Death.of(context.consumer.name, reason, failure.error)
-                    headers[DEATH_HEADER] = as_header(death)
-                    exchange = context.layout.dead
-                case Again(delay_ms) | Park(delay_ms):
-                    if delay_ms > longest_ms:
-                        deferred[delivery] = self._outbox_row(delivery, headers, delay_ms)
-                    headers[TIER_HEADER] = spell(min(delay_ms, longest_ms))
-                    exchange = context.layout.retry(context.consumer.name)
-                case _:
-                    assert_never(outcome)
-            self._report(failure, outcome, now, journey.due, headers[JOURNEY_HEADER])
+            outcome = decide(failure.diagnosis, delivery.state, policy, others, random.random())
+            state = _next_state(failure, outcome, now)
+            headers = delivery.headers_with(state)
+            if isinstance(outcome, Dead):
+                headers[DEATH_HEADER] = as_header(Death.of(name, outcome.reason, failure.error))
+                exchange = self._layout.dead
+            else:
+                if outcome.delay_ms > longest_ms:
+                    deferred[delivery] = _outbox_row(name, delivery, headers, outcome.delay_ms)
+                headers[TIER_HEADER] = spell(min(outcome.delay_ms, longest_ms))
+                exchange = self._layout.retry(name)
+            self._report(failure, outcome, now, state.due, headers[RETRY_STATE_HEADER])
             outgoing[delivery] = Message(exchange, delivery.lane.queue, delivery.body, headers)
-        await context.catch_up()
-        # If the outbox cannot take them, the longest queue has to do.
-        if deferred and await self._defer(deferred.values()):
-            acknowledge(list(deferred), at_once=True)  # An alarm may hold the others up.
-            outgoing = {each: message for each, message in outgoing.items() if each not in deferred}
+        await self.catch_up()
+        # The outbox is for waits longer than any queue's. Without it, the longest queue has to do.
+        with suppress(ServerAway, psycopg.DataError, psycopg.IntegrityError):
+            if deferred:
+                async with self.pools.connection() as db, db.transaction():
+                    await db.execute("SET LOCAL enable_seqscan = off")  # The plan outlives a burst.
+                    await db.cursor().executemany(_DEFER, deferred.values())
+                acknowledge(list(deferred), at_once=True)  # An alarm may hold the others up.
+                outgoing = {each: sent for each, sent in outgoing.items() if each not in deferred}
         return await self._confirmed(outgoing)
 
     def _others(self, failure: Failed, handler: Handler | None) -> Others:
-        heartbeat, delivery = self._context.heartbeat, failure.delivery
-        if not heartbeat.connected:  # Then nothing is known of the other workers' events.
+        if not self.heartbeat.connected:  # Then nothing is known of the other workers' events.
             return "outage"
         if handler is None:
             return "fine"
-        breaker = heartbeat.breakers[handler]
-        return breaker.others(delivery.event_id, delivery.journey, failure.began or 0)
+        breaker, delivery = self.heartbeat.breakers[handler], failure.delivery
+        return breaker.others(delivery.event_id, delivery.state, failure.began or 0)
 
     async def _confirmed(self, outgoing: dict[Delivery, Message]) -> list[Delivery]:
+        """If one is not confirmed, the session ends, which returns it to its queue."""
         while True:
             try:
-                taken = await self._context.publisher.publish(list(outgoing.values()))
+                taken = await self.publisher.publish(list(outgoing.values()))
             except ServerAway as error:
-                if not isinstance(error, Blocked) or self._context.stop.is_set():
-                    self._give_up(error)
+                if not isinstance(error, Blocked) or self.stop.is_set():
+                    next(iter(outgoing)).lane.give_up(error)
                     return []
                 # Giving the events back would only run them again, and at no attempt's cost.
                 log.warning("Waiting for a server", error=str(error))
-                await wait_any(self._context.stop, timeout=1)
+                await wait_any(self.stop, timeout=1)
                 continue
             if not all(taken):
-                self._give_up(ServerAway("A retry or dead-letter queue is missing or full."))
+                refused = ServerAway("A retry or dead-letter queue is missing or full.")
+                next(iter(outgoing)).lane.give_up(refused)
             return [delivery for delivery, safe in zip(outgoing, taken, strict=True) if safe]
-
-    def _outbox_row(self, delivery: Delivery, headers: dict[str, Any], ms: int) -> dict[str, Any]:
-        envelope = delivery.envelope
-        text_headers = {name: value for name, value in headers.items() if isinstance(value, str)}
-        return {
-            "id": envelope.event_id,
-            "type": envelope.event_type,
-            "data": bytes(envelope.data),
-            "at": envelope.occurred_at,
-            "consumer": self._context.consumer.name,
-            "vip": delivery.lane.vip,
-            "headers": Jsonb(text_headers),
-            "ms": ms,
-        }
-
-    async def _defer(self, rows: Iterable[dict[str, Any]]) -> bool:
-        """The outbox is for waits that are longer than any queue's."""
-        try:
-            async with self._context.connection() as db, db.transaction():
-                await db.execute("SET LOCAL enable_seqscan = off")  # The plan outlives a burst.
-                await db.cursor().executemany(_DEFER, rows)
-        except (ServerAway, psycopg.DataError, psycopg.IntegrityError):
-            return False
-        return True
 
     def _count(self, outcome: str, deliveries: int) -> None:
         if deliveries:
-            self._context.heartbeat.counts[outcome] += deliveries
-            self._context.meters.deliveries[outcome].inc(deliveries)
+            self.heartbeat.counts[outcome] += deliveries
+            meters.DELIVERIES.labels(self.consumer.name, outcome).inc(deliveries)
 
     def _report(
-        self, failure: Failed, outcome: Outcome, now: float, due: float | None, journey: str
+        self, failure: Failed, outcome: Outcome, now: float, due: float | None, state: str
     ) -> None:
-        context, delivery, error = self._context, failure.delivery, summary(failure.error)
-        error = error.removeprefix("NotNow: ")
-        event_id, attempt = delivery.event_id, delivery.journey.attempt
+        delivery, error = failure.delivery, summary(failure.error).removeprefix("NotNow: ")
+        name, event_id, attempt = self.consumer.name, delivery.event_id, delivery.state.attempt
         label, level, message = _REPORTS[type(outcome)]
         self._count(label, 1)
-        getattr(log, level)(
-            message, consumer=context.consumer.name, event_id=event_id, attempt=attempt, error=error
-        )
+        getattr(log, level)(message, consumer=name, event_id=event_id, attempt=attempt, error=error)
         if event_id:
             vip, replay = delivery.lane.vip, replay_of(delivery.headers)
-            row = Attempt(event_id, vip, replay, attempt, label, error, now, due, journey)
-            context.attempts.add(row)
+            row = attempts.Attempt(event_id, vip, replay, attempt, label, error, now, due, state)
+            self._unrecorded.append(row)
 
 
-def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
-    """`at_once` is for events that are not done, whose second copy no inbox row would stop."""
-    for lane in {delivery.lane for delivery in deliveries}:
-        lane.ack(
-            [delivery.tag for delivery in deliveries if delivery.lane is lane], at_once=at_once
-        )
+def _outbox_row(name: str, delivery: Delivery, headers: dict[str, Any], ms: int) -> dict[str, Any]:
+    return {
+        "id": delivery.event_id,
+        "type": delivery.envelope.event_type,
+        "data": bytes(delivery.envelope.data),
+        "at": delivery.envelope.occurred_at,
+        "name": name,
+        "vip": delivery.lane.vip,
+        "headers": Jsonb({key: value for key, value in headers.items() if isinstance(value, str)}),
+        "ms": ms,
+    }
 
 
-def _after(failure: Failed, outcome: Outcome, now: float) -> Journey:
-    journey, diagnosis = failure.delivery.journey, failure.diagnosis
+def _next_state(failure: Failed, outcome: Outcome, now: float) -> RetryState:
+    state, diagnosis = failure.delivery.state, failure.diagnosis
     has_run = failure.began is not None and diagnosis.kind is not Kind.NOT_NOW
     if has_run:
-        still_slow = journey.runs_singly and diagnosis.kind is Kind.UNCLEAR
+        still_slow = state.runs_singly and diagnosis.kind is Kind.UNCLEAR
         slow = still_slow or TimeLimitExceeded in diagnosis.classes
-        journey = replace(
-            journey,
-            runs_singly=slow,
-            blocked=slow and journey.blocked,
-            batch_began=None,
-            failed_at=now,
-        )
+        blocked = slow and state.blocked
+        state = replace(state, runs_singly=slow, blocked=blocked, batch_began=None, failed_at=now)
     if isinstance(outcome, Park):
         waited_ms = outcome.delay_ms if outcome.counts_as_unavailable else 0
         return replace(
-            journey,
-            parks=journey.parks + 1,
-            unavailable_ms=journey.unavailable_ms + waited_ms,
+            state,
+            parks=state.parks + 1,
+            unavailable_ms=state.unavailable_ms + waited_ms,
             suspect=failure.delivery.suspect and not has_run,
             due=now + outcome.delay_ms / 1000,
         )
     return replace(
-        journey,
-        attempt=journey.attempt + isinstance(outcome, Again),
+        state,
+        attempt=state.attempt + isinstance(outcome, Again),
         parks=0,
         suspect=False,
         due=now + outcome.delay_ms / 1000 if isinstance(outcome, Again) else None,
-        history=journey.history_with(failure.error),
+        history=state.history_with(failure.error),
     )

@@ -46,7 +46,7 @@ def _start(tracer: Tracer, consumer: str, delivery: Delivery, batch_size: int) -
         **tracing.describe("process", delivery.event_id, event_type),
         "messaging.consumer.group.name": consumer,
         "messaging.batch.message_count": batch_size,
-        "fanline.attempt": delivery.journey.attempt,
+        "fanline.attempt": delivery.state.attempt,
     }
     parent = tracing.parent_in(delivery.headers)
     return tracer.start_span(f"process {event_type}", parent, SpanKind.CONSUMER, attributes)

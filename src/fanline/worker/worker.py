@@ -6,32 +6,34 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 
-import redis
-import redis.asyncio
 import structlog
 
-from fanline import Consumer, tls
+from fanline import Consumer
 from fanline.amqp.connection import connected
 from fanline.amqp.management import Management
 from fanline.amqp.publisher import Publisher
-from fanline.errors import FanlineError, ServerAway, UsageError
-from fanline.lifecycle import in_background, keep_running, wait_any
+from fanline.amqp.transport import open_connection
+from fanline.errors import FanlineError
+from fanline.handler import Handler
+from fanline.lifecycle import in_background, keep_running, repeat, wait_any
 from fanline.postgres import database
 from fanline.settings import Settings
-from fanline.text import one_line
 from fanline.topology import identity
 from fanline.topology.declare import declare, declare_app
 from fanline.topology.layout import Layout
-from fanline.worker.attempt_log import AttemptLog
-from fanline.worker.context import Context
+from fanline.worker import meters
 from fanline.worker.crashes import Marks
-from fanline.worker.dispatcher import MOST_SIDE_BY_SIDE
+from fanline.worker.external import External
 from fanline.worker.heartbeat import Heartbeat
-from fanline.worker.meters import Meters
+from fanline.worker.holding import Holding
+from fanline.worker.pools import Pools
 from fanline.worker.redis_keys import Leases, ProcessedKeys, redis_client
-from fanline.worker.roll_call import RollCall
+from fanline.worker.runner import Runner, Slots
 from fanline.worker.session import Session
+from fanline.worker.settle import Settler
 from fanline.worker.time_limit import LONGEST_BLOCK_SECONDS, TimeLimit
+from fanline.worker.transactional import Transactional
+from fanline.worker.triage import MOST_SIDE_BY_SIDE, Triage
 
 log = structlog.get_logger()
 
@@ -47,122 +49,81 @@ async def run_worker(
     settings: Settings, app: Mapping[str, Consumer], name: str, stop: asyncio.Event
 ) -> None:
     """Returns once `stop` is set and all that was running is settled. Needs the main thread."""
-    consumer = app[name]
+    consumer, layout = app[name], Layout(settings.prefix)
+    handlers = set(consumer.handlers.values())
+    longest_timeout = max(handler.timeout for handler in handlers)
+    # Long enough for a connection to outlast a handler that blocks the event loop.
+    amqp_heartbeat = max(15, min(math.ceil(longest_timeout), LONGEST_BLOCK_SECONDS))
     structlog.contextvars.bind_contextvars(consumer=name)
+    meters.create_series(consumer)
+
     async with AsyncExitStack() as stack:
-        client = await stack.enter_async_context(redis_client(settings))
-        if not all(handler.transactional for handler in consumer.handlers.values()):
-            await _require_redis(client, name)
+        enter, new_pool = stack.enter_async_context, partial(database.pool, settings, writable=True)
+        redis, leases = await enter(redis_client(settings)), None
+        if not all(handler.transactional for handler in handlers):
+            leases = await Leases.connect(settings, redis, name)
         # All of the app is subscribed, or the first worker to start would get the only copy.
         await declare_app(settings, app.values(), only=name, revive=False)
-        context = await _open(stack, settings, consumer, client, stop)
-        for lifespan in consumer.lifespans:
-            await stack.enter_async_context(lifespan(context.pool))
-        chores = [
-            context.heartbeat.run(),
-            context.relay_hint.run(),
-            context.time_limit.watch(),
-            context.processed.keep_written(),
-            identity.watch(settings, lambda: not context.heartbeat.connected),
-            RollCall(context).keep_answering(),
-            _keep_catching_up(context),
-        ]
-        if context.leases:
-            chores.append(context.leases.keep_renewed())
-        async with in_background(*chores):
-            await keep_running(lambda: _consume(context), stop)
-        await context.processed.write()
-        await context.catch_up()
-        await context.heartbeat.leave()
-
-
-async def _open(
-    stack: AsyncExitStack,
-    settings: Settings,
-    consumer: Consumer,
-    client: redis.asyncio.Redis | None,
-    stop: asyncio.Event,
-) -> Context:
-    handlers = set(consumer.handlers.values())
-    new_pool = partial(database.pool, settings, writable=True)
-    pool = await stack.enter_async_context(new_pool(size=pool_size(consumer)))
-    side_pool = new_pool(size=MOST_SIDE_BY_SIDE * len(handlers), keep_idle=False)
-    publisher = Publisher(settings, heartbeat=_heartbeat_seconds(consumer))
-    heartbeat = Heartbeat(settings, consumer, pool)
-    meters, leases = Meters(consumer), None
-    if client and not all(handler.transactional for handler in handlers):
-        prefix = f"{settings.prefix}lease:{consumer.name}:"
-        leases = Leases(
-            settings.redis_client_url,
-            client,
-            prefix,
-            heartbeat.worker_id,
-            meters.lease_seconds.observe,
+        pools = Pools(
+            settings,
+            main=await enter(new_pool(size=pool_size(consumer))),
+            side=await enter(new_pool(size=MOST_SIDE_BY_SIDE * len(handlers), keep_idle=False)),
         )
-    processed = f"{settings.prefix}processed:{consumer.name}:"
-    return Context(
-        settings=settings,
-        consumer=consumer,
-        layout=Layout(settings.prefix),
-        tiers_ms=sorted(consumer.retry_tiers_ms(settings.default_retry)),
-        stop=stop,
-        pool=pool,
-        side_pool=await stack.enter_async_context(side_pool),
-        publisher=await stack.enter_async_context(publisher),
-        relay_hint=database.RelayHint(pool),
-        heartbeat=heartbeat,
-        time_limit=TimeLimit(max(handler.timeout for handler in handlers)),
-        marks=Marks(consumer.name, heartbeat.worker_id),
-        attempts=AttemptLog(consumer.name),
-        processed=ProcessedKeys(client, processed, lambda: heartbeat.inbox_stamp),
-        leases=leases,
-        meters=meters,
-    )
+        publisher = await enter(Publisher(settings, heartbeat=amqp_heartbeat))
+        heartbeat = Heartbeat(consumer, pools)
+        marks = Marks(name, heartbeat.worker_id, pools)
+        settler = Settler(consumer, pools, publisher, heartbeat, marks, stop)
+        prefix = f"{settings.prefix}processed:{name}:"
+        processed = ProcessedKeys(redis, prefix, lambda: heartbeat.inbox_stamp)
+        relay_hint, time_limit = database.RelayHint(pools.main), TimeLimit(longest_timeout)
+
+        def new_runner(handler: Handler, slots: Slots) -> Runner:
+            shared = name, pools, heartbeat, marks, processed, time_limit, settler, stop
+            if handler.transactional:
+                return Transactional(*shared, handler, slots, relay_hint)
+            assert leases is not None
+            return External(*shared, handler, slots, leases)
+
+        async def consume() -> None:
+            while await _until_it_may_consume(name, heartbeat, stop):
+                async with connected(settings) as broker, pools.connection() as db:
+                    tiers = {name: consumer.retry_tiers_ms(settings.default_retry)}
+                    await declare(db, broker, layout, tiers, only=name, api=Management(settings))
+                triage = Triage(consumer, pools, heartbeat, marks, settler)
+                holding = Holding(consumer, pools, publisher, heartbeat)
+                session = Session(consumer, layout, heartbeat, new_runner, triage, holding, stop)
+                async with open_connection(settings, heartbeat=amqp_heartbeat) as connection:
+                    if not heartbeat.is_any_breaker_open:
+                        log.info("Consuming", consumer=name)
+                    await session.run(connection)
+
+        for lifespan in consumer.lifespans:
+            await enter(lifespan(pools.main))
+        async with in_background(
+            heartbeat.run(),
+            heartbeat.keep_reporting(),
+            relay_hint.run(),
+            time_limit.watch(),
+            processed.keep_written(),
+            identity.watch(settings, lambda: not heartbeat.connected),
+            repeat(settler.catch_up, 1),
+            *([leases.keep_renewed()] if leases else []),
+        ):
+            await keep_running(consume, stop)
+        await processed.write()
+        await settler.catch_up()
+        await heartbeat.leave()
 
 
-async def _consume(context: Context) -> None:
-    heartbeat, name = context.heartbeat, context.consumer.name
-    while not context.stop.is_set():
+async def _until_it_may_consume(name: str, heartbeat: Heartbeat, stop: asyncio.Event) -> bool:
+    """False on a stop."""
+    while not stop.is_set():
         if heartbeat.retired:
             raise FanlineError(
                 f"The consumer {name} is retired. `fanline topology declare` brings it back."
             )
-        if (rest := heartbeat.breakers.seconds_of_rest) or not heartbeat.may_consume:
-            heartbeat.changed.clear()
-            await wait_any(heartbeat.changed, context.stop, timeout=rest or None)
-            continue
-        seconds = _heartbeat_seconds(context.consumer)
-        async with connected(context.settings, heartbeat=seconds) as broker:
-            async with context.connection() as db:
-                tiers, api = {name: set(context.tiers_ms)}, Management(context.settings)
-                await declare(db, broker, context.layout, tiers, only=name, api=api)
-            if not heartbeat.breakers.is_any_open:
-                log.info("Consuming", consumer=name)
-            await Session(context, broker).run()
-
-
-async def _keep_catching_up(context: Context) -> None:
-    while True:
-        await asyncio.sleep(1)
-        await context.catch_up()
-
-
-def _heartbeat_seconds(consumer: Consumer) -> int:
-    """Long enough for the connection to outlast a handler that blocks the event loop."""
-    longest = max(handler.timeout for handler in consumer.handlers.values())
-    return max(15, min(math.ceil(longest), LONGEST_BLOCK_SECONDS))
-
-
-async def _require_redis(client: redis.asyncio.Redis | None, consumer: str) -> None:
-    if client is None:
-        raise UsageError(
-            f"The consumer {consumer} has an external handler, which needs Redis for its leases. "
-            "Set FANLINE_REDIS_URL."
-        )
-    try:
-        await client.ping()
-    except redis.RedisError as error:
-        raise ServerAway(
-            f"Cannot reach Redis: {one_line(error).rstrip('.')}. "
-            + tls.remedy(error, "FANLINE_REDIS_URL")
-        ) from error
+        if not (rest := heartbeat.seconds_of_rest) and heartbeat.may_consume:
+            return True
+        heartbeat.changed.clear()
+        await wait_any(heartbeat.changed, stop, timeout=rest or None)
+    return False

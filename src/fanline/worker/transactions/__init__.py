@@ -5,6 +5,7 @@ They only carry statements and calls. What is run in them, and in which order, i
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fanline.errors import UsageError
@@ -25,31 +26,23 @@ _IDENTITY = """
 
 def choose(orm: Any, handler: str, threads: Threads | None) -> NewTransaction:
     """The kind that `orm=` asks for. `threads` is None for an `async def` handler."""
-    from fanline.worker.transactions.in_thread import InThread
-    from fanline.worker.transactions.on_psycopg import Connections, Pooled, PsycopgUnit
-
     if orm is None:
-        own = Connections()
-        return (lambda pool: InThread(PsycopgUnit(pool, own), threads)) if threads else Pooled
+        from fanline.worker.transactions.on_psycopg import AsyncPsycopg, Connections, PlainPsycopg
+
+        return partial(PlainPsycopg, threads, Connections()) if threads else AsyncPsycopg
     if isinstance(orm, str) and orm.partition(":")[0] == "django":
-        from fanline.worker.transactions.on_django import DjangoUnit
+        from fanline.worker.transactions.on_django import Atomic
 
         if threads is None:
             raise UsageError(
                 f"Django has no asynchronous transactions. Write {handler} as a plain `def`."
             )
-        return lambda _: InThread(DjangoUnit(orm.partition(":")[2] or "default"), threads)
+        return lambda _: Atomic(threads, orm.partition(":")[2] or "default")
     if any(name.startswith("sqlalchemy.") for name in class_names(orm)):
-        from fanline.worker.transactions.on_sqlalchemy import (
-            InGreenlet,
-            SessionUnit,
-            session_factory,
-        )
+        from fanline.worker.transactions.on_sqlalchemy import AsyncSession, PlainSession, maker_of
 
-        factory = session_factory(orm, handler, asynchronous=threads is None)
-        if threads:
-            return lambda _: InThread(SessionUnit(factory), threads)
-        return lambda _: InGreenlet(SessionUnit(factory))
+        maker = maker_of(orm, handler, asynchronous=threads is None)
+        return lambda _: PlainSession(threads, maker) if threads else AsyncSession(maker)
     raise UsageError(
         f'The orm= of {handler} is unknown. Pass "django", "django:ALIAS", or a SQLAlchemy '
         "sessionmaker or engine."

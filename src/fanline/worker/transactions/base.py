@@ -1,7 +1,15 @@
-"""What the worker asks of a transaction, and how an ORM's blocking calls provide it."""
+"""What the worker asks of a transaction, and how a library with blocking calls provides it.
 
-from abc import ABC, abstractmethod
+A plain `def` handler's transaction runs in one thread, which never commits of its own accord: the
+event loop tells it to, once the handler has returned in time. Otherwise the loop shuts the
+connection's socket, and PostgreSQL rolls back.
+"""
+
+import os
+import socket
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from fanline.errors import ServerAway, UsageError
@@ -9,8 +17,10 @@ from fanline.postgres import drivers
 from fanline.postgres.driver_errors import raised_as_psycopg
 from fanline.postgres.drivers import Parameters, Rows
 from fanline.text import one_line
+from fanline.worker.threads import Threads
 
-Hook = Callable[[], object]
+# Or a query would run on after its socket is shut, and keep its locks.
+_WATCH_SOCKET = "SET LOCAL client_connection_check_interval = 500"
 
 
 class BrokenTransaction(Exception):
@@ -20,9 +30,12 @@ class BrokenTransaction(Exception):
 class Transaction(Protocol):
     """Used once. Apart from `call`, it raises psycopg's errors whatever the driver."""
 
+    hooks: Sequence[Callable[[], object]] = ()
+    """After the commit, the on-commit hooks that are still to be run."""
+
     @property
     def ended(self) -> bool:
-        """Whether the handler is known to have ended it, or doomed it."""
+        """Whether the handler is known to have ended or aborted it."""
 
     async def begin(self, query: str, parameters: Mapping[str, str]) -> list[str]:
         """Begins it with a query for one column of text."""
@@ -32,8 +45,8 @@ class Transaction(Protocol):
     async def call(self, function: Callable[..., Any], first: object) -> None:
         """Runs `function(first, db)`."""
 
-    async def commit(self, question: str) -> tuple[bool, Sequence[Hook]]:
-        """Asks first. Returns the answer, and what is to follow the commit."""
+    async def commit(self, query: str) -> bool:
+        """Runs a query for one boolean, commits, and returns the boolean."""
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         """Undoes what is not committed.
@@ -43,66 +56,37 @@ class Transaction(Protocol):
         """
 
 
-class Unit(Protocol):
-    """A transaction as a library with blocking calls has it."""
+class Blocking(Transaction):
+    """A subclass supplies the blocking calls, and `_run` says where they run."""
 
-    db: Any
-
-    @property
-    def ended(self) -> bool: ...
-
-    def begin(self) -> Any:
-        """Returns the driver's connection."""
-
-    def flush(self) -> None: ...
-
-    def commit(self) -> Sequence[Hook]: ...
-
-    def detach(self) -> None:
-        """Called from another thread, when this one is stuck: its pool must not wait for it."""
-
-    def close(self, reconnect: bool = False) -> None:
-        """Works in any state, and raises nothing."""
-
-
-class OnUnit(ABC):
-    """A `Transaction` over a `Unit`. A subclass says where the blocking calls run."""
-
-    def __init__(self, unit: Unit) -> None:
-        self._unit = unit
-
-    @abstractmethod
-    async def _run(self, function: Callable[..., Any], *arguments: object) -> Any: ...
-
-    @property
-    def ended(self) -> bool:
-        return self._unit.ended
+    db: Any = None
 
     async def begin(self, query: str, parameters: Mapping[str, str]) -> list[str]:
         def start() -> Rows:
             self._connect()
-            return self._execute(query, parameters)
+            return drivers.execute(self.db, query, parameters)
 
-        with raised_as_psycopg():
-            return [text for (text,) in await self._run(start)]
+        return [text for (text,) in await self._run_own(start)]
 
     async def execute(self, statement: str, parameters: Parameters) -> Rows:
+        return await self._run_own(lambda: drivers.execute(self.db, statement, parameters))
+
+    async def commit(self, query: str) -> bool:
+        def finish() -> Rows:
+            rows = drivers.execute(self.db, query, {})
+            self._commit()
+            return rows
+
+        return bool((await self._run_own(finish))[0][0])
+
+    async def _run_own(self, function: Callable[[], Rows]) -> Rows:
         with raised_as_psycopg():
-            rows: Rows = await self._run(self._execute, statement, parameters)
+            rows: Rows = await self._run(function)
         return rows
-
-    async def commit(self, question: str) -> tuple[bool, Sequence[Hook]]:
-        def finish() -> tuple[bool, Sequence[Hook]]:
-            [(answer,)] = self._execute(question, {})
-            return answer, self._unit.commit()
-
-        with raised_as_psycopg():
-            committed: tuple[bool, Sequence[Hook]] = await self._run(finish)
-        return committed
 
     def _connect(self) -> Any:
         try:
-            return self._unit.begin()
+            return self._begin()
         except UsageError:
             raise
         except Exception as error:  # Each driver and pool has its own classes for this.
@@ -112,5 +96,60 @@ class OnUnit(ABC):
                 "the application's database settings."
             ) from error
 
-    def _execute(self, statement: str, parameters: Parameters) -> Rows:
-        return drivers.execute(self._unit.db, statement, parameters)
+    @abstractmethod
+    async def _run(self, function: Callable[..., Any], *arguments: object) -> Any: ...
+
+    @abstractmethod
+    def _begin(self) -> Any:
+        """Sets `db`, and returns the driver's connection."""
+
+    @abstractmethod
+    def _commit(self) -> None: ...
+
+    @abstractmethod
+    def _close(self, reconnect: bool = False) -> None:
+        """Works in any state, and raises nothing."""
+
+    def _flush(self) -> None:
+        """Writes what the library has held back."""
+
+    def _detach(self) -> None:
+        """Tells the library's pool not to wait for a connection whose thread is stuck."""
+
+
+class InThread(Blocking):
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+        self._thread = threads.take()
+        self._socket: socket.socket | None = None
+
+    async def call(self, function: Callable[..., Any], first: object) -> None:
+        def handle() -> None:
+            function(first, self.db)
+            self._flush()
+
+        await self._run(handle)
+
+    async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
+        try:
+            if not self._thread.spoiled:
+                await self._run(self._close, reconnect)
+            elif self._socket:
+                self._detach()
+        finally:
+            if self._socket:
+                self._socket.close()
+            self._threads.give_back(self._thread, if_spoiled=self._close)
+
+    async def _run(self, function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return await self._thread.call(function, *arguments)
+        finally:
+            if self._thread.spoiled and self._socket:
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _connect(self) -> None:
+        # A duplicate, since the driver may close its descriptor and another socket get the number.
+        self._socket = socket.socket(fileno=os.dup(super()._connect().fileno()))
+        drivers.execute(self.db, _WATCH_SOCKET, {})

@@ -1,6 +1,5 @@
 """A transaction on Django's connection: the outermost `atomic` block of the handler's thread."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,13 +7,13 @@ from django.db import Error, connections, transaction
 
 from fanline.django import connections as django_support
 from fanline.errors import UsageError
-from fanline.worker.transactions.base import Hook
+from fanline.worker.threads import Threads
+from fanline.worker.transactions.base import InThread
 
 
-class DjangoUnit:
-    db: Any = None
-
-    def __init__(self, alias: str) -> None:
+class Atomic(InThread):
+    def __init__(self, threads: Threads, alias: str) -> None:
+        super().__init__(threads)
         self._alias = alias
         self._atomic: Any = None
 
@@ -22,7 +21,7 @@ class DjangoUnit:
     def ended(self) -> bool:
         return bool(self.db.needs_rollback or self.db.closed_in_transaction)
 
-    def begin(self) -> Any:
+    def _begin(self) -> Any:
         if not django_support.is_set_up():
             raise UsageError('orm="django" needs Django\'s settings. Set DJANGO_SETTINGS_MODULE.')
         if self._alias not in connections:
@@ -39,20 +38,14 @@ class DjangoUnit:
         self._atomic = atomic
         return self.db.connection
 
-    def flush(self) -> None:
-        """Django holds nothing back."""
-
-    def detach(self) -> None:
-        """Each thread has a connection of its own."""
-
-    def commit(self) -> Sequence[Hook]:
+    def _commit(self) -> None:
         # Django would run the hooks inside the commit, and skip the batch's rest after an error.
         hooks, self.db.run_on_commit = self.db.run_on_commit, []
         atomic, self._atomic = self._atomic, None
         atomic.__exit__(None, None, None)
-        return [hook for _savepoints, hook, _robust in hooks]
+        self.hooks = [hook for _savepoints, hook, _robust in hooks]
 
-    def close(self, reconnect: bool = False) -> None:
+    def _close(self, reconnect: bool = False) -> None:
         atomic, self._atomic = self._atomic, None
         if atomic:
             self.db.needs_rollback = True

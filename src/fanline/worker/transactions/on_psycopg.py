@@ -5,8 +5,8 @@ textual ROLLBACK is never committed.
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 import psycopg
@@ -17,13 +17,14 @@ from fanline.postgres.database import Pool, connect_blocking
 from fanline.postgres.drivers import Parameters, Rows
 from fanline.postgres.pool_connection import PoolConnection
 from fanline.postgres.scripts import run_script
-from fanline.worker.transactions.base import Hook
+from fanline.worker.threads import Threads
+from fanline.worker.transactions.base import InThread, Transaction
 
 _OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
 
-class Pooled:
-    """For `async def`. BEGIN and COMMIT share a round trip with the worker's statements."""
+class AsyncPsycopg(Transaction):
+    """BEGIN and COMMIT share a round trip with the worker's statements."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -48,9 +49,9 @@ class Pooled:
     async def call(self, function: Callable[..., Any], first: object) -> None:
         await function(first, self._db)
 
-    async def commit(self, question: str) -> tuple[bool, Sequence[Hook]]:
-        answer, _ = await run_script(self._db, f"{question}; COMMIT", {})
-        return answer == [b"t"], ()
+    async def commit(self, query: str) -> bool:
+        answer, _ = await run_script(self._db, f"{query}; COMMIT", {})
+        return answer == [b"t"]
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         if (db := self._taken) is None:
@@ -96,12 +97,9 @@ class Connections:
                 self._idle.pop(0).close()
 
 
-class PsycopgUnit:
-    """For plain `def`."""
-
-    db: Any = None
-
-    def __init__(self, pool: Pool, connections: Connections) -> None:
+class PlainPsycopg(InThread):
+    def __init__(self, threads: Threads, connections: Connections, pool: Pool) -> None:
+        super().__init__(threads)
         self._options = cast(dict[str, Any], pool.kwargs)
         self._connections = connections
         self._detached = False
@@ -111,30 +109,26 @@ class PsycopgUnit:
     def ended(self) -> bool:
         return _has_ended(self.db)
 
-    def begin(self) -> Any:
+    def _begin(self) -> Any:
         self.db = self._connections.take(self._options)
-        self._ending = self._block.enter_context(self.db.transaction(force_rollback=True))
+        self._block.enter_context(self.db.transaction())
         return self.db
 
-    def flush(self) -> None:
-        """psycopg holds nothing back."""
-
-    def detach(self) -> None:
+    def _detach(self) -> None:
         if self.db is not None:
             self._detached = True
             self._connections.give_back(None)
 
-    def commit(self) -> Sequence[Hook]:
-        self._ending.force_rollback = False
+    def _commit(self) -> None:
         self._block.close()
-        return ()
 
-    def close(self, reconnect: bool = False) -> None:
+    def _close(self, reconnect: bool = False) -> None:
         db, self.db = self.db, None
         if db is None:
             return
         try:
-            self._block.close()
+            with suppress(psycopg.Rollback), self._block:
+                raise psycopg.Rollback
             db.rollback()  # Raises if the connection is lost.
         except psycopg.Error:
             reconnect = True

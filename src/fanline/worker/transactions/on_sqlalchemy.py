@@ -1,6 +1,6 @@
 """A transaction on a SQLAlchemy session, plain or asynchronous."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,10 +12,12 @@ from sqlalchemy.util import greenlet_spawn
 
 from fanline.errors import UsageError
 from fanline.postgres.drivers import class_names
-from fanline.worker.transactions.base import BrokenTransaction, Hook, OnUnit
+from fanline.worker.threads import Threads
+from fanline.worker.transactions.base import Blocking, BrokenTransaction, InThread
 
 
-def session_factory(orm: Any, handler: str, *, asynchronous: bool) -> Callable[[], Any]:
+def maker_of(orm: Any, handler: str, *, asynchronous: bool) -> Any:
+    """What makes a new session for each batch."""
     if isinstance(orm, Engine):
         orm = sessionmaker(orm)
     elif "sqlalchemy.AsyncEngine" in class_names(orm):
@@ -31,42 +33,37 @@ def session_factory(orm: Any, handler: str, *, asynchronous: bool) -> Callable[[
     if issubclass(session_class, Session) == asynchronous:
         kind, form = ("plain", "a plain `def`") if asynchronous else ("async", "`async def`")
         raise UsageError(f"The orm= of {handler} makes {kind} sessions. Write it as {form}.")
-    factory: Callable[[], Any] = orm
-    return factory
+    return orm
 
 
-class SessionUnit:
-    db: Any = None
-
-    def __init__(self, factory: Callable[[], Any]) -> None:
-        self._factory = factory
-        self._root: SessionTransaction | None = None
+class _OnSession(Blocking):
+    _maker: Callable[[], Any]
+    _root: SessionTransaction | None = None
 
     @property
     def ended(self) -> bool:
         return self.db.get_transaction() is not self._root or not self.db.is_active
 
-    def begin(self) -> Any:
-        self.session = self._factory()
+    def _begin(self) -> Any:
+        self.session = self._maker()
         self.db = getattr(self.session, "sync_session", self.session)
         self._root = self.db.begin()
         event.listen(self.db, "after_begin", self._refuse_another)
         self.connection: Connection = self.db.connection()
         return self.connection.connection.driver_connection
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if not self.ended:
             self.db.flush()
 
-    def commit(self) -> Sequence[Hook]:
+    def _commit(self) -> None:
         self.db.commit()
-        return ()
 
-    def detach(self) -> None:
+    def _detach(self) -> None:
         with suppress(SQLAlchemyError):
             self.connection.detach()
 
-    def close(self, reconnect: bool = False) -> None:
+    def _close(self, reconnect: bool = False) -> None:
         if self._root is None:
             return
         if reconnect:
@@ -87,21 +84,28 @@ class SessionUnit:
             )
 
 
-class InGreenlet(OnUnit):
+class PlainSession(_OnSession, InThread):
+    def __init__(self, threads: Threads, maker: Callable[[], Any]) -> None:
+        super().__init__(threads)
+        self._maker = maker
+
+
+class AsyncSession(_OnSession):
     """An async session is a plain one whose calls run in a greenlet."""
 
-    _unit: SessionUnit
+    def __init__(self, maker: Callable[[], Any]) -> None:
+        self._maker = maker
 
     async def call(self, function: Callable[..., Any], first: object) -> None:
-        await function(first, self._unit.session)
-        await self._run(self._unit.flush)
+        await function(first, self.session)
+        await self._run(self._flush)
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
-        await self._run(self._cut_off if in_use else partial(self._unit.close, reconnect))
+        await self._run(self._cut_off if in_use else partial(self._close, reconnect))
 
     async def _run(self, function: Callable[..., Any], *arguments: object) -> Any:
         return await greenlet_spawn(function, *arguments)
 
     def _cut_off(self) -> None:
         with suppress(SQLAlchemyError):
-            self._unit.connection.invalidate()
+            self.connection.invalidate()
