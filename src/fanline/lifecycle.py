@@ -14,6 +14,7 @@ log = structlog.get_logger()
 Held = TypeVar("Held")
 _LONGEST_PAUSE = 2.0
 _HEALTHY_AFTER = 5.0
+_CANCEL_AGAIN_SECONDS = 5.0
 
 
 async def wait_any(*events: asyncio.Event, timeout: float | None = None) -> None:
@@ -90,5 +91,6 @@ async def in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in work]
         yield
-        for task in tasks:
-            task.cancel()
+        # A cancel can get lost: Python 3.11's `wait_for` swallows one that comes with its result.
+        while cancelled := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(cancelled, timeout=_CANCEL_AGAIN_SECONDS)

@@ -7,6 +7,7 @@ import yaml
 
 from fanline.durations import to_seconds
 from fanline.maintenance.alerts import rules
+from fanline.maintenance.monitoring.status import GROWTH_SECONDS
 from tests.deploy.commands import parse
 from tests.support.observing import ROOT, RULES_FILE, promtool
 
@@ -23,16 +24,16 @@ def test_promtool_finds_each_alert_quiet_then_firing_then_resolved():
 
 
 def test_the_webhook_has_the_same_rules():
-    assert set(ALERTS) - set(rules.RULES) == {"FanlineDatabaseAway", "FanlineUnmonitored"}
-    for name, rule in rules.RULES.items():
+    assert set(ALERTS) - set(rules.ALERTS) == {"FanlineDatabaseAway", "FanlineUnmonitored"}
+    for name, rule in rules.ALERTS.items():
         alert = ALERTS[name]
         assert to_seconds(alert.get("for", "0s")) == rule.wait_seconds
         assert alert["labels"] == {"severity": rule.severity}
         assert set(re.findall(r"by \((\w+)\)", alert["expr"])) == {rule.label} - {""}
-    assert ALERTS[rules.OUTBOX_STUCK.name]["expr"].endswith(f"> {rules.STUCK_SECONDS}")
-    growth = ALERTS[rules.BACKLOG_GROWING.name]["expr"]
+    assert ALERTS["FanlineOutboxStuck"]["expr"].endswith(f"> {rules.STUCK_SECONDS}")
+    growth = ALERTS["FanlineBacklogGrowing"]["expr"]
     assert f"> {rules.LARGE_BACKLOG} " in growth
-    assert f"offset {rules.GROWTH_SECONDS // 60}m" in growth
+    assert f"offset {GROWTH_SECONDS // 60}m" in growth
 
 
 def test_every_alert_has_a_section_in_the_runbook_with_real_commands():

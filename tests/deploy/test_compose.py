@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import tomllib
 
 import pytest
 import yaml
@@ -93,14 +92,15 @@ def test_the_images_are_those_of_the_container_tests(project, services):
 
 
 def test_the_build_sees_every_package_and_no_secret():
-    build = tomllib.loads((PROJECT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    linked = {each.name for each in (PROJECT / "src/fanline").iterdir() if each.is_symlink()}
     rules = re.findall(r"(?m)^[^#\n].*", (PROJECT / ".dockerignore").read_text())
     admitted = {rule[1:] for rule in rules if rule.startswith("!")}
     assert rules[0] == "*"
-    assert admitted - set(build["targets"]["wheel"]["packages"]) == {
+    assert admitted == {
+        *linked,
+        "src",
         "pyproject.toml",
         "constraints.txt",
         "README.md",
         "LICENSE",
     }
-    assert admitted >= set(build["targets"]["wheel"]["packages"])

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,11 +10,13 @@ import psutil
 import pytest
 import redis
 
-from fanline.embedded import Embedded, unprivileged
+from fanline.embedded import Embedded, postgres
 from fanline.embedded.install import install
 from fanline.embedded.ports import free_ports, is_free
 from fanline.embedded.processes import is_alive
 from fanline.errors import FanlineError, UsageError
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
 
 @pytest.fixture
@@ -63,6 +67,20 @@ def test_damaged_state_is_named_and_does_not_prevent_a_stop(embedded, damage):
     assert not is_alive(server)
 
 
+def test_a_home_keeps_the_ports_and_passwords_in_its_file(embedded):
+    ports = ("postgres", "amqp", "management", "distribution", "epmd", "redis")
+    state = {f"{name}_port": port for name, port in zip(ports, free_ports(6), strict=True)}
+    state |= {f"{name}_password": name + "1" for name in ("postgres", "rabbitmq", "redis")}
+    embedded.home.mkdir()
+    file = embedded.home / "servers.json"
+    file.write_text(json.dumps(state | {"erlang_cookie": "c"}))
+    assert embedded.urls.amqp == f"amqp://fanline:rabbitmq1@127.0.0.1:{state['amqp_port']}/%2F"
+    file.write_text(json.dumps(state | {"erlang_cookie": "hidden words"}))
+    with pytest.raises(FanlineError, match=r"damaged.*erlang_cookie") as refusal:
+        embedded.start()
+    assert "hidden" not in str(refusal.value)
+
+
 def test_data_without_its_passwords_is_left_alone(embedded):
     (embedded.home / "postgres/data").mkdir(parents=True)
     with pytest.raises(FanlineError, match="holds data for postgres"):
@@ -87,11 +105,26 @@ def test_an_unusable_cache_is_explained(tmp_path, monkeypatch):
         install("redis", ["redis-server=8"])
 
 
+def test_an_install_shows_progress_and_happens_once(tmp_path, monkeypatch):
+    install("redis", ["redis-server=8"])
+    monkeypatch.setenv("RATTLER_CACHE_DIR", str(CACHE / "rattler/cache"))  # Nothing to download.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    lines = []
+    for _ in range(2):
+        assert (install("redis", ["redis-server=8"], lines.append) / "bin/redis-server").exists()
+    first, *progress = lines
+    assert first.startswith("Installing redis-server=8 from conda-forge, once")
+    assert progress
+    assert all(
+        re.fullmatch(r"Installing redis: \d+ of \d+ packages \(\d+ MB\)", p) for p in progress
+    )
+
+
 def test_root_gets_a_remedy_where_it_cannot_become_another_user(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    monkeypatch.setattr(unprivileged, "IDENTITIES_FOR_ROOT", [unprivileged.Identity(("false",))])
+    monkeypatch.setattr(postgres, "IDENTITIES_FOR_ROOT", [postgres.Identity(("false",))])
     with pytest.raises(FanlineError, match="run fanline as an ordinary user"):
-        unprivileged.identity_for(Path("/bin/sh"), tmp_path)
+        postgres.identity_for(Path("/bin/sh"), tmp_path)
 
 
 def test_ports_are_free_and_not_ephemeral():

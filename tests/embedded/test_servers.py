@@ -17,9 +17,11 @@ import psycopg
 import pytest
 import redis
 
+from fanline.cli.commands import up
 from fanline.embedded import Embedded
 from fanline.embedded.processes import is_alive, wait_for_exit, wait_until, with_descendants
 from fanline.errors import FanlineError
+from fanline.settings import Settings
 
 MEANT_FOR_OTHER_SERVERS = {
     "PGDATA": "/nonexistent",
@@ -206,6 +208,22 @@ def test_a_taken_port_is_one_line_and_the_other_servers_stay(embedded):
     embedded.start()
 
 
+def test_up_stops_only_the_servers_that_it_started(embedded, monkeypatch):
+    def running():
+        return {name for name, server in embedded.status().items() if server.running}
+
+    for name in ("DATABASE", "AMQP", "REDIS", "MANAGEMENT"):
+        monkeypatch.delenv(f"FANLINE_{name}_URL", raising=False)
+    monkeypatch.setenv("FANLINE_HOME", str(embedded.home))
+    embedded.stop("redis")
+    with pytest.raises(FanlineError, match="any failure"), up.servers(Settings()) as got:
+        assert got.redis_url == embedded.urls.redis
+        assert running() == {"postgres", "rabbitmq", "redis"}
+        raise FanlineError("any failure")
+    assert running() == {"postgres", "rabbitmq"}
+    embedded.start("redis")
+
+
 def test_a_failed_boot_names_the_log_that_explains_it(embedded):
     embedded.stop("postgres")
     server = embedded.status()["postgres"]
@@ -232,7 +250,9 @@ def test_stop_leaves_no_process_and_does_not_wait_for_clients(embedded):
 def test_a_throwaway_home_goes_even_if_its_process_is_killed():
     program = (
         "from fanline.embedded import Embedded\n"
-        "with Embedded.throwaway() as servers:\n"
+        "class Quick(Embedded):\n"
+        "    def start(self, report): super().start('postgres', 'redis')\n"
+        "with Quick.throwaway() as servers:\n"
         "    print(servers.home, flush=True)\n"
         "    input()\n"
     )

@@ -1,12 +1,22 @@
-"""One `fanline up` with a failing consumer, as Prometheus, a collector and a webhook see it."""
+"""One `fanline up`, from an empty database to Ctrl-C.
+
+A process dies and a consumer fails, as Prometheus, a collector and a webhook see it.
+"""
 
 import json
+import os
+import re
+import signal
+from collections import Counter
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
+import psutil
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from fanline.embedded.ports import free_ports
+from fanline.embedded.processes import is_alive
 from tests.support.observing import ROOT, get, log_lines, prometheus, receiver, value_of
 from tests.support.waiting import eventually
 
@@ -40,15 +50,18 @@ TOKEN = "s3cret"
 ADMIN = {"Authorization": f"Bearer {TOKEN}"}
 TRACE, CALLER = "ab" * 16, "cd" * 8
 FAILED = 2
+SERVICES = ("serve", "relay", "scheduler", "dlq archive")
 
 
 async def test_a_failing_consumer_is_seen_everywhere(pipeline, tmp_path):
     pipeline.write_app(APP)
-    port, metrics_port = free_ports(2)
-    api, parent = f"http://127.0.0.1:{port}", f"127.0.0.1:{metrics_port}"
+    pipeline.configure(app=(*pipeline.settings.app, "timeline"))
+    await pipeline.rows("DROP SCHEMA fanline CASCADE")
+    [metrics_port] = free_ports(1)
+    parent = f"127.0.0.1:{metrics_port}"
     with receiver() as collector, receiver() as chat, prometheus(tmp_path, parent, TOKEN) as prom:
         up = pipeline.start(
-            *("up", "--port", str(port)),
+            *("up", "--port", "0"),
             FANLINE_ADMIN_TOKEN=TOKEN,
             FANLINE_METRICS_PORT=str(metrics_port),
             FANLINE_ALERT_WEBHOOK_URL=f"{chat.url}/hidden-path",
@@ -56,7 +69,15 @@ async def test_a_failing_consumer_is_seen_everywhere(pipeline, tmp_path):
             OTEL_BSP_SCHEDULE_DELAY="200",
             TMPDIR=str(tmp_path),
         )
-        await up.logged("fanline is up")
+        await up.logged("Servers    those of the URL settings")
+        api = re.search(r"API +(\S+)", up.log)[1]
+        children = children_of(up)
+        assert set(children) == {*SERVICES, "consume shop", "consume timeline"}
+        password = urlsplit(pipeline.settings.database_url).password
+        assert password not in str([child.cmdline() for child in children.values()]) + up.log
+        children["relay"].kill()
+        await up.logged("was killed by signal 9")
+
         assert (await get(f"http://{parent}/readyz")).status_code == 200
         async with httpx.AsyncClient(trust_env=False, timeout=30) as client:
             caller = {"traceparent": f"00-{TRACE}-{CALLER}-01"}
@@ -77,7 +98,8 @@ async def test_a_failing_consumer_is_seen_everywhere(pipeline, tmp_path):
         await eventually(lambda: queries_without_data(prom), [])
         await eventually(lambda: firing(prom), [])
         await eventually(lambda: told(chat)[1:], [("resolved", "FanlineNewDeadLetters")])
-        assert await up.terminate() == 0
+        assert await pipeline.value("SELECT count(*) FROM fanline.timeline_entries") == 1
+        await check_stop(up)
 
     recorded = [(n["consumer"], n["event_id"], n["attempt"]) for n in log_lines(up, "Recording")]
     assert recorded == [("shop", event_id, attempt) for attempt in (1, 2, 3, 4, 1)]
@@ -86,6 +108,22 @@ async def test_a_failing_consumer_is_seen_everywhere(pipeline, tmp_path):
     assert (dead["consumer"], dead["event_id"], dead["attempt"]) == ("shop", event_id, 4)
     assert "hidden-path" not in up.log
     assert not list(tmp_path.glob("fanline-metrics-*"))
+
+
+def children_of(process):
+    children = psutil.Process(process.pid).children()
+    return {" ".join(child.cmdline()[4:]).partition(" --")[0]: child for child in children}
+
+
+async def check_stop(up):
+    children = children_of(up)
+    os.killpg(up.pid, signal.SIGINT)  # As a terminal sends Ctrl-C.
+    assert await up.exit_code() == 0
+    assert not any(map(is_alive, children.values()))
+    stopped = [line["process"] for line in log_lines(up, "Stopped")]
+    assert len(stopped) == 7
+    turns = [set(stopped[:2]), stopped[2], set(stopped[3:5]), stopped[-1]]
+    assert turns == [{"serve", "scheduler"}, "relay", {"shop", "timeline"}, "up"]
 
 
 def told(chat):
@@ -143,7 +181,6 @@ async def check_trace(collector):
     def edges():
         ours = [span for span in spans() if span.trace_id.hex() == TRACE]
         names = {span.span_id.hex(): span.name for span in ours} | {CALLER: "caller"}
-        ours.sort(key=lambda span: span.start_time_unix_nano)
         return [(names.get(s.parent_span_id.hex()), s.name, s.status.code == FAILED) for s in ours]
 
     whole = [
@@ -155,7 +192,8 @@ async def check_trace(collector):
         ("process post.created", "send mail", False),
         ("send mail", "process mail", False),
     ]
-    await eventually(edges, whole)
+    whole.append(("send post.created", "process post.created", False))  # The timeline's.
+    await eventually(lambda: Counter(edges()), Counter(whole))
     await eventually(lambda: sum(span.name == "process count" for span in spans()), 20)
     counted = {span.span_id for span in spans() if span.name == "process count"}
     linked = await eventually(

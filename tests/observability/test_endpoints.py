@@ -1,18 +1,18 @@
+import asyncio
 import socket
-from functools import partial
 
 import pytest
 
 from fanline.errors import FanlineError, UsageError
-from fanline.observability import exporting
-from fanline.observability.endpoints import listening
-from fanline.observability.exposition import scrape
+from fanline.observability import traces
+from fanline.observability.endpoints import MAX_CONNECTIONS, listening
+from fanline.observability.process import MetricsSettings
 from tests.support.observing import get, value_of
 
 
 def endpoints(settings, host="127.0.0.1", port=0):
-    body = partial(scrape, settings, installation=True, children=None)
-    return listening(settings, host, port, body)
+    own = MetricsSettings.model_construct(metrics_host=host, metrics_port=port)
+    return listening(settings, own, children=None, installation=True)
 
 
 @pytest.fixture
@@ -66,6 +66,21 @@ async def test_without_a_token_it_keeps_to_loopback(database_settings):
             pass
 
 
+async def test_silent_connections_are_bounded_in_number_and_time(database_settings, monkeypatch):
+    monkeypatch.setattr("fanline.observability.endpoints._CONNECTION_SECONDS", 2)
+    with endpoints(database_settings) as port:
+        opened = [
+            await asyncio.open_connection("127.0.0.1", port) for _ in range(MAX_CONNECTIONS + 1)
+        ]
+        first, *_, surplus = (reader for reader, _ in opened)
+        assert await surplus.read() == b""
+        assert not first.at_eof()
+        assert [await reader.read() for reader, _ in opened] == [b""] * len(opened)
+        assert (await get(f"http://127.0.0.1:{port}/healthz")).json() == {"status": "ok"}
+        for _, writer in opened:
+            writer.close()
+
+
 @pytest.mark.parametrize(
     ("variables", "wanted"),
     [
@@ -84,6 +99,6 @@ def test_the_standard_variables_switch_traces_on(monkeypatch, variables, wanted)
         monkeypatch.setenv(f"OTEL_{name}", value)
     if wanted is UsageError:
         with pytest.raises(UsageError, match="OTEL_"):
-            exporting.is_wanted()
+            traces.are_wanted()
     else:
-        assert exporting.is_wanted() is wanted
+        assert traces.are_wanted() is wanted

@@ -2,8 +2,10 @@ import psutil
 import pytest
 
 from fanline.app import load_consumers
-from fanline.processes.autoscaler import Autoscaler, AutoscaleSettings
+from fanline.maintenance.monitoring.depths import both_servers
+from fanline.processes.autoscaler import Autoscaler
 from fanline.processes.capacity import SERVICE_CONNECTIONS, connections_of
+from fanline.processes.rule import AutoscaleSettings
 from tests.support.waiting import eventually
 
 GATED = """
@@ -29,11 +31,17 @@ async def fill(pipeline, events):
     await pipeline.relay_once()
 
 
-async def look(pipeline):
-    tuning = AutoscaleSettings(events_per_worker=10, max_workers=6)
-    consumers = load_consumers(pipeline.settings.app)
-    scalings = await Autoscaler(pipeline.settings, tuning, consumers).look_once()
-    return {each.consumer: (each.workers, each.reason) for each in scalings}
+@pytest.fixture
+def plan(pipeline, monkeypatch):
+    monkeypatch.setenv("FANLINE_EVENTS_PER_WORKER", "10")
+    monkeypatch.setenv("FANLINE_MAX_WORKERS", "6")
+
+    async def plan():
+        autoscaler = Autoscaler(pipeline.settings, load_consumers(pipeline.settings.app).values())
+        async with both_servers(pipeline.settings) as servers:
+            return {s.consumer: (s.workers, s.reason) for s in await autoscaler.plan(servers)}
+
+    return plan
 
 
 async def test_scales_out_and_in_with_nothing_lost_and_drops_a_retired_consumer(pipeline):
@@ -82,9 +90,9 @@ async def test_dry_run_prints_and_starts_nothing(pipeline):
     assert await pipeline.value(WORKERS) == 0
 
 
-async def test_adds_none_while_held(pipeline):
+async def test_adds_none_while_held(pipeline, plan):
     pipeline.write_app(GATED)
-    assert await look(pipeline) == {"jobs": (1, "depth unknown")}
+    assert await plan() == {"jobs": (1, "depth unknown")}
     await fill(pipeline, 50)
     for change, expected in [
         ("shed_until = now() - interval '1 s'", (5, "by depth")),
@@ -94,23 +102,23 @@ async def test_adds_none_while_held(pipeline):
         ("retired_at = now()", (0, "retired")),
     ]:
         await pipeline.rows(f"UPDATE fanline.consumers SET {change}")
-        assert await look(pipeline) == {"jobs": expected}
+        assert await plan() == {"jobs": expected}
 
 
-async def test_scarce_connections_go_to_the_most_important_consumer(pipeline):
+async def test_scarce_connections_go_to_the_most_important_consumer(pipeline, plan):
     pipeline.configure(app=("analytics", "timeline"))
     await fill(pipeline, 100)
     cost = {name: connections_of(c) for name, c in load_consumers(pipeline.settings.app).items()}
     limit = SERVICE_CONNECTIONS + 3 * cost["timeline"] + cost["analytics"]
     name = await pipeline.value("SELECT current_database()")
     await pipeline.rows(f"ALTER DATABASE {name} CONNECTION LIMIT {limit}")
-    assert await look(pipeline) == {"timeline": (3, "at the cap"), "analytics": (1, "at the cap")}
+    assert await plan() == {"timeline": (3, "at the cap"), "analytics": (1, "at the cap")}
 
     await pipeline.rows(
         "INSERT INTO fanline.workers (id, consumer, host, pid, in_flight) "
         "VALUES ('w', 'analytics', 'elsewhere', 1, 0), ('x', 'analytics', 'far', 1, 0)"
     )
-    assert (await look(pipeline))["timeline"] == (2, "at the cap")
+    assert (await plan())["timeline"] == (2, "at the cap")
 
 
 def test_a_floor_above_the_cap_is_refused(monkeypatch):

@@ -5,81 +5,80 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fanline.processes.capacity import usable_cores
-from fanline.processes.rule import LOW_READINGS, Limits, Reading, decide
+from fanline.processes.rule import LOW_READINGS, AutoscaleSettings, Rule
 from fanline.processes.supervisor import next_pause
 
-LIMITS = Limits(cap=8)
+
+def rule(floor=1):
+    return Rule(AutoscaleSettings.model_construct(min_workers=floor))
 
 
-def follow(workers, readings, limits=LIMITS, every=2):
+def follow(workers, depths, *, floor=1, cap=8, blocked=None, every=2):
     """The number of workers after each reading."""
-    lull, counts = None, []
-    for turn, reading in enumerate(readings):
-        decision = decide(workers, reading, limits, lull, turn * every)
-        workers, lull = decision.workers, decision.lull
+    followed, counts = rule(floor), []
+    for turn, depth in enumerate(depths):
+        why_not = blocked[turn] if blocked else ""
+        workers, _ = followed.decide(workers, depth, cap, why_not, turn * every)
         counts.append(workers)
     return counts
 
 
 @pytest.mark.parametrize(
-    ("workers", "reading", "limits", "expected", "reason"),
+    ("workers", "depth", "blocked", "floor", "cap", "expected"),
     [
-        (0, Reading(0), LIMITS, 1, "by depth"),
-        (1, Reading(19_999), LIMITS, 1, "by depth"),
-        (1, Reading(20_000), LIMITS, 2, "by depth"),
-        (1, Reading(55_000), LIMITS, 5, "by depth"),
-        (1, Reading(10_000_000), LIMITS, 8, "at the cap"),
-        (0, Reading(0), Limits(floor=3, cap=8), 3, "at the floor"),
-        (0, Reading(90_000), Limits(floor=3, cap=2), 3, "at the cap"),
-        (2, Reading(90_000, held="paused"), LIMITS, 2, "paused"),
-        (0, Reading(90_000, held="breaker open"), LIMITS, 1, "breaker open"),
-        (4, Reading(None), LIMITS, 4, "depth unknown"),
-        (4, Reading(90_000, retired=True), LIMITS, 0, "retired"),
-        (4, Reading(0), LIMITS, 4, "1 would do, if it lasts 30 s"),
+        (0, 0, "", 1, 8, (1, "by depth")),
+        (1, 19_999, "", 1, 8, (1, "by depth")),
+        (1, 20_000, "", 1, 8, (2, "by depth")),
+        (1, 55_000, "", 1, 8, (5, "by depth")),
+        (1, 10_000_000, "", 1, 8, (8, "at the cap")),
+        (0, 0, "", 3, 8, (3, "at the floor")),
+        (0, 90_000, "", 3, 2, (3, "at the cap")),
+        (2, 90_000, "paused", 1, 8, (2, "paused")),
+        (0, 90_000, "breaker open", 1, 8, (1, "breaker open")),
+        (4, None, "", 1, 8, (4, "depth unknown")),
+        (4, 0, "", 1, 8, (4, "1 would do, if it lasts 30 s")),
     ],
 )
-def test_one_reading(workers, reading, limits, expected, reason):
-    decision = decide(workers, reading, limits)
-    assert (decision.workers, decision.reason) == (expected, reason)
+def test_one_reading(workers, depth, blocked, floor, cap, expected):
+    assert rule(floor).decide(workers, depth, cap, blocked) == expected
 
 
-def test_scales_in_after_a_whole_lull_to_the_most_that_it_wanted():
-    readings = [Reading(depth) for depth in (0, 30_000, 0, 0, 0, 0, 0, 0)]
-    assert follow(5, readings, every=10) == [5, 5, 5, 3, 3, 3, 3, 1]
+def test_scales_in_after_a_run_of_low_readings_to_the_most_that_it_wanted():
+    assert follow(5, [0, 30_000, 0, 0, 0, 0, 0, 0], every=10) == [5, 5, 5, 3, 3, 3, 3, 1]
 
 
-@pytest.mark.parametrize("interruption", [Reading(50_000), Reading(None)])
+@pytest.mark.parametrize("interruption", [50_000, None])
 def test_zeros_count_only_in_an_unbroken_run(interruption):
-    readings = [Reading(0), Reading(0), interruption] * 5
-    assert set(follow(5, readings, every=3600)) == {5}
+    assert set(follow(5, [0, 0, interruption] * 5, every=3600)) == {5}
 
 
 def test_a_depth_that_wavers_around_a_step_does_not_flap():
-    assert set(follow(1, [Reading(20_001), Reading(19_999)] * 100)) == {2}
+    assert set(follow(1, [20_001, 19_999] * 100)) == {2}
 
 
 @given(
     st.lists(
-        st.builds(Reading, st.none() | st.integers(0, 120_000), st.sampled_from(["", "", "shed"])),
+        st.tuples(st.none() | st.integers(0, 120_000), st.sampled_from(["", "", "shed"])),
         min_size=10,
         max_size=60,
     ),
-    st.builds(Limits, floor=st.integers(1, 3), cap=st.integers(3, 9)),
+    st.integers(1, 3),
+    st.integers(3, 9),
     st.sampled_from([2, 10, 100]),
 )
-def test_any_history_keeps_the_promises(readings, limits, every):
-    counts = follow(limits.floor, readings, limits, every)
+def test_any_history_keeps_the_promises(readings, floor, cap, every):
+    depths, blocked = zip(*readings, strict=True)
+    counts = follow(floor, depths, floor=floor, cap=cap, blocked=blocked, every=every)
     changed_at = 0
-    for turn, (before, after) in enumerate(zip([limits.floor, *counts], counts, strict=False)):
-        reading = readings[turn]
-        assert limits.floor <= after <= limits.cap
-        if reading.held or reading.depth is None:
+    for turn, (before, after) in enumerate(zip([floor, *counts], counts, strict=False)):
+        assert floor <= after <= cap
+        if blocked[turn] or depths[turn] is None:
             assert after <= before
         else:
-            assert after >= min(reading.depth // 10_000, limits.cap)
+            assert after >= min(depths[turn] // 10_000, cap)
         if after < before:
-            assert (turn - changed_at) * every >= limits.scale_in_after
-            assert all(r.depth // 10_000 <= after for r in readings[: turn + 1][-LOW_READINGS:])
+            assert (turn - changed_at) * every >= 30
+            assert all(depth // 10_000 <= after for depth in depths[: turn + 1][-LOW_READINGS:])
         if after != before:
             changed_at = turn
 

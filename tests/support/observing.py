@@ -10,11 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
-from filelock import FileLock
-from platformdirs import user_cache_path
 from prometheus_client.parser import text_string_to_metric_families
 
-from fanline.embedded.install import install
+from fanline.embedded.install import install, locked
 from fanline.embedded.ports import free_ports
 
 ROOT = Path(__file__).parents[2]
@@ -93,8 +91,11 @@ def promtool():
     """From PATH, or else unpacked from Debian's package: conda-forge's Prometheus lacks it."""
     if found := shutil.which("promtool"):
         return found
-    cached = user_cache_path("fanline", ensure_exists=True) / "promtool"
-    with FileLock(f"{cached}.lock"), tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+    cached = install("prometheus", ["prometheus>=2.34"]).with_name("promtool")
+    with (
+        locked(cached.with_suffix(".lock")),
+        tempfile.TemporaryDirectory(dir=cached.parent) as scratch,
+    ):
         if not cached.exists():
             assert shutil.which("apt-get"), "Put promtool on PATH. It comes with Prometheus."
             # With lists of its own, apt needs no root and changes nothing on the machine.

@@ -1,6 +1,7 @@
 """Draws a status for the terminal: as tables, and as the live picture of the pipeline."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -10,7 +11,6 @@ from rich.tree import Tree
 from fanline.cli.output import cell, table
 from fanline.maintenance.monitoring import shedding
 from fanline.maintenance.monitoring.depths import Outbox, QueueDepth
-from fanline.maintenance.monitoring.retention import HoldingBack
 from fanline.maintenance.monitoring.status import ConsumerStatus, Status
 from fanline.text import one_line
 
@@ -41,15 +41,16 @@ def tables(status: Status) -> RenderableType:
         )
         for each in status.consumers
     ]
-    parts: list[RenderableType] = [_totals(status), "", table(columns, rows)]
-    parts += [
-        Text.assemble(f"{each.name}: ", why) for each in status.consumers for why in _reasons(each)
-    ]
-    parts += [
-        Text(f"{each.name}: {each.held:,} of its backlog are held until their handler has room")
-        for each in status.consumers
-        if each.held
-    ]
+    totals = Table.grid(padding=(0, 2))
+    totals.add_column(style="bold", no_wrap=True)
+    for row in _totals(status):
+        totals.add_row(*row)
+    parts: list[RenderableType] = [totals, "", table(columns, rows)]
+    for each in status.consumers:
+        parts += [Text.assemble(f"{each.name}: ", why) for why in _reasons(each)]
+        if each.held:
+            held = f"{each.held:,} of its backlog are held until their handler has room"
+            parts.append(Text(f"{each.name}: {held}"))
     if not rows:
         remedy = "" if status.broker_error else " Run `fanline topology declare`."
         parts.append(f"There are no consumers yet.{remedy}")
@@ -65,27 +66,18 @@ class Picture:
         self._done: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_PLOTTED))
 
     def draw(self, status: Status) -> RenderableType:
-        flow = Tree(Text.assemble(("outbox  ", "bold"), _outbox(status.outbox)), guide_style="dim")
+        outbox, letters, *notices = (
+            Text.assemble((f"{label}  ", "bold"), text) for label, text in _totals(status)
+        )
+        flow = Tree(outbox, guide_style="dim")
         exchange = flow.add(Text("exchange", "bold"))
         for consumer in status.consumers:
             exchange.add(self._consumer(consumer))
-        letters = Text.assemble(("dead letters  ", "bold"), _open_letters(status))
         for queue in status.queues[-2:]:  # The two for dead letters come last.
             if queue.ready or queue.missing:
                 letters += Text.assemble(f" · {queue.name} ", _ready(queue))
-        return Group(
-            Text.assemble(("fanline", "bold"), "  ", cell(status.at), ("  Ctrl-C ends", "dim")),
-            Text(status.broker_error or "", "red"),
-            flow,
-            letters,
-            Text.assemble(("shedding  ", "bold"), _shedding(status)),
-            *(
-                [Text.assemble(("no subscriber  ", "bold"), _unsubscribed(status))]
-                if status.unsubscribed
-                else []
-            ),
-            *(Text.assemble(("retention  ", "bold"), _kept(each)) for each in status.holding_back),
-        )
+        title = Text.assemble(("fanline", "bold"), "  ", cell(status.at), ("  Ctrl-C ends", "dim"))
+        return Group(title, Text(status.broker_error or "", "red"), flow, letters, *notices)
 
     def _consumer(self, consumer: ConsumerStatus) -> RenderableType:
         workers = f"{len(consumer.workers)} worker{'s' * (len(consumer.workers) != 1)}"
@@ -124,32 +116,24 @@ def _labelled(label: str, content: Text) -> Text:
     return Text.assemble((f"  {label:6}", "dim"), content)
 
 
-def _totals(status: Status) -> Table:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", no_wrap=True)
-    grid.add_row("outbox", _outbox(status.outbox))
-    grid.add_row("dead letters", _open_letters(status))
-    grid.add_row("shedding", _shedding(status))
-    if status.unsubscribed:
-        grid.add_row("no subscriber", _unsubscribed(status))
-    for each in status.holding_back:
-        grid.add_row("retention", _kept(each))
-    return grid
-
-
-def _kept(holder: HoldingBack) -> Text:
-    line = f"{holder.consumer} holds back rows from {cell(holder.since)} on: {holder.why}"
-    return Text(line, "yellow")
-
-
-def _unsubscribed(status: Status) -> Text:
+def _totals(status: Status) -> Iterator[tuple[str, Text]]:
+    """The labelled lines of both views. The outbox and the dead letters come first."""
+    yield "outbox", Text(_outbox(status.outbox))
+    yield "dead letters", Text(f"{status.dead_letters:,} open", "red" * bool(status.dead_letters))
+    level, unmonitored = status.shedding_level, " (no monitor runs)" * (not status.monitored)
+    effect = f"level {level}: {shedding.EFFECTS[level]}{unmonitored}"
+    yield "shedding", Text(effect, "yellow" if level else "")
     lines = [
         f"{each.events:,} of {one_line(each.event_type, 80)}, the last at {cell(each.last_at)}"
         for each in status.unsubscribed[:_NAMED_TYPES]
     ]
     if more := len(status.unsubscribed) - len(lines):
         lines.append(f"and {more:,} more types, which --json lists")
-    return Text("\n".join(lines), "yellow")
+    if lines:
+        yield "no subscriber", Text("\n".join(lines), "yellow")
+    for each in status.holding_back:
+        line = f"{each.consumer} holds back rows from {cell(each.since)} on: {each.why}"
+        yield "retention", Text(line, "yellow")
 
 
 def _outbox(outbox: Outbox) -> str:
@@ -160,16 +144,6 @@ def _outbox(outbox: Outbox) -> str:
     if outbox.next_due_seconds is not None:
         text += f", the next due in {span(outbox.next_due_seconds)}"
     return text + " (estimated)" * outbox.estimated
-
-
-def _open_letters(status: Status) -> Text:
-    return Text(f"{status.dead_letters:,} open", "red" if status.dead_letters else "")
-
-
-def _shedding(status: Status) -> Text:
-    level = status.shedding_level
-    text = f"level {level}: {shedding.EFFECTS[level]}"
-    return Text(text + " (no monitor runs)" * (not status.monitored), "yellow" if level else "")
 
 
 def _state(consumer: ConsumerStatus) -> Text:

@@ -1,35 +1,35 @@
 """A home: one directory with the three servers' ports, passwords, data and logs."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-import psutil
-from filelock import FileLock
-from platformdirs import user_data_path
+import msgspec
 
-from fanline.embedded.install import Report, quietly
+from fanline.embedded.install import Report, locked, quietly
+from fanline.embedded.ports import free_ports
 from fanline.embedded.postgres import Postgres
 from fanline.embedded.processes import wait_until
 from fanline.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
 from fanline.embedded.redis import Redis
 from fanline.embedded.server import Server
-from fanline.embedded.state import State, Urls
+from fanline.embedded.state import State, Urls, new_secret, write_private
 from fanline.errors import FanlineError, UsageError
 
-NAMES = ("postgres", "rabbitmq", "redis")
 _REAP_SECONDS = 3
-# Finds the servers of a home that has no state, because they go by their directories alone.
-_NO_STATE = State(0, 0, 0, 0, 0, 0)
+# Servers are found by their directories alone, so stopping them needs no state.
+_NO_STATE = State(0, 0, 0, 0, 0, 0, "", "", "", "")
 # `read` returns when the pipe closes, which the kernel sees to however its writer ends.
-_AFTER_OUR_EXIT = 'read -r _; exec "$@"'
+_AFTER_OUR_EXIT = ("/bin/sh", "-c", 'read -r _; exec "$@" >/dev/null 2>&1', "sh")
 _DISCARD = "import sys, fanline.embedded as e; e.Embedded(sys.argv[1])._discard()"
 
 
@@ -45,8 +45,9 @@ class ServerStatus:
 
 class Embedded:
     def __init__(self, home: Path | str | None = None) -> None:
+        home = home or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "fanline")
         try:
-            self.home = Path(home or user_data_path("fanline")).expanduser().resolve()
+            self.home = Path(home).expanduser().resolve()
         except RuntimeError as error:
             raise UsageError(f"Cannot find {home}: {error} Check FANLINE_HOME.") from error
         self._state_file = self.home / "servers.json"
@@ -56,20 +57,14 @@ class Embedded:
     def throwaway(cls, report: Report = quietly) -> Iterator[Self]:
         """Started servers in a temporary home, gone afterwards even if this process is killed."""
         embedded = cls(tempfile.mkdtemp(prefix="fanline-"))
-        discard = [sys.executable, "-P", "-c", _DISCARD, str(embedded.home)]
-        with subprocess.Popen(
-            ["/bin/sh", "-c", _AFTER_OUR_EXIT, "sh", *discard],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as undertaker:
+        discard = [*_AFTER_OUR_EXIT, sys.executable, "-P", "-c", _DISCARD, str(embedded.home)]
+        with subprocess.Popen(discard, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
             try:
                 embedded.start(report=report)
                 yield embedded
             finally:
                 embedded._discard()
-                undertaker.kill()
+                watchdog.kill()
 
     @property
     def exists(self) -> bool:
@@ -85,67 +80,59 @@ class Embedded:
     def rabbitmq(self) -> RabbitNode:
         return self._rabbitmq(self._state())
 
+    def rabbitmqctl(self, *arguments: str) -> str:
+        return self.rabbitmq.ctl(*arguments)
+
     def start(self, *names: str, report: Report = quietly) -> None:
         """Brings up whichever of the servers is down, and returns when all of them answer."""
-        names = _checked(names)
-        with self._explaining_os_errors():
+        self._servers(_NO_STATE, names)  # A wrong name creates no home.
+        with self._explaining_os_errors(), ThreadPoolExecutor() as threads:
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(self.home / "servers.lock"):
+            with locked(self.home / "servers.lock"):
                 if not self.exists:
                     self._set_up()
-            _in_parallel(lambda server: server.start(report), self._servers(names).values())
+            servers = self._servers(self._state(), names).values()
+            for started in [threads.submit(server.start, report) for server in servers]:
+                started.result()
 
-    def stop(self, *names: str, until_reaped: bool = False) -> None:
+    def stop(self, *names: str, until_reaped: bool = False, abort: bool = False) -> None:
         """Returns when every process has exited.
 
         Some containers' init takes seconds to reap them; `until_reaped` waits a while for that.
         """
-        ended = self._stop(_checked(names), abort=False)
+        servers = self._servers(_NO_STATE, names)
+        with self._explaining_os_errors(), ThreadPoolExecutor() as threads:
+            stops = [threads.submit(server.stop, abort=abort) for server in servers.values()]
+            ended = [process for stop in stops for process in stop.result()]
+            if "rabbitmq" in servers:
+                ended += self._rabbitmq(_NO_STATE).epmd.stop(abort=abort)
         if until_reaped:
             wait_until(lambda: not any(process.is_running() for process in ended), _REAP_SECONDS)
 
     def kill(self, name: str) -> None:
         """Crashes a server with SIGKILL, and returns when it is gone."""
-        with self._explaining_os_errors():
-            self._servers(_checked([name]))[name].kill()
+        self._servers(_NO_STATE, [name])[name].kill()
 
     def status(self) -> dict[str, ServerStatus]:
-        statuses = {}
-        for name, server in self._servers(NAMES).items():
-            pid = server.pid
-            statuses[name] = ServerStatus(
-                pid is not None, pid, server.port or None, server.data_dir, server.log
-            )
-        return statuses
-
-    def rabbitmqctl(self, *arguments: str) -> str:
-        return self.rabbitmq.ctl(*arguments)
+        servers = self._servers(self._state() if self.exists else _NO_STATE)
+        return {
+            name: ServerStatus(bool(pid := one.pid), pid, one.port or None, one.data_dir, one.log)
+            for name, one in servers.items()
+        }
 
     def _set_up(self) -> None:
-        for name, server in self._servers(NAMES).items():
+        for name, server in self._servers(_NO_STATE).items():
             if server.data_dir.exists():
                 raise FanlineError(
                     f"{self.home} holds data for {name}, but no {self._state_file.name} with its "
                     "password. Restore that file, or set FANLINE_HOME to a new directory."
                 )
-        self._stop(NAMES, abort=True)  # Servers outlive a home that was deleted under them.
-        State.create(self._state_file)
-
-    def _stop(self, names: Iterable[str], *, abort: bool) -> list[psutil.Process]:
-        ended: list[psutil.Process] = []
-
-        def stop(server: Server) -> None:
-            ended.extend(server.all_processes())
-            server.stop(abort=abort)
-            if isinstance(server, RabbitNode):
-                stop(server.epmd)
-
-        with self._explaining_os_errors():
-            _in_parallel(stop, self._servers(names, _NO_STATE).values())
-        return ended
+        self.stop(abort=True)  # Servers outlive a home that was deleted under them.
+        values: list[Any] = [*free_ports(6), *(new_secret() for _ in range(4))]
+        write_private(self._state_file, json.dumps(vars(State(*values)), indent=2) + "\n")
 
     def _discard(self) -> None:
-        self._stop(NAMES, abort=True)
+        self.stop(abort=True)
         shutil.rmtree(self.home, ignore_errors=True)
 
     def _state(self) -> State:
@@ -153,19 +140,27 @@ class Embedded:
             raise FanlineError(
                 f"There are no embedded servers in {self.home} yet. Run `fanline embedded start`."
             )
-        with self._explaining_os_errors():
-            return State.read(self._state_file)
+        try:
+            with self._explaining_os_errors():
+                return msgspec.json.decode(self._state_file.read_bytes(), type=State)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise FanlineError(
+                f"{self._state_file} is damaged ({error}). Mend it, or set FANLINE_HOME to a new "
+                "directory."
+            ) from error
 
-    def _servers(self, names: Iterable[str], state: State | None = None) -> dict[str, Server]:
-        state = state or (self._state() if self.exists else _NO_STATE)
-        servers = {
+    def _servers(self, state: State, names: Iterable[str] = ()) -> dict[str, Server]:
+        """Those that are named, or else all."""
+        known = {
             "postgres": Postgres(
                 self.home / "postgres", state.postgres_port, state.postgres_password
             ),
             "rabbitmq": self._rabbitmq(state),
             "redis": Redis(self.home / "redis", state.redis_port, state.redis_password),
         }
-        return {name: servers[name] for name in names}
+        if unknown := [name for name in names if name not in known]:
+            raise UsageError(f"There is no server {unknown[0]!r}. Choose from {', '.join(known)}.")
+        return {name: known[name] for name in names or known}
 
     def _rabbitmq(self, state: State) -> RabbitNode:
         return RabbitNode(
@@ -185,18 +180,3 @@ class Embedded:
                 f"Cannot use {self.home} for the embedded servers: {error}. Set FANLINE_HOME to "
                 "a directory of your own, on a disk with room."
             ) from error
-
-
-def _checked(names: Iterable[str]) -> tuple[str, ...]:
-    for name in names:
-        if name not in NAMES:
-            raise UsageError(f"There is no server {name!r}. Choose from {', '.join(NAMES)}.")
-    return tuple(names) or NAMES
-
-
-def _in_parallel(action: Callable[[Server], None], servers: Iterable[Server]) -> None:
-    """Lets every action finish, then raises the first failure."""
-    with ThreadPoolExecutor(len(NAMES)) as threads:
-        outcomes = [threads.submit(action, server) for server in servers]
-    for outcome in outcomes:
-        outcome.result()

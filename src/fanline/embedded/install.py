@@ -1,29 +1,37 @@
 """Programs from conda-forge, installed once per user into the user's cache."""
 
 import asyncio
+import fcntl
 import hashlib
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock
-from platformdirs import user_cache_path
 
 from fanline.errors import FanlineError
 
 Report = Callable[[str], object]
 """Takes one line of progress."""
+_PROGRESS_SECONDS = 2
 
 
 def quietly(line: str) -> None:
     """A `Report` for callers who show no progress."""
 
 
+@contextmanager
+def locked(file: Path) -> Iterator[None]:
+    with file.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def install(name: str, specs: list[str], report: Report = quietly) -> Path:
     """Returns a prefix that holds `specs`, such as `["redis-server=8"]`, and what they need."""
     digest = hashlib.sha256("\n".join(sorted(specs)).encode()).hexdigest()[:8]
-    cache = user_cache_path("fanline")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fanline").expanduser()
     # Installing writes the prefix into the files, so it cannot be built aside and renamed.
     prefix = cache / f"{name}-{digest}"
     complete = prefix / ".complete"
@@ -32,12 +40,11 @@ def install(name: str, specs: list[str], report: Report = quietly) -> Path:
     try:
         cache.mkdir(parents=True, exist_ok=True)
         report(f"Installing {' '.join(specs)} from conda-forge, once, into {prefix}")
-        with FileLock(cache / f"{prefix.name}.lock"):
+        # A thread of its own, because the caller's may be running an event loop.
+        with locked(cache / f"{prefix.name}.lock"), ThreadPoolExecutor(1) as thread:
             if not complete.exists():
                 shutil.rmtree(prefix, ignore_errors=True)
-                # A thread of its own, because the caller's may be running an event loop.
-                with ThreadPoolExecutor(1) as thread:
-                    thread.submit(asyncio.run, _download(name, specs, prefix, report)).result()
+                thread.submit(asyncio.run, _download(name, specs, prefix, report)).result()
                 complete.touch()
     except OSError as error:
         raise FanlineError(
@@ -54,9 +61,13 @@ async def _download(name: str, specs: list[str], prefix: Path, report: Report) -
         packages = await rattler.solve(
             ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
         )
-        megabytes = sum(package.size or 0 for package in packages) / 1e6
-        report(f"Fetching {len(packages)} packages for {name} ({megabytes:.0f} MB)")
-        await rattler.install(packages, prefix, show_progress=False)
+        size = f"{len(packages)} packages ({sum(p.size or 0 for p in packages) / 1e6:.0f} MB)"
+        installing = asyncio.create_task(rattler.install(packages, prefix, show_progress=False))
+        while not installing.done():
+            # Each package leaves its record there once it is in place.
+            report(f"Installing {name}: {len(list(prefix.glob('conda-meta/*.json')))} of {size}")
+            await asyncio.wait([installing], timeout=_PROGRESS_SECONDS)
+        await installing
     except Exception as error:  # rattler's errors share no base class.
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise FanlineError(

@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from fanline.errors import FanlineError
@@ -12,20 +13,19 @@ _OTHERS_DEFAULTS = frozenset({15672, 15692, 16686, 25672, 26379, 27017})
 
 
 def is_free(port: int) -> bool:
-    try:
-        socket.create_server((LOOPBACK, port)).close()
-    except OSError:
-        return False
-    return True
+    with suppress(OSError), socket.create_server((LOOPBACK, port)):
+        return True
+    return False
 
 
 def free_ports(count: int) -> range:
     """A random block of ports. Blocks are aligned, which makes two of them overlap least often."""
     blocks = [range(first, first + count) for first in _CANDIDATES[::count]]
     secrets.SystemRandom().shuffle(blocks)
-    # While a server is down, any outgoing connection may be handed an ephemeral port.
-    ephemeral = _ephemeral_ports()
-    blocks.sort(key=lambda block: block[0] in ephemeral or block[-1] in ephemeral)
+    # Ephemeral ports go last: while a server is down, any outgoing connection may be handed one.
+    with suppress(OSError):
+        low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+        blocks.sort(key=lambda block: low <= block[-1] and block[0] <= high)
     for block in blocks:
         if _OTHERS_DEFAULTS.isdisjoint(block) and all(map(is_free, block)):
             return block
@@ -33,11 +33,3 @@ def free_ports(count: int) -> range:
         f"Cannot listen on {count} ports of {LOOPBACK} between {_CANDIDATES[0]} and "
         f"{_CANDIDATES[-1]}. Check that the loopback interface is up."
     )
-
-
-def _ephemeral_ports() -> range:
-    try:
-        low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
-    except OSError:
-        low, high = 32_768, 65_535
-    return range(low, high + 1)

@@ -1,59 +1,11 @@
-"""Starting processes that outlive us, finding them again, and ending them."""
+"""Signalling and waiting for processes that are not our children."""
 
-import os
-import resource
 import signal
-import subprocess
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
-
-Command = Sequence[str | Path]
-_OPEN_FILES = 65_536
-# The shell exits at once, so the server is nobody's child and leaves no zombie with us.
-_DETACH = 'ulimit -Sn "$1"; shift; "$@" >&2 & echo $!'
-
-
-def spawn(
-    command: Command, environment: Mapping[str, str], directory: Path, log: Path
-) -> psutil.Process | None:
-    """Starts `command` in a session of its own. None means that it has already exited."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    open_files = _OPEN_FILES if most == resource.RLIM_INFINITY else min(most, _OPEN_FILES)
-    with log.open("ab") as output:
-        shell = subprocess.run(
-            ["/bin/sh", "-c", _DETACH, "sh", str(open_files), *command],
-            env=environment,
-            cwd=directory,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=output,
-            start_new_session=True,
-            umask=0o077,
-        )
-    try:
-        return psutil.Process(int(shell.stdout))
-    except (psutil.NoSuchProcess, ValueError):
-        return None
-
-
-def find(program: str, tag: str) -> dict[psutil.Process, str]:
-    """The processes of `program` that carry `tag`, each with its command line.
-
-    Unlike a pid file, this cannot go stale or point at a stranger who was given the pid since.
-    """
-    found = {}
-    for pid in psutil.pids():
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            if process.name() == program and os.geteuid() in (0, process.uids().real):
-                command_line = " ".join(process.cmdline())
-                if tag in command_line:
-                    found[process] = command_line
-    return found
 
 
 def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
@@ -65,13 +17,12 @@ def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]
 
 
 def is_alive(process: psutil.Process) -> bool:
-    try:
+    with suppress(psutil.NoSuchProcess):
         # A killed process is a zombie while its last threads still hold its ports.
         return process.is_running() and (
             process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
         )
-    except psutil.NoSuchProcess:
-        return False
+    return False
 
 
 def send(number: signal.Signals, processes: Iterable[psutil.Process]) -> None:

@@ -1,18 +1,14 @@
 """A RabbitMQ node, and the port mapper through which Erlang nodes find each other."""
 
-import base64
-import http.client
 import os
-import socket
 import subprocess
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fanline.embedded.install import Report, quietly
 from fanline.embedded.ports import LOOPBACK
-from fanline.embedded.processes import Command
-from fanline.embedded.server import Server
+from fanline.embedded.server import Command, Server
 from fanline.embedded.state import USER, write_private
 from fanline.errors import FanlineError
 
@@ -74,12 +70,10 @@ class Epmd(Server):
         return [link, "-address", LOOPBACK, "-port", str(self.port)]
 
     def answers(self) -> bool:
-        list_names = b"\x00\x01n"
-        return bool(_first_reply_byte(self.port, list_names))
+        return bool(self.reply_to(b"\x00\x01n"))  # It asks for the nodes' names.
 
 
-@dataclass(frozen=True)
-class NodePorts:
+class NodePorts(NamedTuple):
     amqp: int
     management: int
     distribution: int
@@ -104,12 +98,11 @@ class RabbitNode(Server):
         name: str = "fanline",
         extra_config: str = "",
     ) -> None:
-        super().__init__(directory, ports.amqp, ports.management, ports.distribution)
+        super().__init__(directory, ports.amqp, password)
         self.node_name = f"{name}@localhost"
-        self.node_ports = ports
+        self.node_ports, self.ports = ports, list(ports)
         self.epmd = epmd
         self.extra_config = extra_config
-        self._password = password
         self._cookie = cookie
 
     @property
@@ -123,7 +116,6 @@ class RabbitNode(Server):
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": str(self.epmd.port),
             "ERL_LIBS": str(rabbitmq / "plugins"),
-            "ERL_MAX_ETS_TABLES": "50000",
             "ERL_MAX_PORTS": "65536",
             "SYS_PREFIX": str(self.directory),  # Keeps it from reading /etc/rabbitmq.
             "RABBITMQ_HOME": str(rabbitmq),
@@ -145,7 +137,7 @@ class RabbitNode(Server):
     def prepare(self) -> Command:
         self.data_dir.mkdir(exist_ok=True)
         settings = _SETTINGS.format(
-            host=LOOPBACK, ports=self.node_ports, user=USER, password=self._password
+            host=LOOPBACK, ports=self.node_ports, user=USER, password=self.password
         )
         write_private(self.directory / "rabbitmq.conf", f"{settings}{self.extra_config}\n")
         write_private(self.directory / ".erlang.cookie", self._cookie)
@@ -155,9 +147,21 @@ class RabbitNode(Server):
         return [self.prefix / "bin/erl", *_NODE_VM.split(), "-extra", self.tag]
 
     def answers(self) -> bool:
-        method_frame = b"\x01"
-        greeting = _first_reply_byte(self.port, b"AMQP\x00\x00\x09\x01")
-        return greeting == method_frame and self._management_accepts_us()
+        import httpx  # Every command imports this module, and few of them start a server.
+
+        if not self.reply_to(b"AMQP\x00\x00\x09\x01").startswith(b"\x01"):  # A method frame.
+            return False
+        url = f"http://{LOOPBACK}:{self.node_ports.management}/api/whoami"
+        try:
+            answer = httpx.get(url, auth=(USER, self.password), trust_env=False)
+        except httpx.HTTPError:
+            return False
+        if answer.status_code == httpx.codes.UNAUTHORIZED:
+            raise self.failure(
+                f"refuses the saved password of its user {USER!r}. Set that password again, or "
+                "set FANLINE_HOME to a new directory"
+            )
+        return answer.is_success
 
     def resume(self) -> None:
         super().resume()
@@ -167,7 +171,7 @@ class RabbitNode(Server):
     def ctl(self, *arguments: str) -> str:
         """Runs rabbitmqctl against this node, and returns what it printed."""
         if self.pid is None:
-            raise self._failure("is not running. Run `fanline embedded start`")
+            raise self.failure("is not running. Run `fanline embedded start`")
         script = self.prefix / "lib/rabbitmq/escript/rabbitmqctl"
         command = " ".join(["rabbitmqctl", *arguments[:1]])  # The rest may hold a password.
         try:
@@ -180,35 +184,8 @@ class RabbitNode(Server):
                 timeout=_CTL_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            raise self._failure(f"did not finish `{command}` in {_CTL_SECONDS} s") from None
+            raise self.failure(f"did not finish `{command}` in {_CTL_SECONDS} s") from None
         if finished.returncode:
             cause = " ".join(os.fsdecode(finished.stderr or finished.stdout).split())[:300]
-            raise self._failure(f"failed `{command}`: {cause}")
+            raise self.failure(f"failed `{command}`: {cause}")
         return finished.stdout.decode(errors="replace")
-
-    def _management_accepts_us(self) -> bool:
-        login = base64.b64encode(f"{USER}:{self._password}".encode()).decode()
-        connection = http.client.HTTPConnection(LOOPBACK, self.node_ports.management, timeout=5)
-        try:
-            with closing(connection):
-                connection.request(
-                    "GET", "/api/whoami", headers={"Authorization": f"Basic {login}"}
-                )
-                status = connection.getresponse().status
-        except (OSError, http.client.HTTPException):
-            return False
-        if status == http.client.UNAUTHORIZED:
-            raise self._failure(
-                f"refuses the saved password of its user {USER!r}. Set that password again, or "
-                "set FANLINE_HOME to a new directory"
-            )
-        return status == http.client.OK
-
-
-def _first_reply_byte(port: int, request: bytes) -> bytes:
-    try:
-        with socket.create_connection((LOOPBACK, port), timeout=2) as connection:
-            connection.sendall(request)
-            return connection.recv(4096)[:1]
-    except OSError:
-        return b""

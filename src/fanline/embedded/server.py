@@ -3,46 +3,52 @@
 import hashlib
 import os
 import signal
+import socket
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 import psutil
-from filelock import FileLock
 
-from fanline.embedded import processes
-from fanline.embedded.install import Report, install, quietly
-from fanline.embedded.ports import is_free
-from fanline.embedded.processes import Command
+from fanline.embedded.install import Report, install, locked, quietly
+from fanline.embedded.ports import LOOPBACK, is_free
+from fanline.embedded.processes import is_alive, send, wait_for_exit, wait_until, with_descendants
 from fanline.errors import FanlineError
+
+Command = Sequence[str | Path]
 
 BOOT_SECONDS = 180
 STOP_SECONDS = 60
 _KILL_SECONDS = 20
 _PORT_RELEASE_SECONDS = 2
 _MAX_LOG_BYTES = 16 * 2**20
+# The shell exits at once, so the server is nobody's child and leaves no zombie with us.
+_DETACH = 'ulimit -Sn 65536 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"; "$@" >&2 & echo $!'
 
 
 class Server(ABC):
-    title: ClassVar[str]
-    program: ClassVar[str]
+    title: str
+    program: str
     """The name that its processes have in `ps`."""
-    package: ClassVar[str]
+    helpers: tuple[str, ...] = ()
+    """How the command lines of the processes that it forks begin."""
+    package: str
     specs: Sequence[str]
     """What to install from conda-forge. Set it on an instance to run another version."""
-    stop_signal: ClassVar[signal.Signals] = signal.SIGTERM
-    abort_signal: ClassVar[signal.Signals] = signal.SIGKILL
+    stop_signal = signal.SIGTERM
+    abort_signal = signal.SIGKILL
 
-    def __init__(self, directory: Path, port: int, *other_ports: int) -> None:
+    def __init__(self, directory: Path, port: int, password: str = "") -> None:
         self.directory = directory.resolve()
         self.data_dir = self.directory / "data"
         self.log = self.directory / "server.log"
-        self.port = port
-        self.ports = (port, *other_ports)
+        self.port, self.ports = port, [port]
+        self.password = password
         # It stands in the command line of the server's processes, and tells them from others.
+        # Unlike a pid file, it cannot go stale or point at a stranger who was given the pid since.
         self.tag = "fanline-" + hashlib.sha256(os.fsencode(self.directory)).hexdigest()[:16]
 
     @abstractmethod
@@ -52,6 +58,9 @@ class Server(ABC):
     @abstractmethod
     def answers(self) -> bool:
         """Whether a client would be served now."""
+
+    def install(self, report: Report = quietly) -> Path:
+        return install(self.package, list(self.specs), report)
 
     @property
     def prefix(self) -> Path:
@@ -70,20 +79,13 @@ class Server(ABC):
 
     @property
     def pid(self) -> int | None:
-        main = self._main_process()
-        return main.pid if main else None
-
-    def all_processes(self) -> set[psutil.Process]:
-        return processes.with_descendants(processes.find(self.program, self.tag))
-
-    def install(self, report: Report = quietly) -> Path:
-        return install(self.package, list(self.specs), report)
+        return main.pid if (main := self._main_process()) else None
 
     def start(self, report: Report = quietly) -> None:
         """Returns once the server answers, whatever state it was in."""
         self.install(report)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self._lock():
+        with locked(self.directory / "lock"):
             if main := self._main_process():
                 if self.answers():
                     return
@@ -92,89 +94,98 @@ class Server(ABC):
                 self.resume()
                 if self._comes_up(main):
                     return
-            self._kill_all(self.all_processes())
-            self._require_free_ports()
-            report(f"Starting {self.title} on port {self.port}")
-            if self.log.exists() and self.log.stat().st_size > _MAX_LOG_BYTES:
-                self.log.replace(self.log.with_suffix(".log.1"))
-            command = self.prepare()
-            main = processes.spawn(command, self.environment, self.directory, self.log)
-            if not (main and self._comes_up(main)):
-                self._kill_all(self.all_processes())
-                raise self._failure("exited while starting")
+            self.kill()  # A crash may have left orphans.
+            self._boot(report)
 
-    def stop(self, *, abort: bool = False) -> None:
-        """Shuts down in good order, or with `abort` at once. No process is left either way."""
+    def stop(self, *, abort: bool = False) -> set[psutil.Process]:
+        """Shuts down in good order, or with `abort` at once. Returns the processes that ended."""
         if not self.directory.exists():
-            self._shut_down(self.abort_signal)  # Its files are gone, so there is nothing to save.
-            return
-        with self._lock():
-            self._shut_down(self.abort_signal if abort else self.stop_signal)
+            return self._shut_down(self.abort_signal)  # There are no files left to save.
+        with locked(self.directory / "lock"):
+            return self._shut_down(self.abort_signal if abort else self.stop_signal)
 
     def kill(self) -> None:
-        """A crash: SIGKILL to every process of the server."""
-        self._kill_all(self.all_processes())
+        """A crash: SIGKILL to every process of the server, and to any that is forked meanwhile."""
+        while family := with_descendants(self._tagged()):
+            send(signal.SIGKILL, family)
+            if not wait_for_exit(family, _KILL_SECONDS):
+                raise self.failure("still runs after SIGKILL, which points to a stuck disk")
 
     def resume(self) -> None:
         """Undoes whatever keeps a running server from serving."""
-        processes.send(signal.SIGCONT, self.all_processes())
+        send(signal.SIGCONT, with_descendants(self._tagged()))
 
-    def is_main(self, command_line: str) -> bool:
-        """Tells the server itself from the helpers that it forks."""
-        return True
-
-    def run_step(self, step: str, command: Command, stdin: str = "") -> None:
-        """Runs a set-up program to its end, with its output in the log."""
+    def run(self, step: str, command: Command, stdin: str = "") -> bytes:
+        """Runs a program to its end and returns its output. Its errors go to the log."""
         with self.log.open("ab") as log:
             finished = subprocess.run(
                 command,
                 input=stdin.encode(),
                 env=self.environment,
                 cwd=self.directory,
-                stdout=log,
+                stdout=subprocess.PIPE,
                 stderr=log,
+                start_new_session=True,
+                umask=0o077,
             )
         if finished.returncode:
-            raise self._failure(f"could not {step}")
+            raise self.failure(f"could not {step}")
+        return finished.stdout
 
-    def _lock(self) -> FileLock:
-        return FileLock(self.directory / "lock")
+    def reply_to(self, request: bytes) -> bytes:
+        """The first bytes that its port answers, if any."""
+        with suppress(OSError), socket.create_connection((LOOPBACK, self.port), 2) as connection:
+            connection.sendall(request)
+            return connection.recv(4096)
+        return b""
 
-    def _main_process(self) -> psutil.Process | None:
-        found = processes.find(self.program, self.tag)
-        # A helper looks like its parent just after the fork, but it is younger.
-        candidates = [process for process, line in found.items() if self.is_main(line)]
-        return min(candidates, key=lambda one: (one.create_time(), one.pid), default=None)
+    def failure(self, what: str) -> FanlineError:
+        return FanlineError(f"The embedded {self.title} {what.rstrip('.')}. Its log is {self.log}")
 
-    def _comes_up(self, main: psutil.Process) -> bool:
-        if not processes.wait_until(
-            lambda: not processes.is_alive(main) or self.answers(), BOOT_SECONDS
-        ):
-            raise self._failure(f"runs as pid {main.pid} but gave no answer in {BOOT_SECONDS} s")
-        return processes.is_alive(main)
-
-    def _require_free_ports(self) -> None:
+    def _boot(self, report: Report) -> None:
         for port in self.ports:
-            if not processes.wait_until(partial(is_free, port), _PORT_RELEASE_SECONDS):
-                raise self._failure(
+            if not wait_until(partial(is_free, port), _PORT_RELEASE_SECONDS):
+                raise self.failure(
                     f"cannot start: another program has taken its port {port}. Stop that "
                     "program, and start again"
                 )
+        report(f"Starting {self.title} on port {self.port}")
+        if self.log.exists() and self.log.stat().st_size > _MAX_LOG_BYTES:
+            self.log.replace(self.log.with_suffix(".log.1"))
+        pid = self.run("start", ["/bin/sh", "-c", _DETACH, "sh", *self.prepare()])
+        with suppress(psutil.NoSuchProcess):
+            if self._comes_up(psutil.Process(int(pid))):
+                return
+        self.kill()
+        raise self.failure("exited while starting")
 
-    def _shut_down(self, number: signal.Signals) -> None:
-        family = self.all_processes()
+    def _comes_up(self, main: psutil.Process) -> bool:
+        if not wait_until(lambda: not is_alive(main) or self.answers(), BOOT_SECONDS):
+            raise self.failure(f"runs as pid {main.pid} but gave no answer in {BOOT_SECONDS} s")
+        return is_alive(main)
+
+    def _shut_down(self, number: signal.Signals) -> set[psutil.Process]:
+        family = with_descendants(self._tagged())
         if main := self._main_process():
-            processes.send(number, [main])
-            processes.send(signal.SIGCONT, family)  # A paused server would never act on it.
-            processes.wait_for_exit({main}, STOP_SECONDS)
-        self._kill_all(family | self.all_processes())
+            send(number, [main])
+            send(signal.SIGCONT, family)  # A paused server would never act on it.
+            wait_for_exit({main}, STOP_SECONDS)
+        self.kill()
+        send(signal.SIGKILL, family)  # Children without the tag, which have lost their parent.
+        wait_for_exit(family, _KILL_SECONDS)
+        return family
 
-    def _kill_all(self, family: set[psutil.Process]) -> None:
-        while family:
-            processes.send(signal.SIGKILL, family)
-            if not processes.wait_for_exit(family, _KILL_SECONDS):
-                raise self._failure("still runs after SIGKILL, which points to a stuck disk")
-            family = self.all_processes()  # Any that were forked meanwhile.
+    def _tagged(self) -> dict[psutil.Process, str]:
+        """The processes of our user that carry the tag, each with its command line."""
+        found = {}
+        for pid in psutil.pids():
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.name() == self.program and os.geteuid() in (0, process.uids().real):
+                    found[process] = " ".join(process.cmdline())
+        return {process: line for process, line in found.items() if self.tag in line}
 
-    def _failure(self, what: str) -> FanlineError:
-        return FanlineError(f"The embedded {self.title} {what.rstrip('.')}. Its log is {self.log}")
+    def _main_process(self) -> psutil.Process | None:
+        # A helper looks like its parent just after the fork, but it is younger.
+        found = [one for one, line in self._tagged().items() if not line.startswith(self.helpers)]
+        return min(found, key=lambda one: (one.create_time(), one.pid), default=None)

@@ -1,18 +1,21 @@
 """A home's ports and passwords: chosen once, and readable by the owner only."""
 
-import json
 import os
 import secrets
 import tempfile
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Annotated
 
-from fanline.embedded.ports import LOOPBACK, free_ports
-from fanline.errors import FanlineError
+from msgspec import Meta
+
+from fanline.embedded.ports import LOOPBACK
 
 USER = "fanline"
 DATABASE = "fanline"
+Port = Annotated[int, Meta(gt=0, lt=65_536)]
+Secret = Annotated[str, Meta(pattern=r"^[A-Za-z0-9]+\Z")]
+"""It needs no quoting in a URL, a shell or a configuration file."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,44 +26,20 @@ class Urls:
     management: str
 
 
-def new_secret() -> str:
-    """Hexadecimal, so it needs no quoting in a URL, a shell or a configuration file."""
-    return secrets.token_hex(20)
-
-
 @dataclass(frozen=True, repr=False)
 class State:
-    postgres_port: int
-    amqp_port: int
-    management_port: int
-    distribution_port: int
-    epmd_port: int
-    redis_port: int
-    postgres_password: str = field(default_factory=new_secret)
-    rabbitmq_password: str = field(default_factory=new_secret)
-    redis_password: str = field(default_factory=new_secret)
-    erlang_cookie: str = field(default_factory=new_secret)
+    """The content of `servers.json`."""
 
-    @classmethod
-    def create(cls, path: Path) -> Self:
-        postgres, amqp, management, distribution, epmd, redis = free_ports(6)
-        state = cls(postgres, amqp, management, distribution, epmd, redis)
-        write_private(path, json.dumps(asdict(state), indent=2) + "\n")
-        return state
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        try:
-            saved = json.loads(path.read_bytes())
-            values = {entry.name: saved[entry.name] for entry in fields(cls)}
-            for name, value in values.items():
-                if not _is_valid(name, value):
-                    raise ValueError(f"bad {name}")
-        except (ValueError, LookupError, TypeError) as error:
-            raise FanlineError(
-                f"{path} is damaged ({error}). Mend it, or set FANLINE_HOME to a new directory."
-            ) from error
-        return cls(**values)
+    postgres_port: Port
+    amqp_port: Port
+    management_port: Port
+    distribution_port: Port
+    epmd_port: Port
+    redis_port: Port
+    postgres_password: Secret
+    rabbitmq_password: Secret
+    redis_password: Secret
+    erlang_cookie: Secret
 
     @property
     def urls(self) -> Urls:
@@ -75,10 +54,8 @@ class State:
         )
 
 
-def _is_valid(name: str, value: object) -> bool:
-    if name.endswith("_port"):
-        return isinstance(value, int) and 0 < value < 65_536
-    return isinstance(value, str) and value.isascii() and value.isalnum()
+def new_secret() -> Secret:
+    return secrets.token_hex(20)
 
 
 def write_private(path: Path, text: str) -> None:

@@ -1,156 +1,118 @@
 """`/healthz`, `/readyz` and `/metrics` for the processes that are not `serve`.
 
-They are answered on threads: a busy event loop does not delay a probe, nor a scrape the work.
+They are answered on a thread: a busy event loop does not delay a probe, nor a scrape the work.
 """
 
 import asyncio
-import errno
-import hmac
-import json
 import socket
-import socketserver
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import structlog
+import uvicorn
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route, Router, request_response
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from fanline.amqp.connection import connected
 from fanline.errors import FanlineError, UsageError
-from fanline.loopback import is_loopback, names_loopback
-from fanline.observability.exposition import CONTENT_TYPE
-from fanline.observability.readiness import why_not_ready
+from fanline.loopback import is_loopback
+from fanline.observability.process import MetricsSettings
+from fanline.observability.routes import scrape
+from fanline.processes.environment import migrated_database
 from fanline.settings import Settings
-
-log = structlog.get_logger()
-
-Answer = TypeVar("Answer")
-Scrape = Callable[[], Coroutine[Any, Any, bytes]]
+from fanline.web.guard import Guard
+from fanline.web.problems import problem_response
+from fanline.web.routing import Problem
 
 MAX_CONNECTIONS = 32
-_IDLE_SECONDS = 5
+_CONNECTION_SECONDS = 15
 _FRESH_SECONDS = 0.5
+_READY_SECONDS = 4
+_OK = JSONResponse({"status": "ok"})
+_UNKNOWN = problem_response(Problem(404, "This port has /healthz, /readyz and /metrics."))
 
 
-class _Shared(Generic[Answer]):
+async def _ready(settings: Settings) -> Response:
+    server = "PostgreSQL"
+    try:
+        async with asyncio.timeout(_READY_SECONDS), migrated_database(settings):
+            server = "RabbitMQ"
+            async with connected(settings):
+                return _OK
+    except (FanlineError, TimeoutError):  # Anybody may ask, so the answer names no address.
+        detail = f"{server} is not ready for this process. Run `fanline doctor`."
+        return problem_response(Problem(503, detail))
+
+
+def _shared(respond: Callable[[], Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:
     """Callers that come together share one answer, so a flood of them costs the servers little."""
+    turn, latest, fresh_until = asyncio.Lock(), Response(), 0.0
 
-    def __init__(self, find: Callable[[], Coroutine[Any, Any, Answer]]) -> None:
-        self._find = find
-        self._lock = threading.Lock()
-        self._latest: tuple[float, Answer] | None = None
+    async def endpoint(_request: object) -> Response:
+        nonlocal latest, fresh_until
+        async with turn:
+            if time.monotonic() > fresh_until:
+                latest, fresh_until = await respond(), time.monotonic() + _FRESH_SECONDS
+            return latest
 
-    def get(self) -> Answer:
-        with self._lock:
-            if self._latest is None or time.monotonic() - self._latest[0] > _FRESH_SECONDS:
-                answer = asyncio.run(self._find())
-                self._latest = (time.monotonic(), answer)
-            return self._latest[1]
+    return endpoint
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = MAX_CONNECTIONS
-
-    def __init__(self, host: str, port: int, settings: Settings, scrape: Scrape) -> None:
-        self.token = settings.admin_token.encode()
-        self.readiness = _Shared(lambda: why_not_ready(settings))
-        self.metrics = _Shared(scrape)
-        self._room = threading.Semaphore(MAX_CONNECTIONS)
-        name = "127.0.0.1" if host == "localhost" else host
-        self.address_family, *_, address = socket.getaddrinfo(name, port, type=self.socket_type)[0]
-        super().__init__(address, _Request)  # type: ignore[arg-type]
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
-
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        try:
-            with suppress(ConnectionError):
-                super().finish_request(request, client_address)
-        finally:
-            self._room.release()
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        log.exception("A probe or a scrape failed")
-
-
-class _Request(BaseHTTPRequestHandler):
-    server: _Server
-    timeout = _IDLE_SECONDS
-
-    def do_GET(self) -> None:
-        match self.path.partition("?")[0]:
-            case "/readyz" if reason := self.server.readiness.get():
-                self._refuse(503, reason)
-            case "/healthz" | "/readyz":
-                self._answer(200, "application/json", b'{"status":"ok"}')
-            case "/metrics" if self._may_scrape():
-                self._answer(200, CONTENT_TYPE, self.server.metrics.get())
-            case "/metrics" if self.server.token:
-                self._refuse(401, "Send `Authorization: Bearer` with FANLINE_ADMIN_TOKEN.")
-            case "/metrics":
-                self._refuse(403, "Ask at a loopback address, or set FANLINE_ADMIN_TOKEN.")
-            case _:
-                self._refuse(404, "This port has /healthz, /readyz and /metrics.")
-
-    def do_HEAD(self) -> None:
-        self.do_GET()
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Probes would fill the log."""
-
-    def _may_scrape(self) -> bool:
-        if self.server.token:
-            scheme, _, given = self.headers.get("Authorization", "").partition(" ")
-            return scheme.lower() == "bearer" and hmac.compare_digest(
-                given.strip().encode("latin-1"), self.server.token
-            )
-        return names_loopback(self.headers.get("Host", "localhost"))
-
-    def _refuse(self, status: int, detail: str) -> None:
-        problem = {"title": HTTPStatus(status).phrase, "status": status, "detail": detail}
-        self._answer(status, "application/problem+json", json.dumps(problem).encode())
-
-    def _answer(self, status: int, content_type: str, body: bytes) -> None:
-        self.send_response_only(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        if status == HTTPStatus.UNAUTHORIZED:
-            self.send_header("WWW-Authenticate", "Bearer")
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+class _BoundedProtocol(H11Protocol):
+    def connection_made(self, transport: Any) -> None:
+        """uvicorn would keep silent connections for ever, until the process had no files left."""
+        super().connection_made(transport)
+        has_room = len(self.connections) <= MAX_CONNECTIONS
+        self.loop.call_later(_CONNECTION_SECONDS if has_room else 0, transport.abort)
 
 
 @contextmanager
-def listening(settings: Settings, host: str, port: int, scrape: Scrape) -> Iterator[int]:
+def listening(
+    settings: Settings, own: MetricsSettings, children: Path | None, installation: bool
+) -> Iterator[int]:
     """Yields the port."""
+    host, port = own.metrics_host, own.metrics_port
     if not settings.admin_token and not is_loopback(host):
         raise UsageError(
             f"FANLINE_METRICS_HOST is {host!r}, where others could read the metrics. Set "
             "FANLINE_ADMIN_TOKEN, or unset the host."
         )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        server = _Server(host, port, settings, scrape)
-    except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise FanlineError(
-                f"Port {port} on {host} is taken. Give each process its own FANLINE_METRICS_PORT."
-            ) from error
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # A TypeError for a name that cannot be encoded.
         raise FanlineError(
-            f"Cannot listen on {host}:{port}: {error}. Check FANLINE_METRICS_HOST and "
-            "FANLINE_METRICS_PORT."
+            f"Cannot listen on {host}:{port}: {error}. Check FANLINE_METRICS_HOST, and give each "
+            "process its own FANLINE_METRICS_PORT."
         ) from error
-    with server:
-        threading.Thread(target=server.serve_forever, args=[0.2], daemon=True).start()
-        port = server.server_address[1]
-        log.info("Serving health and metrics", host=host, port=port)
-        try:
-            yield port
-        finally:
-            server.shutdown()
+    metrics = _shared(partial(scrape, settings, children, installation))
+    routes = [
+        Route("/healthz", _OK),
+        Route("/readyz", _shared(partial(_ready, settings))),
+        Route("/metrics", Guard(request_response(metrics), "", settings.admin_token)),
+        Route("/{other:path}", _UNKNOWN),
+    ]
+    config = uvicorn.Config(
+        Router(routes),
+        http=_BoundedProtocol,
+        headers=[("connection", "close")],
+        log_config=None,
+        log_level="warning",
+        proxy_headers=False,
+        timeout_graceful_shutdown=1,
+    )
+    server, port = uvicorn.Server(config), listener.getsockname()[1]
+    thread = threading.Thread(target=server.run, args=[[listener]], name="endpoints", daemon=True)
+    thread.start()
+    structlog.get_logger().info("Serving health and metrics", host=host, port=port)
+    try:
+        yield port
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 import time
-from dataclasses import dataclass
 from itertools import islice
 
 import structlog
@@ -19,18 +18,12 @@ _MAX_DEPTH = 3
 _MAX_ITEMS = 100
 
 
-@dataclass
-class _Window:
-    ends: float
-    lines: int = 0
-
-
 class FloodGate(logging.Filter):
     """Lets a few lines of each kind through per window; the next one says how many it held."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._windows: dict[tuple[str, str], _Window] = {}
+        self._windows: dict[tuple[str, str], tuple[float, int]] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
@@ -38,15 +31,15 @@ class FloodGate(logging.Filter):
         # structlog's messages are constant. Others may hold a value, so their place names them.
         message = record.msg.get("event") if isinstance(record.msg, dict) else record.lineno
         kind, now = (record.pathname, str(message)[:200]), time.monotonic()
-        window = self._windows.get(kind)
-        if window is None or now >= window.ends:
-            if window and window.lines > _BURST:
-                record.suppressed = window.lines - _BURST
+        ends, lines = self._windows.get(kind, (now, 0))
+        if now >= ends:
+            if lines > _BURST:
+                record.suppressed = lines - _BURST
             if len(self._windows) >= _MAX_KINDS:
                 self._windows.clear()
-            window = self._windows[kind] = _Window(now + _WINDOW_SECONDS)
-        window.lines += 1
-        return window.lines <= _BURST
+            ends, lines = now + _WINDOW_SECONDS, 0
+        self._windows[kind] = ends, lines + 1
+        return lines < _BURST
 
 
 def _clean(_logger: WrappedLogger, _level: str, line: EventDict) -> EventDict:

@@ -1,30 +1,103 @@
-"""Makes a long-running process observable, as far as its settings ask."""
+"""Makes a long-running process observable, as far as its settings ask.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+The children of `up` and `autoscale` each keep their metrics in a file, so that one address shows
+them all. Each takes the lowest free number as its `replica`, so restarts add no series.
+"""
 
-from fanline.observability import exporting, family
-from fanline.observability.endpoints import listening
-from fanline.observability.exposition import scrape
-from fanline.observability.settings import MetricsSettings
-from fanline.settings import Settings
+import fcntl
+import itertools
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from prometheus_client import REGISTRY, Metric, write_to_textfile
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import Field
+
+from fanline.observability import traces
+from fanline.settings import EnvironmentSettings, Settings
 
 _PARENTS = ("up", "autoscale")
-_WITH_INSTALLATION = ("scheduler", *_PARENTS)
+_WRITE_SECONDS = 4
+_STALE_SECONDS = 15
+
+
+class MetricsSettings(EnvironmentSettings):
+    metrics_port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """0 picks a free one."""
+    metrics_host: str = "127.0.0.1"
+    metrics_directory: Path | None = None
+    """`up` and `autoscale` set it for their children, which report there and open no port."""
 
 
 @contextmanager
 def observed(settings: Settings, name: str) -> Iterator[None]:
     own = MetricsSettings.load()
+    directory = own.metrics_directory
     with ExitStack() as stack:
-        if name not in _PARENTS and exporting.is_wanted():
-            stack.enter_context(exporting.exporting(name))
-        children = stack.enter_context(family.as_parent()) if name in _PARENTS else None
-        if directory := children or own.metrics_directory:
-            stack.enter_context(family.as_child(directory, name))
+        if name in _PARENTS:
+            temporary = TemporaryDirectory(prefix="fanline-metrics-", ignore_cleanup_errors=True)
+            directory = Path(stack.enter_context(temporary))
+            os.environ["FANLINE_METRICS_DIRECTORY"] = str(directory)
+            stack.callback(os.environ.pop, "FANLINE_METRICS_DIRECTORY")
+        elif traces.are_wanted():
+            stack.enter_context(traces.exporting(name))
+        if directory:
+            stack.enter_context(_reporting(directory, name))
         if own.metrics_port is not None and name != "serve" and not own.metrics_directory:
-            installation = name in _WITH_INSTALLATION
-            body = partial(scrape, settings, installation=installation, children=children)
-            stack.enter_context(listening(settings, own.metrics_host, own.metrics_port, body))
+            from fanline.observability.endpoints import listening
+
+            installation = name in ("scheduler", *_PARENTS)
+            stack.enter_context(listening(settings, own, directory, installation))
         yield
+
+
+@contextmanager
+def _reporting(directory: Path, process: str) -> Iterator[None]:
+    """Writes from a thread, so that a handler that blocks the event loop leaves no gap."""
+    ended = threading.Event()
+
+    def keep_writing() -> None:
+        while not ended.is_set():
+            with suppress(OSError), _free_file(directory, process) as file:
+                while not ended.is_set():
+                    write_to_textfile(str(file), REGISTRY)
+                    ended.wait(_WRITE_SECONDS)
+                file.unlink()
+            ended.wait(_WRITE_SECONDS)  # A full disk must not stop the work.
+
+    writer = threading.Thread(target=keep_writing, name="metrics", daemon=True)
+    writer.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        writer.join()
+
+
+def reported(directory: Path) -> Iterable[Metric]:
+    merged: dict[str, Metric] = {}
+    for file in sorted(directory.glob("*.prom")):
+        process, _, replica = file.stem.rpartition(".")
+        whose = {"process": process, "replica": replica}
+        with suppress(FileNotFoundError):
+            if time.time() - file.stat().st_mtime > _STALE_SECONDS:  # Killed, or frozen.
+                continue
+            for own in text_string_to_metric_families(file.read_text("utf-8")):
+                metric = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                metric.samples += [s._replace(labels=s.labels | whose) for s in own.samples]
+    return merged.values()
+
+
+@contextmanager
+def _free_file(directory: Path, process: str) -> Iterator[Path]:
+    for replica in itertools.count():
+        with (directory / f"{process}.{replica}.lock").open("a") as lock, suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield directory / f"{process}.{replica}.prom"
+            return

@@ -1,10 +1,21 @@
-"""`/metrics` on the port of `serve`. Under `up` it has the metrics of every process."""
+"""`/metrics`: the processes' own metrics, and the installation's gauges, read at each scrape."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 from fastapi import APIRouter, Request, Response
 from fastapi.telemetry import TelemetryConfig
+from prometheus_client import REGISTRY, Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
 
-from fanline.observability.exposition import CONTENT_TYPE, scrape
-from fanline.observability.settings import MetricsSettings
+from fanline.errors import FanlineError
+from fanline.maintenance.monitoring.status import ConsumerStatus, Job, Reading, take_reading
+from fanline.observability.process import MetricsSettings, reported
+from fanline.postgres import database
+from fanline.settings import Settings
 
 _UNTRACED = ("/healthz", "/readyz", "/metrics", "/console")
 TELEMETRY: TelemetryConfig = {
@@ -13,12 +24,80 @@ TELEMETRY: TelemetryConfig = {
     "exclude": lambda scope: scope["path"].startswith(_UNTRACED),
 }
 """FastAPI makes a request's span by itself, once there is an exporter."""
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_DEADLINE_SECONDS = 9  # Prometheus waits for 10.
+_BROKER_SECONDS = 7  # Beyond the 5 s in which a connection fails.
+_BREAKER_STATES = {"closed": 0, "half-open": 1, "open": 2}
+
+_OF_CONSUMERS: list[tuple[str, str, Callable[[ConsumerStatus], float | None]]] = [
+    ("backlog", "Events in the two lanes, and held.", lambda c: c.backlog),
+    ("backlog_age_seconds", "Of its oldest event.", lambda c: c.backlog and c.backlog_age_seconds),
+    ("held_events", "The backlog's part in PostgreSQL.", lambda c: c.held),
+    ("retrying", "Events in the retry queues.", lambda c: c.queues.retrying if c.queues else None),
+    ("workers", "Workers that report.", lambda c: len(c.workers)),
+    ("in_flight", "Deliveries that workers hold.", lambda c: c.in_flight),
+    ("consumer_held", "1 if paused or shed.", lambda c: c.state != "active"),
+    ("breaker_state", "0 is closed, 1 half-open and 2 open.", lambda c: _BREAKER_STATES[c.breaker]),
+]
+_OF_JOBS: list[tuple[str, str, Callable[[Job], float | None]]] = [
+    ("job_failed_runs", "Runs that wait for a person.", lambda j: j.failed),
+    ("job_duration_seconds", "Of the last success.", lambda j: j.took_seconds),
+    ("job_success_timestamp_seconds", "The last one.", lambda j: j.succeeded_at),
+    ("job_unfinished_seconds", "Of the oldest run under way.", lambda j: j.unfinished_seconds or 0),
+]
 
 router = APIRouter(include_in_schema=False)
 
 
 @router.get("/metrics")
-async def metrics(request: Request) -> Response:
-    children = MetricsSettings.load().metrics_directory
-    body = await scrape(request.app.state.settings, installation=True, children=children)
-    return Response(body, media_type=CONTENT_TYPE)
+async def metrics_of_serve(request: Request) -> Response:
+    """Under `up` it has the metrics of every process."""
+    return await scrape(request.app.state.settings, MetricsSettings.load().metrics_directory)
+
+
+async def scrape(settings: Settings, children: Path | None, installation: bool = True) -> Response:
+    """This process's metrics, or those of the `children` that report into that directory."""
+    metrics = list(reported(children) if children else REGISTRY.collect())
+    if installation:
+        up = {"postgres": False}
+        with suppress(FanlineError, TimeoutError):  # A server that is away takes its gauges along.
+            async with asyncio.timeout(_DEADLINE_SECONDS), database.connection(settings) as db:
+                up["postgres"] = True
+                reading = await take_reading(settings, db, _BROKER_SECONDS)
+                up["rabbitmq"] = not reading.status.broker_error
+                metrics += _gauges(reading)
+        metrics.append(_gauge("server_up", "Whether it answers.", "server", up))
+    body = generate_latest(SimpleNamespace(collect=lambda: metrics))
+    return Response(body, media_type=_CONTENT_TYPE)
+
+
+def _gauges(now: Reading) -> Iterator[Metric]:
+    status, outbox = now.status, now.status.outbox
+    rows = {"due": outbox.due, "deferred": outbox.deferred}
+    yield _gauge("outbox_rows", "Rows in the outbox.", "state", rows)
+    yield _single("outbox_age_seconds", "Of the oldest due row.", outbox.age_seconds or 0)
+    yield _single("dead_letters_unarchived", "Dead letters still in the broker.", now.unarchived)
+    yield _single("shedding_level", "From 0, nothing held back, to 3.", status.shedding_level)
+    depths = {queue.name: queue.ready for queue in status.queues if not queue.missing}
+    yield _gauge("queue_depth", "Messages that are ready.", "queue", depths)
+    letters = {consumer.name: consumer.dead_letters for consumer in status.consumers}
+    letters[""] = status.dead_letters - sum(letters.values())
+    yield _gauge("dead_letters_open", "Neither replayed nor discarded.", "consumer", letters)
+    new = dict.fromkeys(letters, 0) | {name: count for name, count, _ in now.new_letters}
+    yield _gauge("dead_letters_new", "Open for under 15 minutes.", "consumer", new)
+    for name, text, of_consumer in _OF_CONSUMERS:
+        yield _gauge(name, text, "consumer", {c.name: of_consumer(c) for c in status.consumers})
+    for name, text, of_job in _OF_JOBS:  # Prometheus keeps the label `job` for itself.
+        yield _gauge(name, text, "job_name", {job.name: of_job(job) for job in now.jobs})
+
+
+def _single(name: str, text: str, value: float | None) -> Metric:
+    return GaugeMetricFamily(f"fanline_{name}", text, value)
+
+
+def _gauge(name: str, text: str, label: str, values: Mapping[str, float | None]) -> Metric:
+    gauge = GaugeMetricFamily(f"fanline_{name}", text, labels=[label])
+    for key, value in values.items():
+        if value is not None:
+            gauge.add_metric([key], value)
+    return gauge

@@ -46,11 +46,6 @@ async def connection_room(db: Connection) -> tuple[int, int]:
     return room, own
 
 
-async def connections_for_workers(db: Connection) -> int:
-    room, _ = await connection_room(db)
-    return room - SERVICE_CONNECTIONS
-
-
 def usable_cores(root: Path = Path("/")) -> int:
     """Those that we may run on, or the CPU quota of our cgroup, rounded up, if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -3,16 +3,21 @@
 import asyncio
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+
+import structlog
 
 from fanline.errors import FanlineError
 from fanline.text import one_line
+
+log = structlog.get_logger()
 
 GRACE_SECONDS = 90
 """Longer than a handler's default time limit, so that a worker can finish its batch."""
@@ -21,7 +26,7 @@ _LOG_TAIL_BYTES = 4096
 
 
 class Child:
-    """`Child("consume", "push", environment=...)`. It can be started again after it has ended.
+    """`Child("consume", "push", environment=...).start()`. It can be started again after its end.
 
     `environment` is all of its environment. The URLs go there, since anybody can read arguments.
     Without `log_file` it writes to our standard error.
@@ -36,18 +41,13 @@ class Child:
     ) -> None:
         self.name = " ".join(arguments).partition(" --")[0]
         self._command = [sys.executable, "-P", "-m", "fanline", *arguments]
-        self._environment = environment
-        self._directory = directory
-        self._log_file = log_file
-        self._process: subprocess.Popen[bytes] | None = None
-        self._peak_memory = 0
+        self._environment, self._directory, self._log_file = environment, directory, log_file
 
     def start(self) -> "Child":
         """Call it on the main thread: Linux takes the end of the thread for that of the parent."""
-        assert not self.running
+        self.started_at = time.monotonic()
         try:
-            with ExitStack() as stack:
-                output = stack.enter_context(self._log_file.open("ab")) if self._log_file else 2
+            with self._log_file.open("ab") if self._log_file else nullcontext(2) as output:
                 self._process = subprocess.Popen(
                     self._command,
                     env=self._environment,
@@ -61,54 +61,41 @@ class Child:
                 )
         except OSError as error:
             raise FanlineError(f"Cannot start `fanline {self.name}`: {error}.") from error
+        self.pid = self._process.pid
         return self
-
-    @property
-    def pid(self) -> int:
-        """That of its latest run."""
-        assert self._process is not None
-        return self._process.pid
 
     @property
     def exit_code(self) -> int | None:
         """None until it has ended. A signal's number is negative."""
-        return self._process.poll() if self._process else None
+        return self._process.poll()
 
     @property
     def running(self) -> bool:
-        return self._process is not None and self.exit_code is None
+        return self.exit_code is None
 
     @property
     def ending(self) -> str:
-        """How it ended, such as "was killed by signal 9"."""
         code = self.exit_code or 0
         return f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
 
     @property
     def peak_memory(self) -> int:
-        """Resident bytes, over all runs. Of one that ended by itself, as of the last look."""
-        if self.running:
-            self._peak_memory = max(self._peak_memory, peak_memory(self.pid))
-        return self._peak_memory
+        return peak_memory(self.pid)
 
     @property
     def last_words(self) -> str:
         """The last line of its log file."""
-        if self._log_file is None:
-            return ""
-        with self._log_file.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-            return one_line(log.read().decode(errors="replace").strip().rpartition("\n")[2], 500)
+        assert self._log_file is not None
+        with self._log_file.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            return one_line(file.read().decode(errors="replace").strip().rpartition("\n")[2], 500)
 
     def send(self, number: signal.Signals) -> None:
-        if self._process and self.running:
-            self._peak_memory = self.peak_memory
-            self._process.send_signal(number)
+        self._process.send_signal(number)
 
     def kill(self) -> None:
         """A crash: SIGKILL, for what it has started too. Returns when it is gone."""
-        if self._process and self.running:
-            self._peak_memory = self.peak_memory
+        if self.running:
             os.killpg(self.pid, signal.SIGKILL)
             self._process.wait()
 
@@ -124,7 +111,10 @@ class Child:
         try:
             self.send(signal.SIGTERM)
             self.send(signal.SIGCONT)
-            await self.wait(grace)
+            if await self.wait(grace) is None:
+                log.warning(
+                    "A process did not stop and was killed", command=self.name, pid=self.pid
+                )
         finally:
             self.kill()
         return self.exit_code
@@ -132,11 +122,9 @@ class Child:
 
 def peak_memory(pid: int) -> int:
     """The most resident bytes that a running process has had, or 0 if the system does not say."""
-    # Not `ru_maxrss`, which a child inherits from its parent.
-    with suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
-            if line.startswith(b"VmHWM:"):
-                return int(line.split()[1]) * 1024
+    with suppress(OSError):  # Not `ru_maxrss`, which a child inherits from its parent.
+        if peak := re.search(rb"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes()):
+            return int(peak[1]) * 1024
     return 0
 
 

@@ -30,15 +30,8 @@ def load_settings() -> Settings:
 
 
 def on_embedded(settings: Settings, embedded: Embedded) -> Settings:
-    urls = embedded.urls
-    return settings.model_copy(
-        update={
-            "database_url": urls.database,
-            "amqp_url": urls.amqp,
-            "redis_url": urls.redis,
-            "management_url": urls.management,
-        }
-    )
+    urls = {f"{name}_url": url for name, url in vars(embedded.urls).items()}
+    return settings.model_copy(update=urls)
 
 
 def as_environment(settings: Settings) -> dict[str, str]:
@@ -58,5 +51,5 @@ def as_environment(settings: Settings) -> dict[str, str]:
 @asynccontextmanager
 async def migrated_database(settings: Settings) -> AsyncIterator[database.Connection]:
     async with database.connection(settings) as db:
-        await require_current(db)
+        await require_current(db, settings.app)
         yield db

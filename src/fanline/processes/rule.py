@@ -1,68 +1,57 @@
 """How many workers a consumer should have. No I/O and no clock of its own."""
 
-from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from fanline.settings import EnvironmentSettings, Seconds
 
 LOW_READINGS = 3
 """Just after a restart, a queue with a million messages can report none."""
+Workers = Annotated[int, Field(ge=1, le=1000)]
 
 
-@dataclass(frozen=True)
-class Limits:
-    events_per_worker: int = 10_000
-    floor: int = 1
-    cap: int = 1
-    """It gives way to the floor."""
-    scale_in_after: float = 30
+class AutoscaleSettings(EnvironmentSettings):
+    min_workers: Workers = 1
+    max_workers: Workers | None = None
+    """By default the usable cores."""
+    events_per_worker: Annotated[int, Field(ge=1)] = 10_000
+    scale_in_after: Seconds = 30
+
+    @model_validator(mode="after")
+    def _floor_is_under_cap(self) -> Self:
+        if self.max_workers and self.min_workers > self.max_workers:
+            raise ValueError("FANLINE_MIN_WORKERS is above FANLINE_MAX_WORKERS. Change either.")
+        return self
 
 
-@dataclass(frozen=True)
-class Reading:
-    depth: int | None
-    """Its backlog, and the events in its workers' hands. None if the broker does not say."""
-    held: str = ""
-    """Why more workers would get nothing done, such as "paused"."""
-    retired: bool = False
+class Rule:
+    """Scales one consumer out at once, and in only after an unbroken run of low readings."""
 
+    def __init__(self, tuning: AutoscaleSettings) -> None:
+        self._tuning = tuning
+        self._low_readings: list[tuple[float, int]] = []
 
-@dataclass(frozen=True)
-class Lull:
-    """An unbroken run of readings that all wanted fewer workers than there are."""
-
-    since: float
-    readings: int
-    most_wanted: int
-
-
-@dataclass(frozen=True)
-class Decision:
-    workers: int
-    reason: str
-    lull: Lull | None = None
-    """Pass it to the next call."""
-
-
-def decide(
-    workers: int, reading: Reading, limits: Limits, lull: Lull | None = None, now: float = 0
-) -> Decision:
-    """Scales out at once, and in only after a whole lull, to the most that it wanted."""
-    if reading.retired:
-        return Decision(0, "retired")
-    if reading.depth is None:
-        return Decision(max(workers, limits.floor), "depth unknown")
-
-    by_depth = max(1, reading.depth // limits.events_per_worker)
-    wanted = max(limits.floor, min(by_depth, limits.cap))
-    reason = "by depth" if wanted == by_depth else "at the cap"
-    if by_depth < wanted:
-        reason = "at the floor"
-    if wanted > workers and reading.held:
-        # The floor stands, since it takes a worker to probe a breaker or to notice a resume.
-        return Decision(max(workers, limits.floor), reading.held)
-    if wanted >= workers:
-        return Decision(wanted, reason)
-
-    lull = lull or Lull(now, 0, wanted)
-    lull = Lull(lull.since, lull.readings + 1, max(lull.most_wanted, wanted))
-    if lull.readings >= LOW_READINGS and now - lull.since >= limits.scale_in_after:
-        return Decision(lull.most_wanted, reason)
-    return Decision(workers, f"{wanted} would do, if it lasts {limits.scale_in_after:g} s", lull)
+    def decide(
+        self, workers: int, depth: int | None, cap: int, blocked: str = "", now: float = 0
+    ) -> tuple[int, str]:
+        """How many there should be, and why. `blocked` says why more would get nothing done."""
+        floor, patience = self._tuning.min_workers, self._tuning.scale_in_after
+        low, self._low_readings = self._low_readings, []
+        if depth is None:
+            return max(workers, floor), "depth unknown"
+        by_depth = max(1, depth // self._tuning.events_per_worker)
+        wanted = max(floor, min(by_depth, cap))
+        reason = "at the floor" if by_depth < wanted else "at the cap"
+        if by_depth == wanted:
+            reason = "by depth"
+        if wanted > workers and blocked:
+            # The floor stands, since it takes a worker to probe a breaker or to notice a resume.
+            return max(workers, floor), blocked
+        if wanted >= workers:
+            return wanted, reason
+        low.append((now, wanted))
+        if len(low) >= LOW_READINGS and now - low[0][0] >= patience:
+            return max(count for _, count in low), reason
+        self._low_readings = low
+        return workers, f"{wanted} would do, if it lasts {patience:g} s"

@@ -6,10 +6,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from fanline.errors import UsageError
-from fanline.maintenance.alerts.watch import alert_once
-from fanline.maintenance.alerts.webhook import AlertSettings
-from fanline.maintenance.monitoring import samples
+from fanline.maintenance.alerts.webhook import AlertSettings, alert_once
 from fanline.postgres import database
+from fanline.store import samples
 from tests.support.observing import receiver
 
 OPEN = "UPDATE fanline.consumers SET breaker_open_until = now() + '1h', breaker_error = %s"
@@ -25,30 +24,30 @@ def chat():
 
 
 @pytest.fixture
-async def look(pipeline, chat):
+async def check(pipeline, chat):
     """Runs that many monitors at once, and returns the messages that they sent."""
     pipeline.configure(app=("analytics",))
     await pipeline.declare()
     settings = pipeline.settings
 
     async def monitor():
-        async with database.connection(settings) as turn, database.connection(settings) as db:
-            await alert_once(settings, turn, db, f"{chat.url}/hidden-path")
+        async with database.connection(settings) as db:
+            await alert_once(settings, f"{chat.url}/hidden-path", db)
 
-    async def look(monitors=1):
+    async def check(monitors=1):
         chat.bodies.clear()
         await asyncio.gather(*(monitor() for _ in range(monitors)))
         return [json.loads(body) for body in chat.bodies]
 
-    return look
+    return check
 
 
 def names(message):
     return [alert["labels"]["alertname"].removeprefix("Fanline") for alert in message["alerts"]]
 
 
-async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, look):
-    assert await look() == []
+async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, check):
+    assert await check() == []
     await db.execute(OPEN, ["<!channel> `x` @here & <http://a|b>"])
     await db.execute(STUCK)
     await db.execute(
@@ -64,42 +63,42 @@ async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, look
     await pipeline.publish(*[b"{}"] * 1001)
     await pipeline.publish(b"{}", exchange="posts.dlq")
 
-    [at_once] = await look(monitors=3)
+    [at_once] = await check(monitors=3)
     assert names(at_once) == ["JobFailed", "NewDeadLetters", "NewDeadLetters", "OutboxStuck"]
     subjects = [alert["labels"].get("consumer") for alert in at_once["alerts"][1:3]]
     assert subjects == [None, "analytics"]
-    assert await look() == []
+    assert await check() == []
 
     await db.execute(AGE)
-    [lasting] = await look(monitors=3)
+    [lasting] = await check(monitors=3)
     assert names(lasting) == ["ArchiverBehind", "BacklogGrowing", "BreakerOpen", "NoWorker"]
     assert "`&lt;!channel&gt; 'x' @\u200bhere &amp; &lt;http://a|b&gt;`" in lasting["text"]
 
     await db.execute(f"{CLOSE}; DELETE FROM fanline.outbox")
-    [over] = await look(monitors=3)
+    [over] = await check(monitors=3)
     assert (over["status"], names(over)) == ("resolved", ["BreakerOpen", "OutboxStuck"])
-    assert await look() == []
+    assert await check() == []
 
     await db.execute("UPDATE fanline.alerts SET told_at = told_at - interval '5 hours'")
-    [reminder] = await look()
+    [reminder] = await check()
     assert len(reminder["alerts"]) == 6
 
 
-async def test_a_passing_condition_is_not_told(db, look):
+async def test_a_passing_condition_is_not_told(db, check):
     for statement, parameters in ((OPEN, ["Away"]), (CLOSE, None), (AGE, None), (OPEN, ["Away"])):
         await db.execute(statement, parameters)
-        assert await look() == []
+        assert await check() == []
 
 
-async def test_news_waits_for_a_receiver_that_is_down(db, look, chat):
+async def test_news_waits_for_a_receiver_that_is_down(db, check, chat):
     await db.execute(STUCK)
     chat.status = 503
     with capture_logs() as logged:
-        assert await look() == []
+        assert await check() == []
     assert [line["error"] for line in logged] == ["HTTP 503"]
     assert "hidden-path" not in str(logged)
     chat.status = 200
-    [message] = await look()
+    [message] = await check()
     assert (message["status"], names(message)) == ("firing", ["OutboxStuck"])
 
 

@@ -10,15 +10,25 @@ from fanline.lifecycle import in_background
 from fanline.maintenance.monitoring import history, list_consumers, monitor, run_monitor
 from fanline.maintenance.monitoring.shedding import (
     SheddingSettings,
-    current_level,
     hold,
     next_level,
 )
+from fanline.migrations.runner import migrate
+from fanline.store.shedding import current_level
 from fanline.topology.layout import Layout
 from tests.support.feeds import api_client
 from tests.support.waiting import eventually
 
 THRESHOLDS = (100, 500, 1000)
+OWN_TIMELINE = """
+    from fanline import Consumer
+
+    timeline = Consumer("timeline")
+
+    @timeline.transactional("order.paid")
+    async def note(events, db):
+        pass
+"""
 
 
 async def shed(db):
@@ -54,10 +64,10 @@ def test_the_thresholds_are_a_setting(monkeypatch):
 async def test_each_level_holds_its_consumers_and_lapses_unless_renewed(pipeline, db, monkeypatch):
     await pipeline.declare()
     for level, held in [(1, ["analytics"]), (2, ["analytics", "push"]), (1, ["analytics"])]:
-        await hold(db, level)
+        await hold(db, level, ["timeline"])
         assert (await current_level(db), await shed(db)) == (level, held)
     monkeypatch.setattr("fanline.maintenance.monitoring.shedding.HOLD_SECONDS", 0.1)
-    await hold(db, 3)
+    await hold(db, 3, ["timeline"])
     await eventually(lambda: shed(db), [])
     assert await current_level(db) == 0
 
@@ -68,21 +78,35 @@ async def test_one_zero_ends_no_level_and_an_idle_monitor_writes_nothing(pipelin
 
     async def sample_after(seconds):
         await db.execute("UPDATE fanline.samples SET at = at - %s * interval '1 s'", [seconds])
-        await monitor.monitor_once(db, broker, Layout(), (2,))
+        await monitor.monitor_once((db, broker), Layout(), (2,))
         return await current_level(db)
 
     async with connected(pipeline.settings) as broker:
         assert await sample_after(0) == 1
-        await broker.call("queue_purge", "timeline.worker")
+        await broker.purge("timeline.worker")
         assert [await sample_after(5), await sample_after(1), await sample_after(1)] == [1, 0, 0]
         assert [s.consumers["timeline"].backlog for s in await history(db)] == [2, 0, 0]
         await sample_after(3600)
     assert await pipeline.value("SELECT count(*) FROM fanline.samples") == 1
 
 
+async def test_without_an_app_nothing_is_shed_whatever_a_consumer_is_called(pipeline, db):
+    pipeline.write_app(OWN_TIMELINE)
+    await db.execute("DROP SCHEMA fanline CASCADE")
+    await migrate(db, pipeline.settings.app)
+    await pipeline.declare()
+    await pipeline.publish({}, {}, exchange="timeline.lanes")
+    async with connected(pipeline.settings) as broker:
+        await monitor.monitor_once((db, broker), Layout(), (2,))
+    [sample] = await history(db)
+    assert (sample.consumers["timeline"].backlog, sample.level) == (2, 0)
+
+
 async def test_all_that_is_held_back_is_processed_afterwards(pipeline, db, monkeypatch):
     monkeypatch.setenv("FANLINE_SHED_THRESHOLDS", "2,4,6")
-    monkeypatch.setattr(monitor, "_CALM_SECONDS", 0.1)
+    monkeypatch.setattr("fanline.maintenance.monitoring.shedding._CALM_SECONDS", 0.1)
+    monkeypatch.setattr(monitor, "_BUSY_SECONDS", 0.2)
+    monkeypatch.setattr(monitor, "_IDLE_SECONDS", 0.2)
     await pipeline.declare()
     stop = asyncio.Event()
     monitors = [run_monitor(pipeline.settings, stop) for _ in range(2)]

@@ -8,10 +8,10 @@ from rich.console import Console
 from fanline.amqp.connection import connected
 from fanline.app import load_consumers
 from fanline.cli.drawing import Picture, tables
-from fanline.maintenance.monitoring import depths, held, history, read_status
+from fanline.maintenance.monitoring import depths, history, read_status
 from fanline.maintenance.monitoring.monitor import monitor_once
-from fanline.maintenance.monitoring.samples import Figures
-from fanline.processes.autoscaler import Autoscaler, AutoscaleSettings
+from fanline.processes.autoscaler import Autoscaler
+from fanline.store.samples import Figures
 from fanline.topology.layout import Layout
 from tests.support.held import hold
 
@@ -96,7 +96,7 @@ async def test_rates_and_time_to_drain_are_drawn_and_errors_stay_text(shop, pipe
 
 
 async def test_a_large_outbox_is_estimated_and_a_small_part_of_it_counted(db, monkeypatch):
-    monkeypatch.setattr(depths, "EXACT_OUTBOX_ROWS", 100)
+    monkeypatch.setattr(depths, "EXACT_ROWS", 100)
     monkeypatch.setattr(depths, "_SAMPLED_PAGES", 200)
     await db.execute(
         "INSERT INTO fanline.outbox (event_id, event_type, available_at) "
@@ -107,7 +107,9 @@ async def test_a_large_outbox_is_estimated_and_a_small_part_of_it_counted(db, mo
     assert outbox.deferred == pytest.approx(30_000, rel=0.3)
 
 
-async def test_held_events_are_backlog_wherever_that_is_shown_or_acted_on(pipeline, db):
+async def test_held_events_are_backlog_wherever_that_is_shown_or_acted_on(
+    pipeline, db, monkeypatch
+):
     pipeline.configure(app=("timeline",))
     await pipeline.declare()
     await pipeline.emit("post.created", {}, {})
@@ -123,22 +125,24 @@ async def test_held_events_are_backlog_wherever_that_is_shown_or_acted_on(pipeli
         console.print(tables(status), Picture().draw(status))
     assert "30 of its backlog are held" in screen.get() and "held 30" in screen.get()
 
+    monkeypatch.setenv("FANLINE_EVENTS_PER_WORKER", "10")
+    monkeypatch.setenv("FANLINE_MAX_WORKERS", "6")
+    autoscaler = Autoscaler(pipeline.settings, load_consumers(pipeline.settings.app).values())
     async with connected(pipeline.settings) as broker:
-        await monitor_once(db, broker, Layout(), [20])
-    [sample] = await history(db)
-    assert (sample.consumers["timeline"].backlog, sample.level) == (32, 1)
+        await monitor_once((db, broker), Layout(), [20])
+        [sample] = await history(db)
+        assert (sample.consumers["timeline"].backlog, sample.level) == (32, 1)
 
-    tuning = AutoscaleSettings(events_per_worker=10, max_workers=6)
-    autoscaler = Autoscaler(pipeline.settings, tuning, load_consumers(pipeline.settings.app))
-    assert [each.depth for each in await autoscaler.look_once()] == [32]
-    await db.execute("UPDATE fanline.consumers SET breaker_open_until = 'infinity'")
-    assert [each.workers for each in await autoscaler.look_once()] == [1]
+        assert [each.depth for each in await autoscaler.plan((db, broker))] == [32]
+        await db.execute("UPDATE fanline.consumers SET breaker_open_until = 'infinity'")
+        assert [each.workers for each in await autoscaler.plan((db, broker))] == [1]
 
 
 async def test_many_held_events_are_estimated_and_a_few_beside_them_counted(db, monkeypatch):
-    monkeypatch.setattr(held, "EXACT_ROWS", 100)
-    monkeypatch.setattr(held, "_SAMPLED_PAGES", 200)
+    monkeypatch.setattr(depths, "EXACT_ROWS", 100)
+    monkeypatch.setattr(depths, "_SAMPLED_PAGES", 200)
     for name, count in (("many", 30_000), ("few", 7), ("none", 0)):
         await db.execute("INSERT INTO fanline.consumers VALUES (%s, '{}')", [name])
         await hold(db, name, count)
-    assert await held.count_held(db) == {"many": pytest.approx(30_000, rel=0.3), "few": 7}
+    held = {each.name: each.held for each in await depths.read_depths(db, None, Layout())}
+    assert held == {"many": pytest.approx(30_000, rel=0.3), "few": 7, "none": 0}

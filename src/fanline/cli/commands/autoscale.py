@@ -1,50 +1,40 @@
+from functools import partial
 from typing import Annotated
 
 import typer
 
+from fanline.amqp.connection import connected
 from fanline.cli.output import AsJson, print_json, print_table
+from fanline.cli.running import load_app, run_on_database, run_process
 from fanline.errors import UsageError
+from fanline.postgres.database import Connection
+from fanline.processes.autoscaler import Autoscaler, Scaling
+from fanline.processes.environment import load_settings
+from fanline.processes.up import check_settings, supervise
+from fanline.settings import Settings
 
 app = typer.Typer()
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print what it would do now, and start nothing.")
+]
 
 
 @app.command()
-def autoscale(
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print what it would do now, and start nothing.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+def autoscale(dry_run: DryRun = False, as_json: AsJson = False) -> None:
     """Run each consumer's workers, as many as its backlog calls for."""
-    from functools import partial
-
-    from fanline.amqp.connection import connected
-    from fanline.cli.running import run, run_process
-    from fanline.processes.autoscaler import Autoscaler, Scaling
-    from fanline.processes.environment import load_settings, migrated_database
-    from fanline.processes.up import RefusedToStart, load_app, supervise
-    from fanline.settings import Settings
-
     if as_json and not dry_run:
         raise UsageError("Only a dry run has a result to print. Add --dry-run, or drop --json.")
-    tuning, consumers = load_app(Settings.load())
+    check_settings()
+    consumers = load_app(load_settings(), required=True)
+
+    async def plan(settings: Settings, db: Connection) -> list[Scaling]:
+        async with connected(settings) as broker:
+            return await Autoscaler(settings, consumers.values()).plan((db, broker))
+
     if not dry_run:
-        try:
-            run_process("autoscale", partial(supervise, tuning=tuning, consumers=consumers))
-        except RefusedToStart as refusal:
-            raise typer.Exit(refusal.exit_code) from refusal
-        return
-
-    async def look() -> list[Scaling]:
-        settings = load_settings()
-        async with migrated_database(settings) as db, connected(settings) as broker:
-            return await Autoscaler(settings, tuning, consumers).look(db, broker)
-
-    scalings = run(look())
-    if as_json:
-        print_json(scalings)
+        run_process("autoscale", partial(supervise, consumers))
+    elif as_json:
+        print_json(run_on_database(plan))
     else:
-        print_table(
-            ["Consumer", "Depth", "Running", "Would run", "Cap", "Why"],
-            [list(vars(scaling).values()) for scaling in scalings],
-        )
+        rows = [list(vars(scaling).values()) for scaling in run_on_database(plan)]
+        print_table(["Consumer", "Depth", "Running", "Would run", "Cap", "Why"], rows)

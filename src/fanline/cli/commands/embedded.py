@@ -1,14 +1,13 @@
 """`fanline embedded`: the PostgreSQL, RabbitMQ and Redis under FANLINE_HOME."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from fanline.cli.output import AsJson, note, print_json, print_table
-
-if TYPE_CHECKING:
-    from fanline.embedded import Embedded
+from fanline.embedded import Embedded
+from fanline.settings import Settings
 
 app = typer.Typer(
     name="embedded",
@@ -24,63 +23,40 @@ Names = Annotated[
 @app.command()
 def start(servers: Names = None, as_json: AsJson = False) -> None:
     """Install the servers if need be, and start whichever is down."""
-    embedded = _embedded()
-    embedded.start(*servers or (), report=note)
-    _print_status(embedded, as_json)
+    Embedded(Settings.load().home).start(*servers or (), report=note)
+    status(as_json)
 
 
 @app.command()
 def stop(servers: Names = None, as_json: AsJson = False) -> None:
     """Stop the servers. Their data stays."""
-    embedded = _embedded()
-    embedded.stop(*servers or (), until_reaped=True)
-    _print_status(embedded, as_json)
+    Embedded(Settings.load().home).stop(*servers or (), until_reaped=True)
+    status(as_json)
 
 
 @app.command()
 def status(as_json: AsJson = False) -> None:
     """Show each server's process, port and data directory."""
-    _print_status(_embedded(), as_json)
+    servers = Embedded(Settings.load().home).status()
+    if as_json:
+        print_json(servers)
+        return
+    rows = [
+        (name, "running" if s.pid else "stopped", str(s.pid or ""), str(s.port or ""), s.data_dir)
+        for name, s in servers.items()
+    ]
+    print_table(["Server", "State", "Pid", "Port", "Data"], rows)
 
 
 @app.command()
 def env(as_json: AsJson = False) -> None:
     """Print the servers' URLs, passwords included, as `export` lines for a shell."""
-    urls = _embedded().urls
+    urls = vars(Embedded(Settings.load().home).urls)
     variables = {
-        "FANLINE_DATABASE_URL": urls.database,
-        "FANLINE_AMQP_URL": urls.amqp,
-        "FANLINE_REDIS_URL": urls.redis,
+        f"FANLINE_{name.upper()}_URL": urls[name] for name in ("database", "amqp", "redis")
     }
     if as_json:
         print_json(variables)
         return
     for name, url in variables.items():
         print(f"export {name}={shlex.quote(url)}")
-
-
-def _embedded() -> "Embedded":
-    from fanline.embedded import Embedded
-    from fanline.settings import Settings
-
-    return Embedded(Settings.load().home)
-
-
-def _print_status(embedded: "Embedded", as_json: bool) -> None:
-    statuses = embedded.status()
-    if as_json:
-        print_json(statuses)
-        return
-    print_table(
-        ["Server", "State", "Pid", "Port", "Data"],
-        [
-            [
-                name,
-                "running" if server.running else "stopped",
-                str(server.pid or ""),
-                str(server.port or ""),
-                server.data_dir,
-            ]
-            for name, server in statuses.items()
-        ],
-    )

@@ -1,36 +1,29 @@
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.live import Live
+from rich.text import Text
 
+from fanline.cli.drawing import Picture, tables
 from fanline.cli.output import AsJson, complain, print_json, print_unwrapped, stdout
+from fanline.cli.running import run_on_database
 from fanline.errors import ServerAway
-
-if TYPE_CHECKING:
-    from fanline.settings import Settings
+from fanline.maintenance.monitoring import read_status, watch_status
+from fanline.settings import Settings
 
 app = typer.Typer()
+Watch = Annotated[bool, typer.Option("--watch", "-w", help="Draw the pipeline live, with rates.")]
 
 
 @app.command()
-def status(
-    watch: Annotated[
-        bool, typer.Option("--watch", "-w", help="Draw the pipeline live, with rates.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+def status(watch: Watch = False, as_json: AsJson = False) -> None:
     """Show the outbox, every queue, the workers, the breakers and the dead letters."""
-    from fanline.cli.drawing import tables
-    from fanline.cli.running import run, run_on_database
-    from fanline.maintenance.monitoring import read_status
-    from fanline.processes.environment import load_settings
-
     if watch:
         with suppress(KeyboardInterrupt):
-            run(_watch(load_settings(), as_json))
+            run_on_database(lambda settings, _: _watch(settings, as_json))
         return
-
     now = run_on_database(read_status)
     if as_json:
         print_json(now)
@@ -40,16 +33,7 @@ def status(
         raise ServerAway(now.broker_error)
 
 
-async def _watch(settings: "Settings", as_json: bool) -> None:
-    from rich.live import Live
-    from rich.text import Text
-
-    from fanline.cli.drawing import Picture
-    from fanline.maintenance.monitoring import watch_status
-    from fanline.processes.environment import migrated_database
-
-    async with migrated_database(settings):
-        pass
+async def _watch(settings: Settings, as_json: bool) -> None:
     picture = Picture()
     if stdout.is_terminal and not as_json:
         with Live(console=stdout, screen=True, auto_refresh=False) as live:

@@ -1,7 +1,22 @@
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
 import typer
 
+from fanline.app import load_consumers
 from fanline.cli.commands.serve import Host, Port
 from fanline.cli.output import note, say
+from fanline.cli.running import load_app, run, run_process
+from fanline.embedded import Embedded
+from fanline.migrations.runner import migrate
+from fanline.postgres import database
+from fanline.processes.environment import load_settings
+from fanline.processes.up import check_settings, supervise
+from fanline.settings import Settings
+from fanline.topology.declare import declare_app
+from fanline.web.server import listen, url_of
 
 app = typer.Typer()
 
@@ -9,45 +24,47 @@ app = typer.Typer()
 @app.command()
 def up(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Migrate, declare, and run every process, restarting any that dies."""
-    import signal
-    from functools import partial
-
-    from fanline.cli.running import run, run_process
-    from fanline.embedded import Embedded
-    from fanline.processes import up
-    from fanline.processes.autoscaler import Scaling
-    from fanline.settings import Settings
-    from fanline.web.server import url_of
-
     # All that can be wrong is tried before a server starts, which takes seconds.
     given = Settings.load()
-    tuning, consumers = up.load_app(given)
-    port = up.free_port(given, host, port)
+    check_settings()
+    load_consumers(given.app)
+    with listen(given, host, port) as listener:  # For 0 it picks one, which restarts then keep.
+        port = listener.getsockname()[1]
 
-    def greet(scalings: list[Scaling]) -> None:
-        url = url_of(host, port)
-        names = (each.consumer + ("" if each.workers else " (retired)") for each in scalings)
-        embedded = f"embedded, in {Embedded(given.home).home}"
+    def greet(names: list[str]) -> None:
+        url, embedded = url_of(host, port), f"embedded, in {Embedded(given.home).home}"
         where = "those of the URL settings" if given.database_url else embedded
         say("fanline is up. Ctrl-C stops it.", "bold green")
         say(f"  API        {url}\n  API docs   {url}/docs\n  Console    {url}/console")
         say(f"  Consumers  {', '.join(names)}\n  Servers    {where}")
 
-    supervise = partial(
-        up.supervise,
-        tuning=tuning,
-        consumers=consumers,
-        beside=up.services(host, port),
-        address=(host, port),
-        on_ready=greet,
-        on_stop=lambda: note("Finishing what is in hand. Ctrl-C stops at once."),
-    )
+    goodbye = partial(note, "Finishing what is in hand. Ctrl-C stops at once.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until `run_process` takes over.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    with servers(given) as settings:
+        run(_migrate(settings))
+        consumers = load_app(settings, required=True)
+        # A restart must not undo an operator's `fanline consumers retire`.
+        run(declare_app(settings, consumers.values(), revive=False))
+        serve = partial(supervise, consumers, address=(host, port), on_ready=greet, on_stop=goodbye)
+        run_process("up", serve)
+
+
+@contextmanager
+def servers(given: Settings) -> Iterator[Settings]:
+    """The user's own, or the embedded ones. Those that had to be started are stopped after."""
+    embedded, down = Embedded(given.home), []
     try:
-        with up.servers(given, note) as settings:
-            run(up.prepare(settings, consumers))
-            run_process("up", supervise)
-    except up.RefusedToStart as refusal:
-        raise typer.Exit(refusal.exit_code) from refusal
+        if not given.database_url:
+            down = [name for name, server in embedded.status().items() if not server.running]
+            embedded.start(report=note)
+        yield load_settings()
+    finally:
+        if down and embedded.exists:
+            embedded.stop(*down, until_reaped=True)
+
+
+async def _migrate(settings: Settings) -> None:
+    async with database.connection(settings) as db:
+        await migrate(db, settings.app)

@@ -1,24 +1,12 @@
-"""Looks at the pipeline: its status now, samples of the last hour, and shedding."""
+"""Reads the pipeline: its status now, samples of the last hour, and shedding."""
 
-from fanline.maintenance.monitoring.consumers import (
-    ConsumerState,
-    UnknownConsumer,
-    find_consumer,
-    list_consumers,
-)
-from fanline.maintenance.monitoring.monitor import run_monitor
-from fanline.maintenance.monitoring.samples import Sample, history
-from fanline.maintenance.monitoring.status import Status, read_status, watch_status
-
-__all__ = [
-    "ConsumerState",
-    "Sample",
-    "Status",
-    "UnknownConsumer",
-    "find_consumer",
-    "history",
-    "list_consumers",
-    "read_status",
-    "run_monitor",
-    "watch_status",
-]
+from fanline.maintenance.monitoring.consumers import ConsumerState as ConsumerState
+from fanline.maintenance.monitoring.consumers import UnknownConsumer as UnknownConsumer
+from fanline.maintenance.monitoring.consumers import find_consumer as find_consumer
+from fanline.maintenance.monitoring.consumers import list_consumers as list_consumers
+from fanline.maintenance.monitoring.monitor import run_monitor as run_monitor
+from fanline.maintenance.monitoring.status import Status as Status
+from fanline.maintenance.monitoring.status import read_status as read_status
+from fanline.maintenance.monitoring.status import watch_status as watch_status
+from fanline.store.samples import Sample as Sample
+from fanline.store.samples import history as history

@@ -9,12 +9,10 @@ from psycopg.rows import dict_row
 
 from fanline.errors import FanlineError
 from fanline.postgres.database import Connection
+from fanline.store.workers import LIVE
 from fanline.text import one_line
 
-SILENT_SECONDS = 5
-"""A worker that has not reported for this long is frozen, cut off or dead."""
-
-_CONSUMERS = """
+_CONSUMERS = f"""
     SELECT name, importance, retry_tiers_ms, paused_at, paused_by,
            CASE WHEN retired_at IS NOT NULL THEN 'retired' WHEN paused_at IS NOT NULL THEN 'paused'
                 WHEN shed_until > now() THEN 'shed' ELSE 'active' END AS state,
@@ -24,12 +22,11 @@ _CONSUMERS = """
            CASE WHEN breaker_open_until IS NOT NULL THEN breaker_error END AS breaker_error,
            ARRAY(SELECT event_type FROM fanline.subscriptions WHERE consumer = name ORDER BY 1)
                AS event_types,
-           (SELECT coalesce(json_object_agg(outcome, count), '{}')
+           (SELECT coalesce(json_object_agg(outcome, count), '{{}}')
             FROM fanline.outcome_counts WHERE consumer = name) AS outcomes,
            ARRAY(SELECT to_json(worker) FROM (
                      SELECT id, host, pid, started_at, seen_at, in_flight FROM fanline.workers
-                     WHERE consumer = name AND seen_at > now() - %s * interval '1 second'
-                     ORDER BY started_at) worker) AS workers
+                     WHERE consumer = name AND {LIVE} ORDER BY started_at) worker) AS workers
     FROM fanline.consumers ORDER BY name
 """
 
@@ -61,7 +58,7 @@ class ConsumerState:
     breaker_opened_at: datetime | None
     breaker_error: str | None
     workers: list[Worker]
-    """Those that are not silent."""
+    """The live ones."""
     outcomes: dict[str, int]
     """All deliveries so far: done, duplicate, ignored, retried, parked and dead."""
 
@@ -76,7 +73,7 @@ class ConsumerState:
 
 
 async def list_consumers(db: Connection, *, retired: bool = False) -> list[ConsumerState]:
-    cursor = await db.cursor(row_factory=dict_row).execute(_CONSUMERS, [SILENT_SECONDS])
+    cursor = await db.cursor(row_factory=dict_row).execute(_CONSUMERS)
     known = msgspec.convert(await cursor.fetchall(), list[ConsumerState])
     return [consumer for consumer in known if retired or consumer.state != "retired"]
 

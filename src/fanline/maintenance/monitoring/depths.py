@@ -1,16 +1,26 @@
-"""How much waits where: in the broker's queues, and in the outbox."""
+"""How much waits where. The status, the monitor and the autoscaler all read it from here."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from fanline.amqp.connection import Broker
+from psycopg.abc import Params
+
+from fanline.amqp.connection import Broker, connected
+from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
+from fanline.postgres import database
 from fanline.postgres.database import Connection
+from fanline.settings import Settings
+from fanline.store.samples import Figures
 from fanline.topology.layout import Layout
 
-EXACT_OUTBOX_ROWS = 50_000
+Servers = tuple[Connection, Broker]
+
+EXACT_ROWS = 50_000
+"""A larger count comes from a sample of the table's pages."""
 _SAMPLED_PAGES = 1500
 
-# The planner would count a large outbox whole, or trust statistics from when it was empty.
 _BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
 _COUNT_OUTBOX = """
     SELECT (SELECT count(*) FROM (
@@ -28,12 +38,20 @@ _COUNT_OUTBOX = """
                 WHERE vip = is_vip AND available_at > now()) AS soonest
     ) ends
 """
-_OUTBOX_PAGES = "SELECT pg_relation_size('fanline.outbox') / current_setting('block_size')::int"
-_SAMPLE_OUTBOX = """
-    SELECT count(*) FILTER (WHERE available_at <= now()),
-           count(*) FILTER (WHERE available_at > now())
-    FROM fanline.outbox TABLESAMPLE SYSTEM (%s)
+_COUNT_HELD = """
+    SELECT name, (SELECT count(*) FROM (
+                      SELECT FROM fanline.held WHERE consumer = name LIMIT %(limit)s) counted)
+    FROM fanline.consumers
 """
+# The same pages each time, so that a backlog which stands still does not seem to move.
+_ESTIMATE = """
+    WITH share AS (SELECT least(1, %s::float * current_setting('block_size')::int
+                                   / greatest(pg_relation_size('{table}'), 1)))
+    SELECT {key}, (count(*) / (TABLE share))::bigint
+    FROM {table} TABLESAMPLE SYSTEM (100 * (TABLE share)) REPEATABLE (0) GROUP BY 1
+"""
+_ESTIMATE_OUTBOX = _ESTIMATE.format(table="fanline.outbox", key="available_at <= now()")
+_ESTIMATE_HELD = _ESTIMATE.format(table="fanline.held", key="consumer")
 
 
 @dataclass(frozen=True)
@@ -41,7 +59,6 @@ class Outbox:
     due: int
     deferred: int
     estimated: bool
-    """Whether a count is above `EXACT_OUTBOX_ROWS`, and so comes from a sample."""
     age_seconds: float | None
     """How long the oldest due row has been due."""
     next_due_seconds: float | None
@@ -80,6 +97,45 @@ class ConsumerQueues:
         return max(self.vip.attached, self.normal.attached)
 
 
+@dataclass(frozen=True)
+class ConsumerDepths(ConsumerState):
+    held: int
+    """Events that wait in PostgreSQL for a busy handler, so that the lanes keep moving."""
+    queues: ConsumerQueues | None
+    """This and the next are None while the broker is away."""
+    backlog: int | None
+    """In the lanes, and held."""
+
+
+@asynccontextmanager
+async def both_servers(settings: Settings) -> AsyncIterator[Servers]:
+    async with database.connection(settings) as db, connected(settings) as broker:
+        yield db, broker
+
+
+async def read_depths(
+    db: Connection, broker: Broker | None, layout: Layout, *, retired: bool = False
+) -> list[ConsumerDepths]:
+    counted = dict(await rows_by_index(db, _COUNT_HELD, {"limit": EXACT_ROWS + 1}))
+    held_by, depths = await _estimate_large(db, _ESTIMATE_HELD, counted), []
+    for each in await list_consumers(db, retired=retired):
+        held, queues, backlog = held_by.get(each.name, 0), None, None
+        if broker and each.state != "retired":
+            queues = await read_queues(broker, layout, each.name, each.retry_tiers_ms)
+            backlog = queues.backlog + held
+        depths.append(ConsumerDepths(**vars(each), held=held, queues=queues, backlog=backlog))
+    return depths
+
+
+def figures_of(consumers: Iterable[ConsumerDepths]) -> dict[str, Figures]:
+    """What a sample keeps of them."""
+    return {
+        c.name: Figures(c.backlog or 0, c.queues.retrying, c.outcomes.get("done", 0), c.failed)
+        for c in consumers
+        if c.queues
+    }
+
+
 async def read_queue(broker: Broker, name: str) -> QueueDepth:
     found = await broker.inspect(name)
     return QueueDepth(name, *found) if found else QueueDepth(name, 0, 0, missing=True)
@@ -96,17 +152,21 @@ async def read_queues(
 
 
 async def read_outbox(db: Connection) -> Outbox:
+    [(due, deferred, *ends)] = await rows_by_index(db, _COUNT_OUTBOX, {"limit": EXACT_ROWS + 1})
+    by_due = await _estimate_large(db, _ESTIMATE_OUTBOX, {True: due, False: deferred})
+    return Outbox(by_due[True], by_due[False], max(due, deferred) > EXACT_ROWS, *ends)
+
+
+async def rows_by_index(db: Connection, query: str, values: Params, setup: str = "") -> list[Any]:
+    """The planner would read a large table whole, or trust statistics from when it was empty."""
     async with db.transaction():
-        await db.execute(_BY_INDEX, prepare=False)
-        cursor = await db.execute(_COUNT_OUTBOX, {"limit": EXACT_OUTBOX_ROWS + 1}, prepare=False)
-        [(due, deferred, age, next_due)] = await cursor.fetchall()
-    counts = [due, deferred]
-    if estimated := max(counts) > EXACT_OUTBOX_ROWS:
-        [(pages,)] = await (await db.execute(_OUTBOX_PAGES)).fetchall()
-        share = min(_SAMPLED_PAGES / max(pages, 1), 1)
-        [sampled] = await (await db.execute(_SAMPLE_OUTBOX, [100 * share])).fetchall()
-        counts = [
-            max(counted, round(seen / share)) if counted > EXACT_OUTBOX_ROWS else counted
-            for counted, seen in zip(counts, sampled, strict=True)
-        ]
-    return Outbox(counts[0], counts[1], estimated, age, next_due)
+        await db.execute(f"{_BY_INDEX}; {setup}", prepare=False)
+        return await (await db.execute(query, values, prepare=False)).fetchall()
+
+
+async def _estimate_large(db: Connection, query: str, counts: dict[Any, int]) -> dict[Any, int]:
+    """Replaces each count that was cut off above `EXACT_ROWS`."""
+    if large := {key for key, count in counts.items() if count > EXACT_ROWS}:
+        rows = await (await db.execute(query, [_SAMPLED_PAGES])).fetchall()
+        return counts | {key: max(counts[key], guess) for key, guess in rows if key in large}
+    return counts

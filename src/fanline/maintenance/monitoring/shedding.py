@@ -1,4 +1,4 @@
-"""Holds back less important work while the timeline is behind. Nothing is dropped."""
+"""Holds back less important work while a protected consumer is behind. Nothing is dropped."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -8,8 +8,10 @@ from pydantic_settings import NoDecode
 
 from fanline.postgres.database import Connection
 from fanline.settings import EnvironmentSettings
+from fanline.store.consumers import shed
+from fanline.store.samples import Sample
+from fanline.store.shedding import set_level
 
-PROTECTED = "timeline"
 HOLD_SECONDS = 15
 """How long a level lasts if no monitor renews it."""
 EFFECTS = (
@@ -18,15 +20,9 @@ EFFECTS = (
     "consumers of low and normal importance wait",
     "consumers of low and normal importance wait, and unverified authors are refused",
 )
+# A queue reports 0 while its leader is away, so a level ends only after this long below its mark.
+_CALM_SECONDS = 4
 _HELD_FROM_LEVEL = {"low": 1, "normal": 2}
-
-_LEVEL = "SELECT fanline.shedding_level()"
-_SET_LEVEL = "UPDATE fanline.shedding SET level = %s, until = now() + %s * interval '1 second'"
-_HOLD_CONSUMERS = """
-    UPDATE fanline.consumers
-    SET shed_until = (SELECT until FROM fanline.shedding WHERE importance = ANY(%(held)s))
-    WHERE name <> %(protected)s AND (importance = ANY(%(held)s) OR shed_until IS NOT NULL)
-"""
 
 
 class SheddingSettings(EnvironmentSettings):
@@ -55,14 +51,16 @@ def next_level(level: int, backlog: int, thresholds: Sequence[int]) -> int:
     return max(reached, min(level, sustained))
 
 
-async def current_level(db: Connection) -> int:
-    [(level,)] = await (await db.execute(_LEVEL)).fetchall()
-    return int(level)
+def lasting_backlog(recent: list[Sample], protected: list[str]) -> int:
+    """The protected consumer's largest backlog lately, and in at least its last two samples."""
+    calm = [s for s in recent if (recent[-1].at - s.at).total_seconds() < _CALM_SECONDS]
+    seen = [sample.consumers.get(name) for sample in (*calm, *recent[-2:]) for name in protected]
+    return max((figures.backlog for figures in seen if figures), default=0)
 
 
-async def hold(db: Connection, level: int) -> None:
+async def hold(db: Connection, level: int, protected: list[str]) -> None:
     """Sets or renews the level, and releases the consumers that it no longer covers."""
     held = [importance for importance, lowest in _HELD_FROM_LEVEL.items() if level >= lowest]
     async with db.transaction():
-        await db.execute(_SET_LEVEL, [level, HOLD_SECONDS])
-        await db.execute(_HOLD_CONSUMERS, {"held": held, "protected": PROTECTED})
+        await set_level(db, level, HOLD_SECONDS)
+        await shed(db, held, protected)

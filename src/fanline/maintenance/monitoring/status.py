@@ -1,4 +1,4 @@
-"""The whole pipeline at one moment."""
+"""The whole pipeline at one moment: the one reading behind `status`, the metrics and the alerts."""
 
 import asyncio
 from collections import deque
@@ -6,39 +6,32 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 import psycopg
 
 from fanline.amqp.connection import connected
 from fanline.dead_letters.browse import open_by_consumer
 from fanline.errors import ServerAway
-from fanline.maintenance.monitoring import samples, shedding
-from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
-from fanline.maintenance.monitoring.depths import (
-    ConsumerQueues,
-    Outbox,
-    QueueDepth,
-    read_outbox,
-    read_queue,
-    read_queues,
-)
-from fanline.maintenance.monitoring.held import count_held, oldest_held
+from fanline.maintenance.monitoring import depths
 from fanline.maintenance.monitoring.retention import HoldingBack, holding_back
-from fanline.maintenance.monitoring.samples import Figures, Rates, Sample, rates_between
 from fanline.postgres import database
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
+from fanline.store.dead_letters import IS_OPEN
+from fanline.store.samples import Rates, Sample, history, rates_between
+from fanline.store.shedding import current_level
+from fanline.store.unsubscribed import Unsubscribed, list_unsubscribed
 from fanline.topology import identity
 from fanline.topology.layout import Layout
-from fanline.topology.unsubscribed import Unsubscribed, list_unsubscribed
 
-_RATE_SECONDS = 12
+GROWTH_SECONDS = 300
+_RATE_SECONDS = 13
 _WATCH_SECONDS = 1
 _WATCHED_SAMPLES = 6
 _DEADLINE_SECONDS = 30
 
-_NOW = "SELECT clock_timestamp()"
-_GIVE_UP_SOON = "SET LOCAL statement_timeout = '1s'; SET LOCAL jit = off"
+_HURRY = "SET LOCAL statement_timeout = '1s'"
 # A lane is first in, first out, so its head is where the log turns from handled to not handled.
 # Bisecting the time finds that in some forty lookups, however long the backlog is.
 _HEAD_OF_LANE = """
@@ -68,28 +61,66 @@ _HEAD_OF_LANE = """
     )
     SELECT extract(epoch FROM now() - min(head))::float FROM search WHERE found
 """
+# An event waited in its lane before it was held, and the log knows since when.
+_OLDEST_HELD = """
+    SELECT extract(epoch FROM now() - min(coalesce(
+        (SELECT max(published_at) FROM fanline.event_log
+         WHERE event_id = head.event_id AND coalesce(target, %(name)s) = %(name)s),
+        held_at)))::float
+    FROM fanline.subscriptions wanted, (VALUES (true), (false)) AS lane (is_vip), LATERAL (
+        SELECT event_id, held_at FROM fanline.held
+        WHERE consumer = wanted.consumer AND event_type = wanted.event_type AND vip = is_vip
+        ORDER BY id LIMIT 1
+    ) head
+    WHERE wanted.consumer = %(name)s
+"""
+# Any publisher can name any consumer in a letter, so only registered names become labels.
+_NEW_LETTERS = f"""
+    SELECT consumer, letters, (
+        SELECT error_type || ': ' || left(error, 300) FROM fanline.dead_letters WHERE id = latest
+    ) AS error
+    FROM (
+        SELECT coalesce(known.name, '') AS consumer, count(*) AS letters, max(letter.id) AS latest
+        FROM fanline.dead_letters letter
+        LEFT JOIN fanline.consumers known ON known.name = consumer AND retired_at IS NULL
+        WHERE {IS_OPEN} AND opened_at > now() - interval '15 minutes'
+        GROUP BY 1
+    ) fresh
+"""
+_JOBS = """
+    SELECT name, failures.*, last.*,
+           (SELECT extract(epoch FROM now() - min(created_at))::float FROM fanline.job_runs
+            WHERE job = name AND status IN ('waiting', 'queued', 'running', 'retrying'))
+               AS unfinished_seconds
+    FROM fanline.jobs
+    CROSS JOIN LATERAL (
+        SELECT count(*) AS failed, (array_agg(left(error, 300) ORDER BY tick DESC))[1] AS error
+        FROM fanline.job_runs WHERE job = name AND status = 'failed'
+    ) failures
+    LEFT JOIN LATERAL (
+        SELECT extract(epoch FROM finished_at)::float AS succeeded_at,
+               extract(epoch FROM finished_at - started_at)::float AS took_seconds
+        FROM fanline.job_runs WHERE job = name AND status = 'succeeded' ORDER BY tick DESC LIMIT 1
+    ) last ON true
+    ORDER BY name
+"""
 
 
 @dataclass(frozen=True)
-class ConsumerStatus(ConsumerState):
+class ConsumerStatus(depths.ConsumerDepths):
     dead_letters: int
-    held: int
-    """Events that wait in PostgreSQL for a busy handler, so that the lanes keep moving."""
-    queues: ConsumerQueues | None
-    """This and all below are None while the broker is away."""
-    backlog: int | None
-    """In the lanes, and held."""
     backlog_age_seconds: float | None
     rates: Rates | None
     """None unless a monitor runs or the status is being watched."""
     drain_seconds: float | None
+    """None unless the backlog is shrinking or empty."""
 
 
 @dataclass(frozen=True)
 class Status:
     at: datetime
-    outbox: Outbox
-    queues: list[QueueDepth]
+    outbox: depths.Outbox
+    queues: list[depths.QueueDepth]
     """Every consumer's, and then the two for dead letters."""
     consumers: list[ConsumerStatus]
     dead_letters: int
@@ -103,56 +134,82 @@ class Status:
     """The consumers for whose sake rows are kept past the retention."""
 
     def as_sample(self) -> Sample:
-        figures = {c.name: Figures.of(c, c.queues, c.held) for c in self.consumers if c.queues}
+        figures = depths.figures_of(self.consumers)
         return Sample(self.at, self.outbox.due, self.shedding_level, figures)
 
 
-async def read_status(settings: Settings, db: Connection, earlier: Sample | None = None) -> Status:
-    """Rates are reckoned from `earlier`, or else from the monitor's samples."""
-    known = await list_consumers(db)
+class Job(NamedTuple):
+    name: str
+    failed: int
+    """Runs that wait for a person to replay or discard them."""
+    error: str | None
+    succeeded_at: float | None
+    took_seconds: float | None
+    unfinished_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The status, and what the metrics and the alerts need beyond it."""
+
+    status: Status
+    earlier: Sample
+    """The oldest sample of the last `GROWTH_SECONDS`, or else the present."""
+    unarchived: int | None
+    """Dead letters that are still in the broker, unless that is away."""
+    new_letters: list[tuple[str, int, str]]
+    """A consumer ("" for no active one), its count, and its latest error."""
+    jobs: list[Job]
+
+
+async def read_status(
+    settings: Settings,
+    db: Connection,
+    earlier: Sample | None = None,
+    *,
+    broker_seconds: float | None = None,
+) -> Status:
+    """Rates count from `earlier`, or else from the monitor's samples."""
     layout, error = Layout(settings.prefix), None
     try:
-        async with connected(settings) as broker:
+        async with asyncio.timeout(broker_seconds), connected(settings) as broker:
             await identity.check(db, broker, layout)  # Or it would show another's queues.
-            owned = {
-                c.name: await read_queues(broker, layout, c.name, c.retry_tiers_ms) for c in known
-            }
-            shared = [
-                await read_queue(broker, queue) for queue in (layout.dead, layout.undecodable)
+            known = await depths.read_depths(db, broker, layout)
+            queues = [queue for each in known if each.queues for queue in each.queues.all]
+            queues += [
+                await depths.read_queue(broker, q) for q in (layout.dead, layout.undecodable)
             ]
-    except (ServerAway, identity.NotTheOwner) as away:
-        owned, shared, error = {}, [], str(away)
-    [(now,)] = await (await db.execute(_NOW)).fetchall()
-    outbox, level = await read_outbox(db), await shedding.current_level(db)
-    letters, held = await open_by_consumer(db), await count_held(db)
-    recent = await samples.history(db, _RATE_SECONDS + 1)
-    figures = {
-        c.name: Figures.of(c, owned[c.name], held.get(c.name, 0)) for c in known if c.name in owned
-    }
-    sample = Sample(now, outbox.due, level, figures)
+    except (ServerAway, identity.NotTheOwner, TimeoutError) as away:
+        error = str(away) or "RabbitMQ did not answer in time."
+        known, queues = await depths.read_depths(db, None, layout), []
+    [(now,)] = await (await db.execute("SELECT clock_timestamp()")).fetchall()
+    outbox, level = await depths.read_outbox(db), await current_level(db)
+    letters, recent = await open_by_consumer(db), await history(db, _RATE_SECONDS)
+    sample = Sample(now, outbox.due, level, depths.figures_of(known))
     earlier = earlier or next(iter(recent), sample)
-
-    consumers = []
-    for consumer in known:
-        queues, rates = owned.get(consumer.name), rates_between(earlier, sample, consumer.name)
-        own_held = held.get(consumer.name, 0)
-        backlog = queues.backlog + own_held if queues else 0
-        consumers.append(
-            ConsumerStatus(
-                **vars(consumer),
-                dead_letters=letters.get(consumer.name, 0),
-                held=own_held,
-                queues=queues,
-                backlog=backlog if queues else None,
-                backlog_age_seconds=await _age(db, consumer, queues, own_held) if queues else None,
-                rates=rates,
-                drain_seconds=rates.seconds_to_drain(backlog) if rates and queues else None,
-            )
+    consumers = [
+        ConsumerStatus(
+            **vars(each),
+            dead_letters=letters.get(each.name, 0),
+            backlog_age_seconds=await _backlog_age(db, each),
+            rates=(rates := rates_between(earlier, sample, each.name)),
+            drain_seconds=_drain_seconds(each.backlog or 0, rates.growth) if rates else None,
         )
-    every_queue = [queue for queues in owned.values() for queue in queues.all] + shared
-    dead = sum(letters.values())
-    notices = await list_unsubscribed(db), await holding_back(db)
-    return Status(now, outbox, every_queue, consumers, dead, level, bool(recent), error, *notices)
+        for each in known
+    ]
+    dead, notices = sum(letters.values()), (await list_unsubscribed(db), await holding_back(db))
+    return Status(now, outbox, queues, consumers, dead, level, bool(recent), error, *notices)
+
+
+async def take_reading(settings: Settings, db: Connection, broker_seconds: float) -> Reading:
+    status = await read_status(settings, db, broker_seconds=broker_seconds)
+    return Reading(
+        status,
+        next(iter(await history(db, GROWTH_SECONDS)), status.as_sample()),
+        status.queues[-2].ready if status.queues else None,
+        await (await db.execute(_NEW_LETTERS, prepare=False)).fetchall(),
+        [Job(*row) async for row in await db.execute(_JOBS, prepare=False)],
+    )
 
 
 async def watch_status(settings: Settings) -> AsyncIterator[Status | ServerAway]:
@@ -172,19 +229,20 @@ async def watch_status(settings: Settings) -> AsyncIterator[Status | ServerAway]
             await asyncio.sleep(_WATCH_SECONDS)
 
 
-async def _age(
-    db: Connection, consumer: ConsumerState, queues: ConsumerQueues, held: int
-) -> float | None:
-    """Of the oldest event. None without a backlog, or if the log does not tell in time."""
-    ages = []
-    if held and (oldest := await oldest_held(db, consumer.name)) is not None:
-        ages.append(oldest)
-    for vip, lane in ((True, queues.vip), (False, queues.normal)):
+def _drain_seconds(backlog: int, growth: float) -> float | None:
+    if not backlog:
+        return 0
+    return backlog / -growth if growth < 0 else None
+
+
+async def _backlog_age(db: Connection, consumer: depths.ConsumerDepths) -> float | None:
+    """Of its oldest event. None without a backlog, or if the log does not tell in time."""
+    if not consumer.queues:
+        return None
+    where = {"name": consumer.name, "types": consumer.event_types}
+    rows = await depths.rows_by_index(db, _OLDEST_HELD, where) if consumer.held else []
+    for vip, lane in ((True, consumer.queues.vip), (False, consumer.queues.normal)):
         if lane.ready:
             with suppress(psycopg.errors.QueryCanceled):
-                async with db.transaction():
-                    await db.execute(_GIVE_UP_SOON, prepare=False)
-                    where = {"name": consumer.name, "types": consumer.event_types, "vip": vip}
-                    cursor = await db.execute(_HEAD_OF_LANE, where, prepare=False)
-                    ages += [age for (age,) in await cursor.fetchall() if age is not None]
-    return max(ages, default=None)
+                rows += await depths.rows_by_index(db, _HEAD_OF_LANE, where | {"vip": vip}, _HURRY)
+    return max((age for (age,) in rows if age is not None), default=None)

@@ -1,10 +1,10 @@
 """Exports spans over OTLP, if the standard `OTEL_` variables name a place for them."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
-from urllib.parse import urlsplit
 
 from fanline import tracing
 from fanline.errors import UsageError
@@ -12,7 +12,7 @@ from fanline.errors import UsageError
 _PROTOCOL = "http/protobuf"
 
 
-def is_wanted() -> bool:
+def are_wanted() -> bool:
     """Raises for variables that ask for what it cannot do."""
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
     endpoint = _otlp_variable("ENDPOINT")
@@ -24,7 +24,7 @@ def is_wanted() -> bool:
             "fanline exports traces by OTLP over HTTP only. Set OTEL_TRACES_EXPORTER to otlp or "
             f"none, and OTEL_EXPORTER_OTLP_PROTOCOL to {_PROTOCOL}."
         )
-    if endpoint and not _is_http(endpoint):
+    if endpoint and not re.match(r"https?://[^/:?#]", endpoint, re.IGNORECASE):
         raise UsageError("OTEL_EXPORTER_OTLP_ENDPOINT must look like http://collector:4318.")
     return True
 
@@ -67,11 +67,3 @@ def exporting(process: str) -> Iterator[None]:
 def _otlp_variable(name: str) -> str:
     specific, general = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
     return (os.environ.get(specific) or os.environ.get(general, "")).strip()
-
-
-def _is_http(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        return False
-    return parts.scheme in ("http", "https") and bool(parts.hostname)
