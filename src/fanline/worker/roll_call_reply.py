@@ -1,3 +1,0 @@
-from fanline.store.workers import LaneReport
-
-__all__ = ["LaneReport"]
