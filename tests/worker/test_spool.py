@@ -1,0 +1,27 @@
+import tempfile
+
+import pytest
+
+from fanline.errors import ServerAway
+from fanline.worker import spool
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setattr(spool, "_MEMORY_BYTES", 10)
+    monkeypatch.setattr(spool, "_FILE_BYTES", 10)
+    return spool.Spool()
+
+
+def test_bodies_beyond_the_memory_wait_on_disk_and_come_back_in_any_order(small):
+    bodies = [bytes([number]) * 8 for number in range(6)]
+    kept = [small.put(body) for body in bodies]
+    assert [isinstance(each, bytes) for each in kept] == [True] + [False] * 5
+    assert [small.take(each) for each in reversed(kept)] == bodies[::-1]
+    assert small.put(b"room again") == b"room again"
+
+
+def test_a_directory_that_cannot_be_written_names_the_remedy(small, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(ServerAway, match="Make room in TMPDIR"):
+        small.put(b"more than ten bytes")
