@@ -114,7 +114,7 @@ async def measure(sizes: list[int], idle: float, lost: int) -> list[Figure]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, nargs="+", default=[1_000_000, 10_000_000])
-    parser.add_argument("--idle", type=float, default=60, help="seconds of each idle spell")
+    parser.add_argument("--idle", type=float, default=60, help="seconds of each idle period")
     parser.add_argument("--lost", type=int, default=1_000_000)
     given = parser.parse_args()
     conclude(asyncio.run(measure(given.events, given.idle, given.lost)))

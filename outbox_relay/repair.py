@@ -1,12 +1,14 @@
-"""Refills the lanes of a consumer for which somebody has requested a repair."""
+"""Refills the lanes of a consumer whose queues were missing, or that is owed earlier events.
+
+The accounting proves each loss before it resends. A repair asks nobody and resends all that is
+outstanding in one statement, which is several times faster.
+"""
 
 import structlog
 
-from fanline.outbox_relay.accounting import losses
-from fanline.outbox_relay.accounting.locating import Lane, Observation
-from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
-from fanline.postgres.database import Connection
-from fanline.store import consumers, event_log
+from fanline.outbox_relay.accounting.losses import RESENDING_LOCK
+from fanline.postgres.database import Connection, hint_relay
+from fanline.store import consumers, event_log, outbox
 
 log = structlog.get_logger()
 
@@ -14,24 +16,36 @@ _REQUESTED = """
     SELECT name, repair_until FROM fanline.consumers
     WHERE repair_until < 'infinity' AND retired_at IS NULL
 """
-_OLDEST = "SELECT min(published_at) FROM fanline.outstanding(%s)"
+_TRY_LOCK = f"SELECT WHERE pg_try_advisory_xact_lock({RESENDING_LOCK})"
+# An event's latest row, since a replay may have mended its payload. It leaves what is held, and
+# what has failed: the accounting resends that with its attempt and its time.
+_REFILL = outbox.requeue("""
+    SELECT DISTINCT ON (event_id, event_type)
+           event_id, event_type, payload, occurred_at, vip, headers, %(name)s AS target
+    FROM fanline.outstanding(%(name)s) log
+    WHERE published_at <= %(until)s AND NOT EXISTS (
+        SELECT FROM fanline.held WHERE consumer = %(name)s AND event_id = log.event_id)
+      AND NOT EXISTS (
+        SELECT FROM fanline.expected
+        WHERE consumer = %(name)s AND event_id = log.event_id AND due_at >= log.published_at)
+    ORDER BY event_id, event_type, published_at DESC
+""")
 
 
 async def run_requested_repairs(db: Connection) -> bool:
-    """The accounting resends as if it had seen the lanes empty. False if a repair has to wait."""
+    """False if one has to wait for an open pass, which may have published to a missing queue."""
     for name, until in await (await db.execute(_REQUESTED)).fetchall():
-        # A pass that is still open may have published to the missing queue, and not logged it.
         if await event_log.logged_until(db) < until:
             return False
-        # A type's first subscriber is owed events from before its watermarks.
-        async with event_log.linear_snapshot(db):
-            [(oldest,)] = await (await db.execute(_OLDEST, [name], prepare=False)).fetchall()
-        owed, resent = OwedEvents(db, name), 0
-        empty = Observation(until, until, dict.fromkeys(LANES, Lane(ready=0)))
-        for vip in LANES if oldest else ():
-            async for lost in losses.in_lane(owed, vip, [empty], event_log.Position(oldest, 0)):
-                resent += await losses.resend(owed, lost, proven=False)
-        await consumers.finish_repair(db, name, until)
+        where = {"name": name, "until": until}
+        async with db.transaction():
+            alone = (await db.execute(_TRY_LOCK, where)).rowcount
+            if not alone or (name, until) not in await (await db.execute(_REQUESTED)).fetchall():
+                continue
+            await db.execute(event_log.BY_HASHING, prepare=False)
+            resent = (await db.execute(_REFILL, where, prepare=False)).rowcount
+            await consumers.finish_repair(db, name, until)
         if resent:
             log.warning("Resending what may have missed a queue", consumer=name, events=resent)
+            await hint_relay(db)
     return True

@@ -29,24 +29,24 @@ WATERMARK_LAG = timedelta(seconds=2)
 FAR_AHEAD = datetime(9999, 12, 30, tzinfo=UTC)
 _LOGGED_IDS = 10
 
-_TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('fanline.repair'), hashtext(%(name)s))"
+RESENDING_LOCK = "hashtext('fanline.repair'), hashtext(%(name)s)"
 # A retry keeps its attempt, unless the headers have no room for that, and its time.
 _COPIES = """
     SELECT event_id, event_type, payload, occurred_at, vip, %(name)s AS target, due_at,
            CASE WHEN octet_length(with_state::text) <= 8192 THEN nullif(with_state, '{}')
                 ELSE headers END AS headers
-    FROM found, LATERAL (SELECT coalesce(headers, '{}') || jsonb_strip_nulls(
+    FROM lost, LATERAL (SELECT coalesce(headers, '{}') || jsonb_strip_nulls(
                              jsonb_build_object(%(header)s::text, state))) AS added (with_state)
     ORDER BY published_at, id
 """
 _RESEND = f"""
-    WITH found AS MATERIALIZED (
+    WITH lost AS MATERIALIZED (
         SELECT * FROM unnest(%(times)s::timestamptz[], %(ids)s::bigint[], %(dues)s::timestamptz[],
                              %(states)s::text[], %(attempts)s::integer[])
                       AS given (at, row_id, due_at, state, attempt),
         LATERAL (SELECT * FROM fanline.event_log
                  WHERE published_at = at AND id = row_id OFFSET 0) log
-    ), lost AS (SELECT * FROM found WHERE %(proven)s), noted AS ({attempts.NOTE_LOST})
+    ), noted AS ({attempts.NOTE_LOST})
     {outbox.requeue(_COPIES, available_at="greatest(due_at, now())")}
 """
 
@@ -118,14 +118,11 @@ async def in_expected(
             after, rows = (last.due_at or end, last.event_id), STEP_ROWS
 
 
-async def resend(owed: OwedEvents, lost: Sequence[Unfinished], *, proven: bool = True) -> int:
-    """Puts them back into the outbox for this consumer, unless somebody else has done so.
-
-    Returns how many it sent. A loss that is `proven` is logged, and recorded for `trace`.
-    """
+async def resend(owed: OwedEvents, lost: Sequence[Unfinished]) -> int:
+    """Returns how many it queued: none that another relay or an audit has sent meanwhile."""
     async with owed.db.transaction():
         await owed.db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        await owed.run(_TAKE_TURN)
+        await owed.run(f"SELECT pg_advisory_xact_lock({RESENDING_LOCK})")
         if not (lost := await owed.not_sent_again(lost)):
             return 0
         states = [event.retry_state for event in lost]
@@ -136,15 +133,11 @@ async def resend(owed: OwedEvents, lost: Sequence[Unfinished], *, proven: bool =
             states=states,
             attempts=[_attempt(state) for state in states],
             header=RETRY_STATE_HEADER,
-            proven=proven,
         )
         await owed.stop_expecting(lost)
     await hint_relay(owed.db)
-    if proven:
-        some = [event.event_id for event in lost[:_LOGGED_IDS]]
-        log.warning(
-            "Resent events that were lost", consumer=owed.consumer, events=len(lost), event_ids=some
-        )
+    name, some = owed.consumer, [event.event_id for event in lost[:_LOGGED_IDS]]
+    log.warning("Resent events that were lost", consumer=name, events=len(lost), event_ids=some)
     return len(lost)
 
 

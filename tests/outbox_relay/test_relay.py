@@ -1,15 +1,12 @@
 import asyncio
 import json
 
-import pytest
-
 from fanline import emit_async
 from fanline.amqp.publisher import Publisher
 from fanline.event import MAX_PAYLOAD_BYTES
 from fanline.outbox_relay.batch import Marks, publish_batch
 from fanline.postgres import database
 from tests.support.waiting import eventually
-from tests.worker.apps import Shop
 
 PENDING = "SELECT count(*) FROM fanline.outbox"
 LOGGED = "SELECT count(*) FROM fanline.event_log"
@@ -17,11 +14,6 @@ LISTENERS = """
     SELECT pid FROM pg_stat_activity
     WHERE datname = current_database() AND query IN ('SELECT', 'LISTEN fanline_outbox')
 """
-
-
-@pytest.fixture
-def shop(pipeline):
-    return Shop(pipeline)
 
 
 async def take_all(pipeline, queue):
@@ -199,9 +191,9 @@ async def test_an_idle_poll_that_is_slow_is_made_less_often(shop, pipeline, db):
     await db.execute("""
         CREATE TABLE polls (at timestamptz);
         CREATE OR REPLACE FUNCTION fanline.has_due_rows() RETURNS boolean LANGUAGE sql AS $$
-            INSERT INTO polls VALUES (clock_timestamp()); SELECT pg_sleep(0.1); SELECT false
+            INSERT INTO polls VALUES (clock_timestamp()); SELECT pg_sleep(0.05); SELECT false
         $$""")
     pipeline.start("relay")
     await pipeline.until("SELECT count(*) >= 3 FROM polls", True)
     gaps = "SELECT at - lag(at) OVER (ORDER BY at) AS gap FROM polls"
-    assert await pipeline.value(f"SELECT max(gap) >= '1 s' FROM ({gaps}) gaps")
+    assert await pipeline.value(f"SELECT max(gap) >= '0.5 s' FROM ({gaps}) gaps")

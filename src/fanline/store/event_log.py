@@ -25,10 +25,7 @@ _LOGGED_UNTIL = f"""
 """
 # The planner expects next to nothing to be outstanding, and the outbox has no index on the
 # event's id. Left alone, it would scan the whole outbox once for each outstanding event.
-_BY_HASHING = """
-    SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
-    SET LOCAL enable_nestloop = off; SET LOCAL jit = off; SET LOCAL work_mem = '64MB'
-"""
+BY_HASHING = "SET LOCAL enable_nestloop = off; SET LOCAL jit = off; SET LOCAL work_mem = '64MB'"
 # Stricter than `fanline.outstanding`: a row also stays while its event is dead or back in the
 # outbox, since a message in a queue may still refer to this row for its payload. A done
 # event's row stays until the lane has passed it, since its message may be a copy.
@@ -86,5 +83,5 @@ async def logged_until(db: Connection) -> datetime:
 async def linear_snapshot(db: Connection) -> AsyncIterator[None]:
     """The transaction for statements on `fanline.outstanding`: each reads each table once."""
     async with db.transaction():
-        await db.execute(_BY_HASHING, prepare=False)
+        await db.execute(f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {BY_HASHING}")
         yield

@@ -1,23 +1,22 @@
 -- Moves claimed outbox rows to the log, and counts those that nobody subscribes to.
+-- It deletes them itself: a call of `delete_claimed` would read each row a second time.
 -- A subscription that began after the pass did is not owed its events, so they are counted too.
 CREATE OR REPLACE FUNCTION fanline.move_to_log(places tid[]) RETURNS void LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     unwanted text[];
 BEGIN
-    WITH logged AS (
+    WITH sent AS (DELETE FROM fanline.outbox WHERE ctid = ANY (places) RETURNING *),
+    logged AS (
         INSERT INTO fanline.event_log
             (id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers)
-        SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers
-        FROM fanline.outbox WHERE ctid = ANY (places)
-        RETURNING event_type, target
+        SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers FROM sent
     )
     SELECT ARRAY(
-        SELECT event_type FROM logged
+        SELECT event_type FROM sent
         WHERE target IS NULL AND event_type <> ALL (ARRAY(
             SELECT event_type FROM fanline.subscriptions WHERE since <= now()))
     ) INTO unwanted;
-    PERFORM fanline.delete_claimed(places);
     IF unwanted <> '{}' THEN
         PERFORM fanline.count_unsubscribed(unwanted);
     END IF;

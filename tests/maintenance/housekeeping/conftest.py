@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.jobs import Jobs
+from tests.worker.conftest import shop  # noqa: F401
 
 
 @pytest.fixture

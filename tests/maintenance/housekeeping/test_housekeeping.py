@@ -21,7 +21,6 @@ from fanline.store import jobs as job_store
 from fanline.store.consumers import register
 from fanline.topology.declare import declare_app
 from tests.support.waiting import eventually
-from tests.worker.apps import Shop
 
 OLD = "now() - interval '15 days'"
 # docs/how-to/jobs.md says why each of them needs no expiry.
@@ -161,8 +160,8 @@ async def test_a_copy_outside_the_lanes_keeps_its_inbox_row(db, subscribed, run_
     assert await column(db, "SELECT event_id FROM fanline.inbox") == ["held", "in-hand", "retrying"]
 
 
-async def test_a_stopped_consumers_copies_have_no_second_effect(db, pipeline, run_job):
-    shop, foreign = Shop(pipeline), {"event_type": "order.paid", "data": {}}
+async def test_a_stopped_consumers_copies_have_no_second_effect(db, shop, pipeline, run_job):
+    foreign = {"event_type": "order.paid", "data": {}}
     foreign |= {"event_id": "foreign", "occurred_at": "2030-01-01T00:00:00Z"}
     await shop.declare()
     done = await shop.queue_up("order.paid", *[{}] * 10)

@@ -141,7 +141,6 @@ async def test_a_repair_waits_for_open_passes_and_resends_each_type_of_an_id(sho
     assert await run_requested_repairs(db)
     queued = await pipeline.rows("SELECT event_id, event_type FROM fanline.outbox ORDER BY 2")
     assert queued == [("shared", "order.paid"), ("shared", "order.shipped")]
-    assert await resent(pipeline) == []  # Nothing shows that they were lost.
     assert await pipeline.value("SELECT repair_until IS NULL FROM fanline.consumers")
 
 
