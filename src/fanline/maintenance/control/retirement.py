@@ -9,16 +9,8 @@ from fanline.maintenance.monitoring.consumers import ConsumerState, find_consume
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
-from fanline.store import (
-    breakers,
-    consumers,
-    event_log,
-    expected,
-    held,
-    outbox,
-    rewinds,
-    watermarks,
-)
+from fanline.store import breakers, consumers, expected, held, outbox, rewinds, watermarks
+from fanline.store.event_log import linear_snapshot
 from fanline.text import one_line
 from fanline.topology import identity
 from fanline.topology.declare import missing
@@ -27,16 +19,15 @@ from fanline.topology.layout import Layout
 _RECHECK_SECONDS = 2
 
 _UNHANDLED = """
-    SELECT count(DISTINCT event_id) FROM (
-        SELECT event_id, event_type FROM fanline.outstanding(%(name)s)
+    SELECT count(DISTINCT event_id), count(*) FILTER (WHERE is_held) FROM (
+        SELECT event_id, event_type, false AS is_held FROM fanline.outstanding(%(name)s)
         UNION ALL
-        SELECT event_id, event_type FROM fanline.outbox WHERE target = %(name)s
+        SELECT event_id, event_type, false FROM fanline.outbox WHERE target = %(name)s
         UNION ALL
-        SELECT event_id, event_type FROM fanline.held WHERE consumer = %(name)s
+        SELECT event_id, event_type, true FROM fanline.held WHERE consumer = %(name)s
     ) waiting
     WHERE event_type = coalesce(%(type)s, event_type)
 """
-_HELD = "SELECT count(*) FROM fanline.held WHERE consumer = %s"
 
 
 class HasBacklog(FanlineError):
@@ -50,14 +41,13 @@ async def backlog_at_stake(
     consumer = await find_consumer(db, name, retired=event_type is None)
     if event_type is not None:
         require_subscribed(consumer, event_type)
-    async with event_log.linear_snapshot(db):
+    async with linear_snapshot(db):
         cursor = await db.execute(_UNHANDLED, {"name": name, "type": event_type}, prepare=False)
-    [(unhandled,)] = await cursor.fetchall()
+    [(unhandled, held_events)] = await cursor.fetchall()
     if event_type is not None:
         return int(unhandled)
     async with connected(settings) as broker:  # Other publishers' events are not in the log.
         queues = await read_queues(broker, Layout(settings.prefix), name, consumer.retry_tiers_ms)
-    [(held_events,)] = await (await db.execute(_HELD, [name])).fetchall()
     return int(max(unhandled, queues.backlog + queues.retrying + held_events))
 
 
@@ -108,7 +98,7 @@ async def _remove_from_broker(db: Connection, broker: Broker, layout: Layout, na
     """A relay that listed the consumers just before the retirement declares this one once more."""
     while (consumer := await find_consumer(db, name, retired=True)).state == "retired":
         part = layout.of(name, consumer.retry_tiers_ms)
-        if len(await missing(broker, part)) == len(part.exchanges) + len(part.queues):
+        if len(await missing(broker, part)) == len(part.entities):
             return
         # Exchanges first, so that nothing more comes in.
         for entity in (*reversed(part.exchanges), *reversed(part.queues)):
