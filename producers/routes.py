@@ -1,24 +1,11 @@
-"""All HTTP routes of the post service, and what they keep while the server runs."""
+"""All HTTP routes of the post service."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter
 
 from fanline.consumers.analytics import routes as analytics
 from fanline.consumers.timeline import routes as timeline
-from fanline.producers import posts, users
-from fanline.producers.devices import routes as devices
-from fanline.producers.submitting import Submitter
+from fanline.producers import devices, posts, users
 
-
-@asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    app.state.submitter = Submitter(app.state.settings, app.state.pool)
-    async with aclosing(app.state.submitter):
-        yield
-
-
-router = APIRouter(lifespan=_lifespan)
+router = APIRouter()
 for module in (posts, users, devices, timeline, analytics):
     router.include_router(module.router)

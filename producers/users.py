@@ -1,9 +1,10 @@
 """The routes for a user's settings, follows, blocks, mutes and erasure."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, StrictBool
 
-from fanline.web.routing import Database, Hint, Id, fetch
+from fanline.producers.routing import Id, change, fetch
+from fanline.web.routing import Database
 
 router = APIRouter(tags=["Users"], prefix="/users/{user_id}")
 
@@ -30,10 +31,9 @@ async def set_user(user_id: Id, changes: UserChanges, pool: Database) -> User:
 
 
 @router.delete("", status_code=204)
-async def erase_user(user_id: Id, pool: Database, hint: Hint) -> None:
+async def erase_user(user_id: Id, request: Request) -> None:
     """Erases the user's posts, follows, blocks, mutes, devices, timeline and counts, for good."""
-    await fetch(pool, "SELECT fanline.erase_user(%s)", [user_id])
-    hint.nudge()
+    await change(request, "SELECT fanline.erase_user(%s)", [user_id])
 
 
 def _relation(method: str, path: str, function: str, description: str = "") -> None:
@@ -42,9 +42,8 @@ def _relation(method: str, path: str, function: str, description: str = "") -> N
     @router.api_route(
         path, methods=[method], name=function, description=description, status_code=204
     )
-    async def change(user_id: Id, other_id: Id, pool: Database, hint: Hint) -> None:
-        await fetch(pool, f"SELECT fanline.{function}(%s, %s)", [user_id, other_id])
-        hint.nudge()
+    async def route(user_id: Id, other_id: Id, request: Request) -> None:
+        await change(request, f"SELECT fanline.{function}(%s, %s)", [user_id, other_id])
 
 
 _FOLLOW, _BLOCK, _MUTE = "/following/{other_id}", "/blocks/{other_id}", "/mutes/{other_id}"

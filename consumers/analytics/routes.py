@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
-from fanline.web.routing import Database, Id, Time, UtcTime, fetch
+from fanline.producers.routing import Id, Time, UtcTime, fetch
+from fanline.web.routing import Database
 
 MAX_HOURS = 24 * 366
 MAX_AUTHORS = 1000

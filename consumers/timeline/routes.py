@@ -7,7 +7,8 @@ from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from fanline.producers.ids import ID_PATTERN
 from fanline.producers.posts import Post
-from fanline.web.routing import Database, Id, fetch
+from fanline.producers.routing import Id, fetch
+from fanline.web.routing import Database
 
 MAX_PAGE = 200
 

@@ -271,8 +271,6 @@ DECLARE
     cap integer := (SELECT timeline_cap FROM fanline.feed_settings);
     readers bigint[];
     met bigint;
-    cut_readers bigint[];
-    cut_posts bigint[];
 BEGIN
     PERFORM pg_advisory_xact_lock_shared(fanline.timeline_lock('backfill'));
     SELECT array_agg(DISTINCT user_id), count(*), max(user_id) INTO readers, met, last_user
@@ -282,11 +280,10 @@ BEGIN
     last_user := CASE WHEN met = at_most THEN last_user END;
     removed := fanline.prune_timelines(readers);
 
-    SELECT array_agg(reader), array_agg(beyond.post_id) INTO cut_readers, cut_posts
+    PERFORM fanline.raise_floors(array_agg(reader), array_agg(beyond.post_id))
     FROM unnest(readers) reader,
          LATERAL (SELECT post_id FROM fanline.timeline_entries WHERE user_id = reader
                   ORDER BY post_id DESC OFFSET cap LIMIT 1) beyond;
-    PERFORM fanline.raise_floors(cut_readers, cut_posts);
     DELETE FROM fanline.timeline_entries entry USING fanline.timeline_floors floor
     WHERE floor.user_id = ANY (readers) AND entry.user_id = ANY (readers)
       AND entry.user_id = floor.user_id AND entry.post_id <= floor.post_id;

@@ -8,7 +8,16 @@ import typer
 from rich.text import Text
 
 from fanline.cli.output import AsJson, note, print_json, print_table, say, stderr
+from fanline.cli.running import run
+from fanline.embedded import Embedded
 from fanline.errors import FanlineError
+from fanline.processes.environment import on_embedded
+from fanline.producers.demo.board import Board
+from fanline.producers.demo.graph import graph_of, power_law_pairs, read_graph
+from fanline.producers.demo.plan import Plan
+from fanline.producers.demo.processes import Processes
+from fanline.producers.demo.run import Demo
+from fanline.settings import Settings
 
 app = typer.Typer()
 
@@ -32,14 +41,6 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Watch the whole pipeline on throwaway servers, with failures, and check every result."""
-    from fanline.cli.running import run
-    from fanline.embedded import Embedded
-    from fanline.producers.demo.board import Board
-    from fanline.producers.demo.graph import graph_of, power_law_pairs, read_graph
-    from fanline.producers.demo.plan import Plan
-    from fanline.producers.demo.processes import Processes
-    from fanline.producers.demo.run import Demo
-
     # libpq's settings too: PGHOSTADDR would outrank the host in the throwaway database's URL.
     for name in list(os.environ):
         if name.upper().startswith(("FANLINE_", "PG", "OTEL_", "DJANGO_")):
@@ -54,7 +55,10 @@ def demo(
             board.show("Graph", len(plan.graph), len(plan.graph))
             board.show("Servers")
             with Embedded.throwaway(lambda news: board.show("Servers", news=news)) as servers:
-                report = run(Demo(plan, Processes(servers), board).run(graph))
+                # Built and not loaded, so that no .env is read. The children's directory has none.
+                settings = on_embedded(Settings.model_construct(), servers)
+                pids = {name: server.pid for name, server in servers.status().items()}
+                report = run(Demo(plan, Processes(settings, servers.home, pids), board).run(graph))
     except KeyboardInterrupt:
         note("Interrupted. The demo's processes, servers and files are gone.")
         raise

@@ -4,16 +4,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Option
 
 from fanline.cli.output import AsJson, note, print_json, progress, say
+from fanline.cli.running import run_on_database
 from fanline.errors import FanlineError, UsageError
-
-if TYPE_CHECKING:
-    from fanline.producers.imports.loader import Summary
+from fanline.migrations.runner import require_app
+from fanline.postgres.database import Connection
+from fanline.producers.app import app as post_service
+from fanline.producers.imports import Options, import_file
+from fanline.producers.imports.loader import Summary
+from fanline.producers.imports.times import DateOrder, find_zone
 
 app = typer.Typer(
     name="import",
@@ -49,16 +53,11 @@ def _command(kind: str) -> Callable[..., None]:
         column: Annotated[list[str] | None, Option(metavar="FIELD=COLUMN", help=_COLUMN)] = None,
         encoding: Annotated[str | None, Option(help=_ENCODING)] = None,
         separator: Annotated[str | None, Option(help=_SEPARATOR)] = None,
-        date_order: Annotated[Literal["dmy", "mdy", "ymd"] | None, Option(help=_ORDER)] = None,
+        date_order: Annotated[DateOrder | None, Option(help=_ORDER)] = None,
         timezone: Annotated[str, Option(help=_TIMEZONE)] = "UTC",
         rejections: Annotated[Path | None, Option(metavar="FILE", help=_REJECTIONS)] = None,
         as_json: AsJson = False,
     ) -> None:
-        from fanline.cli.running import run
-        from fanline.processes.environment import load_settings, migrated_database
-        from fanline.producers.imports import Options, import_file
-        from fanline.producers.imports.times import find_zone
-
         options = Options(
             columns=dict(map(_pick, column or ())),
             encoding=encoding,
@@ -67,19 +66,19 @@ def _command(kind: str) -> Callable[..., None]:
             timezone=find_zone(timezone),
         )
 
-        async def load() -> "Summary":
-            async with migrated_database(load_settings()) as db:
-                log = _rejection_log(rejections, file) if rejections else None
-                with progress(f"Importing {kind}") as show:
-                    return await import_file(
-                        db, kind, file, options, on_progress=show, on_rejections=log
-                    )
+        async def load(_settings: object, db: Connection) -> Summary:
+            await require_app(db, post_service)
+            log = _rejection_log(rejections, file) if rejections else None
+            with progress(f"Importing {kind}") as bar:
+                return await import_file(
+                    db, kind, file, options, on_progress=bar, on_rejections=log
+                )
 
         # A batch is tens of thousands of lists, none of them in a cycle.
         gc.freeze()
         gc.set_threshold(200_000)
         try:
-            summary = run(load())
+            summary = run_on_database(load)
         except KeyboardInterrupt:
             note("Interrupted. The finished batches stay, and repeating the import is safe.")
             raise
@@ -118,7 +117,7 @@ def _rejection_log(path: Path, source: str) -> Callable[[Sequence[Sequence[objec
     return write
 
 
-def _print_summary(kind: str, summary: "Summary", log: Path | None) -> None:
+def _print_summary(kind: str, summary: Summary, log: Path | None) -> None:
     counts = [f"{summary.imported:,} imported", f"{summary.duplicates:,} duplicates"]
     if kind == "follows":
         counts.append(f"{summary.self_follows:,} self-follows dropped")

@@ -3,20 +3,20 @@
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from fanline.embedded import Embedded
 from fanline.embedded.ports import free_ports
 from fanline.embedded.processes import is_alive, with_descendants
 from fanline.errors import FanlineError
 from fanline.processes.children import Child, peak_memory
-from fanline.processes.environment import as_environment, on_embedded
+from fanline.processes.environment import as_environment
+from fanline.producers.app import app
 from fanline.producers.demo.board import Board
 from fanline.settings import Settings
 
-CONSUMERS = ("timeline", "push", "analytics")
 # The default six retries, in a twentieth of the time.
 RETRY_DELAYS = ("50ms", "100ms", "200ms", "400ms", "800ms", "1600ms")
 STALL_SECONDS = 90
@@ -25,21 +25,18 @@ _TITLES = {"postgres": "PostgreSQL", "rabbitmq": "RabbitMQ", "redis": "Redis"}
 
 
 class Processes:
-    def __init__(self, servers: Embedded) -> None:
-        # Built and not loaded, so that no .env is read. The children's directory has none.
-        app = ("fanline.producers.demo.faulty_app",)
-        blank = Settings.model_construct(app=app, retry_delays=RETRY_DELAYS)
-        self.settings = on_embedded(blank, servers)
-        self.directory = servers.home / "demo"
-        self.directory.mkdir()
+    def __init__(self, settings: Settings, directory: Path, servers: dict[str, int]) -> None:
+        """`servers` has the process id of each."""
+        ours = {"app": ("fanline.producers.demo.faulty_app",), "retry_delays": RETRY_DELAYS}
+        self.settings, self.directory = settings.model_copy(update=ours), directory
         self.port = free_ports(1)[0]
         self.children: list[Child] = []
         self._environment = dict(os.environ) | as_environment(self.settings)
-        self._servers = {_TITLES[n]: psutil.Process(s.pid) for n, s in servers.status().items()}
+        self._servers = {_TITLES[name]: psutil.Process(pid) for name, pid in servers.items()}
 
     def start(self, *, webhooks_at: str) -> None:
         self._environment["FANLINE_PUSH_ALLOW_HOSTS"] = webhooks_at
-        workers = (f"consume {name}" for name in CONSUMERS)
+        workers = (f"consume {name}" for name in app.consumers)
         for command in (f"serve --port {self.port}", "relay", *workers, "dlq archive"):
             self.children.append(self._start(*command.split()))
 
@@ -83,7 +80,7 @@ class Processes:
 
     def usage(self, before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:
         """CPU between two readings, and the peak memory of the whole run, but for a server."""
-        peaks = {child.name: child.peak_memory for child in self.children}
+        peaks = {child.name: peak_memory(child.pid) for child in self.children}
         peaks["demo"] = peak_memory(os.getpid())
         mb = {name: round(peak / 1e6) or None for name, peak in peaks.items()}
         return [

@@ -18,10 +18,11 @@ from fanline.errors import FanlineError
 from fanline.lifecycle import in_background, repeat, task_group
 from fanline.migrations.runner import migrate
 from fanline.postgres import database
+from fanline.producers.app import app
 from fanline.producers.demo.board import Board
 from fanline.producers.demo.check import check_all
 from fanline.producers.demo.plan import PAGE, Plan, text_of
-from fanline.producers.demo.processes import CONSUMERS, RETRY_DELAYS, Processes
+from fanline.producers.demo.processes import RETRY_DELAYS, Processes
 from fanline.producers.demo.receiver import Receiver
 from fanline.producers.imports import import_file
 from fanline.text import one_line
@@ -105,7 +106,7 @@ class Demo:
     async def _set_up(self, graph_file: Path | None, webhooks_at: str) -> None:
         plan, processes, show = self._plan, self._processes, self._board.show
         await migrate(self._db)
-        await declare_app(processes.settings, load_consumers(CONSUMERS).values())
+        await declare_app(processes.settings, load_consumers(app.consumers.values()).values())
         show("Servers", 3, 3)
         faults = json.dumps([plan.flaky_posts, plan.doomed_posts])
         (processes.directory / "faults.json").write_text(faults)
@@ -124,7 +125,9 @@ class Demo:
         show("Follows", summary.imported, summary.imported)
 
         show("Processes")
-        await self._rows(f"SELECT 1 FROM fanline.workers OFFSET {len(CONSUMERS) - 1}", every=0.1)
+        await self._rows(
+            f"SELECT 1 FROM fanline.workers OFFSET {len(app.consumers) - 1}", every=0.1
+        )
         while not await self._is_serving():
             await asyncio.sleep(0.1)
         show("Processes", len(processes.children), len(processes.children))
@@ -153,7 +156,7 @@ class Demo:
 
         show("Check")
         await self._rows(_ALL_DONE, every=0.2)
-        duplicates = plan.duplicates * len(CONSUMERS)  # The workers report once a second.
+        duplicates = plan.duplicates * len(app.consumers)  # The workers report once a second.
         end = await self._until(lambda n: n.duplicates >= duplicates and n.retries >= self._retries)
         pages = {}
         for reader in plan.readers:
@@ -244,7 +247,7 @@ class Demo:
                 ("Timelines", now.fanned_out, plan.bulk - len(plan.doomed_posts)),
                 ("Pushes", self._receiver.received, plan.bulk_pushes - len(plan.doomed_pushes)),
                 ("Analytics", now.counted_posts, plan.bulk),
-                ("Duplicates", now.duplicates // len(CONSUMERS), plan.duplicates),
+                ("Duplicates", now.duplicates // len(app.consumers), plan.duplicates),
                 ("Retries", now.retries, self._retries),
                 ("Dead letters", now.dead, plan.dead_letters),
             ):

@@ -95,7 +95,7 @@ async def import_file(
         raise UsageError(f"Cannot import {kind}. Choose from {', '.join(KINDS)}.")
     reader = Reader(KINDS[kind], path, options or Options())
     summary, last_line, counted, analyzed = Summary(columns=reader.column_names), 0, 0, 0
-    tables = ", ".join(f"fanline.{table}" for table in (kind, *KINDS[kind].also_fills))
+    tables = ", ".join(f"fanline.{table}" for table in KINDS[kind].tables)
 
     async def analyze(if_grown_by: float) -> None:
         nonlocal analyzed

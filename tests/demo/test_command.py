@@ -1,3 +1,4 @@
+import asyncio
 import io
 import os
 import signal
@@ -15,8 +16,11 @@ from fanline.producers.demo import board as boards
 from fanline.producers.demo import processes
 from fanline.producers.demo.board import Board
 from fanline.producers.demo.graph import power_law_pairs
+from fanline.producers.demo.plan import Plan
+from fanline.producers.demo.run import Demo
 from fanline.settings import Settings
 from tests.support.pipeline import Pipeline
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -57,14 +61,16 @@ async def test_a_run_is_exact_and_leaves_the_users_servers_alone(user):
     assert "Replay: 5" in result.err and "\x1b" not in result.err
 
 
-async def test_a_process_that_dies_ends_the_demo(user):
-    demo = user.start("demo", "--graph", "graph.csv")
-    await demo.logged("Follows: ")
-    children = psutil.Process(demo.pid).children()
-    next(child for child in children if child.cmdline()[-1] == "relay").kill()
-    assert await demo.exit_code() == 1
-    assert "`fanline relay` was killed by signal 9" in demo.log
-    assert not any(map(is_alive, children))
+async def test_a_process_that_dies_ends_the_demo(pipeline, tmp_path):
+    started = processes.Processes(pipeline.settings, tmp_path, {})
+    board = Board(Console(file=io.StringIO()))
+    board.show("Servers")
+    demo = asyncio.create_task(Demo(Plan({1: [2], 2: []}, 10), started, board).run(None))
+    await eventually(lambda: started.children or demo.done())
+    next(child for child in started.children if child.name == "relay").kill()
+    with pytest.raises(FanlineError, match="`fanline relay` was killed by signal 9"):
+        await demo
+    assert len(started.children) == 6 and not any(child.running for child in started.children)
 
 
 async def test_ctrl_c_cleans_up(user):
@@ -86,11 +92,10 @@ async def test_a_bad_graph_fails_before_any_server_starts(user, content):
     assert result.err.startswith("fanline: ") and result.err.count("\n") == 1
 
 
-async def test_a_run_that_gets_no_further_is_given_up():
+async def test_a_run_that_gets_no_further_is_given_up(tmp_path):
     board = Board(Console(file=io.StringIO()))
     board.show("Relay", 3, 10)
-    idle = processes.Processes.__new__(processes.Processes)
-    idle.children, idle._servers = [], {}
+    idle = processes.Processes(Settings.model_construct(), tmp_path, {})
     await idle.watch(board)
     board.moved_at -= processes.STALL_SECONDS + 1
     with pytest.raises(FanlineError, match="no further for 90 s, at Relay 3/10"):

@@ -2,7 +2,7 @@
 
 To add one, write a `Provider` in a module of this package, and list it in `PROVIDERS`. A migration
 must add its name to the check on `devices.provider`. Keys go into `PushSettings`, and new options
-into the request model of `producers/devices/routes.py`.
+into the request model of `producers/devices.py`.
 """
 
 import base64

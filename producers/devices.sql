@@ -1,4 +1,4 @@
--- All that writes `devices`.
+-- With devices.py, all that writes `devices`.
 
 CREATE OR REPLACE FUNCTION fanline.max_devices_per_user() RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN 100;
@@ -80,11 +80,6 @@ CREATE OR REPLACE FUNCTION fanline.import_devices(
         FROM judged j WHERE j.verdict IS NULL ORDER BY j.n
     )
     SELECT j.n, j.verdict FROM judged j WHERE j.verdict IS NOT NULL ORDER BY j.n
-$$;
-
-CREATE OR REPLACE FUNCTION fanline.delete_device(owner_id bigint, device_id bigint) RETURNS void
-LANGUAGE sql AS $$
-    DELETE FROM fanline.devices WHERE user_id = owner_id AND id = device_id
 $$;
 
 CREATE OR REPLACE FUNCTION fanline.delete_devices_of(user_id bigint) RETURNS void LANGUAGE sql AS $$

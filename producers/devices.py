@@ -9,14 +9,16 @@ from pydantic import BaseModel, Field
 
 from fanline.consumers.push.providers import PROVIDERS, check_device
 from fanline.errors import UsageError
+from fanline.producers.routing import Id, UtcTime
 from fanline.producers.url_guard import Allowlist
-from fanline.web.routing import Database, Id, Problem, UtcTime, fetch
+from fanline.web.routing import Database, Problem
 
 router = APIRouter(prefix="/users/{user_id}/devices", tags=["Devices"])
 
 Provider = Literal[*PROVIDERS]  # type: ignore[valid-type]
 
 _REGISTER = "SELECT * FROM fanline.register_device(%s, %s, %s, %s, %s)"
+_DELETE = "DELETE FROM fanline.devices WHERE user_id = %s AND id = %s"
 _DEVICES = """
     SELECT id, user_id, provider, address, options->>'environment' AS environment,
            options->>'address_type' AS address_type, registered_at, disabled_at, disabled_reason
@@ -104,4 +106,5 @@ async def list_devices(user_id: Id, pool: Database) -> Devices:
 @router.delete("/{device_id}", status_code=204)
 async def delete_device(user_id: Id, device_id: Id, pool: Database) -> None:
     """It also stops the notifications that are waiting. Deleting twice is no error."""
-    await fetch(pool, "SELECT fanline.delete_device(%s, %s)", [user_id, device_id])
+    async with pool.connection() as db:
+        await db.execute(_DELETE, [user_id, device_id])

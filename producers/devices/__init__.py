@@ -1,1 +1,0 @@
-"""The devices that push notifications go to."""
