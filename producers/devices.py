@@ -3,13 +3,12 @@
 from typing import Literal
 
 from fastapi import APIRouter, Response
-from psycopg.rows import class_row
 from psycopg.types.json import Jsonb
 from pydantic import BaseModel, Field
 
 from fanline.consumers.push.providers import PROVIDERS, check_device
 from fanline.errors import UsageError
-from fanline.producers.routing import Id, UtcTime
+from fanline.producers.routing import Answer, Id, UtcTime, fetch
 from fanline.producers.url_guard import Allowlist
 from fanline.web.routing import Database, Problem
 
@@ -18,10 +17,10 @@ router = APIRouter(prefix="/users/{user_id}/devices", tags=["Devices"])
 Provider = Literal[*PROVIDERS]  # type: ignore[valid-type]
 
 _REGISTER = "SELECT * FROM fanline.register_device(%s, %s, %s, %s, %s)"
-_DELETE = "DELETE FROM fanline.devices WHERE user_id = %s AND id = %s"
+_DELETE = "DELETE FROM fanline.devices WHERE user_id = %s AND id = %s RETURNING id"
 _DEVICES = """
-    SELECT id, user_id, provider, address, options->>'environment' AS environment,
-           options->>'address_type' AS address_type, registered_at, disabled_at, disabled_reason
+    SELECT id, user_id, provider, address, options->>'environment', options->>'address_type',
+           registered_at, disabled_at, disabled_reason
     FROM fanline.devices WHERE user_id = %s
 """
 
@@ -44,7 +43,7 @@ class NewDevice(BaseModel, extra="forbid"):
     environment: Literal["production", "sandbox"] | None = Field(None, description="apns")
 
 
-class Device(BaseModel):
+class Device(Answer):
     id: Id
     user_id: Id
     provider: Provider
@@ -84,27 +83,21 @@ async def register_device(
     async with pool.connection() as db, db.transaction():
         cursor = await db.execute(_REGISTER, [user_id, *fields, Jsonb(options), keep_secret])
         [(device_id, verdict)] = await cursor.fetchall()
-        reading = db.cursor(row_factory=class_row(RegisteredDevice))
-        await reading.execute(f"{_DEVICES} AND id = %s", [user_id, device_id])
-        [device] = await reading.fetchall()
+        [row] = await (await db.execute(f"{_DEVICES} AND id = %s", [user_id, device_id])).fetchall()
     if verdict == "renewed":
         response.status_code = 200
-    if verdict == "created" or not keep_secret:
-        device.secret = options.get("secret")
-    return device
+    shows_secret = verdict == "created" or not keep_secret
+    return RegisteredDevice.of(*row, options.get("secret") if shows_secret else None)
 
 
 @router.get("")
 async def list_devices(user_id: Id, pool: Database) -> Devices:
     """Oldest first, the disabled ones too, and without their secrets."""
-    async with pool.connection() as db:
-        reading = db.cursor(row_factory=class_row(Device))
-        await reading.execute(f"{_DEVICES} ORDER BY id", [user_id])
-        return Devices(devices=await reading.fetchall())
+    rows = await fetch(pool, f"{_DEVICES} ORDER BY id", [user_id])
+    return Devices(devices=[Device.of(*row) for row in rows])
 
 
 @router.delete("/{device_id}", status_code=204)
 async def delete_device(user_id: Id, device_id: Id, pool: Database) -> None:
     """It also stops the notifications that are waiting. Deleting twice is no error."""
-    async with pool.connection() as db:
-        await db.execute(_DELETE, [user_id, device_id])
+    await fetch(pool, _DELETE, [user_id, device_id])

@@ -8,37 +8,33 @@ CREATE OR REPLACE FUNCTION fanline.register_device(
     user_id bigint, provider text, address text, options jsonb, keep_options boolean DEFAULT false,
     OUT device_id bigint, OUT verdict text
 ) LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
-    given ALIAS FOR $1;
+    most integer := fanline.max_devices_per_user();
 BEGIN
-    PERFORM fanline.require_user(given);
+    PERFORM fanline.require_user(user_id);
     -- Registrations take turns for each user, and all of them with an import, so the limit holds.
     PERFORM pg_advisory_xact_lock_shared(hashtext('fanline'), hashtext('import devices'));
-    PERFORM pg_advisory_xact_lock(hashtext('fanline devices'), hashint8(given));
+    PERFORM pg_advisory_xact_lock(hashtext('fanline devices'), hashint8(user_id));
 
     UPDATE fanline.devices d
-    SET options = CASE WHEN keep_options THEN d.options ELSE register_device.options END,
+    SET options = CASE WHEN keep_options THEN d.options ELSE options END,
         registered_at = clock_timestamp(), disabled_at = NULL, disabled_reason = NULL
-    WHERE d.user_id = given AND d.provider = register_device.provider
-      AND d.address = register_device.address
+    WHERE d.user_id = user_id AND d.provider = provider AND d.address = address
     RETURNING d.id, 'renewed' INTO device_id, verdict;
     IF FOUND THEN RETURN; END IF;
 
-    IF (SELECT count(*) FROM fanline.devices d WHERE d.user_id = given)
-        >= fanline.max_devices_per_user()
-    THEN
+    IF (SELECT count(*) FROM fanline.devices d WHERE d.user_id = user_id) >= most THEN
         DELETE FROM fanline.devices WHERE id = (
             SELECT d.id FROM fanline.devices d
-            WHERE d.user_id = given AND d.disabled_at IS NOT NULL ORDER BY d.disabled_at LIMIT 1
-        );
+            WHERE d.user_id = user_id AND d.disabled_at IS NOT NULL ORDER BY d.disabled_at LIMIT 1);
         IF NOT FOUND THEN
             PERFORM fanline.refuse(409, format(
-                'User %s has %s devices, the limit. Delete one first.',
-                given, fanline.max_devices_per_user()));
+                'User %s has %s devices, the limit. Delete one first.', user_id, most));
         END IF;
     END IF;
     INSERT INTO fanline.devices (user_id, provider, address, options)
-    VALUES (given, provider, address, options)
+    VALUES (user_id, provider, address, options)
     RETURNING id, 'created' INTO device_id, verdict;
 END
 $$;

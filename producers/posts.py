@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import msgspec
 import psycopg
@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from fanline import tracing
 from fanline.postgres import database
 from fanline.postgres.coalescing import Coalescer
-from fanline.producers.routing import Id, Time, UtcTime, change, fetch
+from fanline.producers.routing import Answer, Id, Time, UtcTime, change, fetch
 from fanline.web.routing import Database, Problem
 
 MAX_CHARACTERS = 10_000
@@ -76,16 +76,11 @@ class NewPost(BaseModel, extra="forbid"):
     created_at: Time | None = None
 
 
-class Post(BaseModel):
+class Post(Answer):
     id: Id
     author_id: Id
     body: str
     created_at: UtcTime
-
-    @classmethod
-    def of(cls, *row: object) -> Self:
-        """From values in the order of the fields."""
-        return cls.model_validate(dict(zip(cls.model_fields, row, strict=True)))
 
 
 class CreatedPost(Post):

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import Request
 from psycopg.abc import Params
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainSerializer, WithJsonSchema
 
 from fanline import tracing
 from fanline.postgres.database import Pool
@@ -44,6 +44,13 @@ Time = Annotated[datetime, BeforeValidator(_parse_time)]
 """A time that a client sends."""
 UtcTime = Annotated[datetime, AfterValidator(lambda time: time.astimezone(UTC))]
 """A time in an answer, whatever the time zone of the database."""
+
+
+class Answer(BaseModel):
+    @classmethod
+    def of(cls, *row: object) -> Self:
+        """From values in the order of the fields."""
+        return cls.model_validate(dict(zip(cls.model_fields, row, strict=True)))
 
 
 async def fetch(pool: Pool, query: str, parameters: Params) -> list[Any]:

@@ -6,10 +6,9 @@ tomorrow, so a sender also passes every answer of its resolver to `check_address
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import quote, urlsplit
 
 from fanline.errors import UsageError
@@ -17,8 +16,6 @@ from fanline.settings import CommaSeparated, EnvironmentSettings
 
 MAX_URL_BYTES = 2048
 SETTING = "FANLINE_PUSH_ALLOW_HOSTS"
-
-Address = IPv4Address | IPv6Address
 
 # Spelled out, because `is_global` lets through multicast and IPv6 forms of private addresses.
 _SPECIAL_PURPOSE = tuple(
@@ -49,8 +46,7 @@ class _GuardSettings(EnvironmentSettings):
     push_allow_hosts: CommaSeparated = ()
 
 
-@dataclass(frozen=True)
-class Allowlist:
+class Allowlist(NamedTuple):
     """The operator's exceptions. They may be private, and may use plain http."""
 
     hosts: frozenset[tuple[str, int | None]] = frozenset()
@@ -84,8 +80,7 @@ class Allowlist:
         return address is not None and any(address in network for network in self.networks)
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     origin: str
     """Such as `https://example.com:8443`, without a default port. It is safe to log."""
     path: str
@@ -96,7 +91,7 @@ class Target:
         return self.origin + self.path
 
 
-def is_public(address: Address) -> bool:
+def is_public(address: IPv4Address | IPv6Address) -> bool:
     if address.version == 6 and address not in _GLOBAL_UNICAST:
         return False
     return not any(address in network for network in _SPECIAL_PURPOSE)
@@ -114,8 +109,8 @@ def check_url(url: str, allowlist: Allowlist) -> Target:
     try:
         parts = urlsplit(url)
     except ValueError:
-        parts = None
-    if parts is None or parts.scheme not in _DEFAULT_PORTS or not parts.netloc:
+        parts = urlsplit("")
+    if parts.scheme not in _DEFAULT_PORTS or not parts.netloc:
         raise ForbiddenUrl("The address is no web URL. Write it like https://example.com/path.")
     path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     origin = _check_origin(parts.scheme, parts.netloc, allowlist)
@@ -184,7 +179,7 @@ def _host_and_port(authority: str) -> tuple[str, int | None]:
     return host, parts.port
 
 
-def _as_address(host: str) -> Address | None:
+def _as_address(host: str) -> IPv4Address | IPv6Address | None:
     try:
         return ip_address(host)
     except ValueError:

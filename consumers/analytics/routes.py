@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
-from fanline.producers.routing import Id, Time, UtcTime, fetch
+from fanline.producers.routing import Answer, Id, Time, UtcTime, fetch
 from fanline.web.routing import Database
 
 MAX_HOURS = 24 * 366
@@ -21,21 +21,21 @@ _NOT_ERASED = """NOT EXISTS (
     SELECT FROM fanline.users WHERE id = author_id AND erased_at IS NOT NULL)"""
 # The totals come first, without an hour. One statement keeps the two parts consistent.
 _AUTHOR = f"""
-    SELECT NULL::timestamptz AS hour, {_SUMS} FROM fanline.author_totals
+    SELECT {_SUMS}, NULL::timestamptz AS hour FROM fanline.author_totals
     WHERE author_id = %(id)s AND {_NOT_ERASED}
     UNION ALL
-    SELECT hour, {_COLUMNS} FROM fanline.author_hours
+    SELECT {_COLUMNS}, hour FROM fanline.author_hours
     WHERE author_id = %(id)s AND {_IN_WINDOW} AND {_NOT_ERASED}
     ORDER BY hour NULLS FIRST
 """
 _SUMMARY = f"""
-    SELECT NULL::timestamptz AS hour, {_SUMS} FROM fanline.hourly_totals
+    SELECT {_SUMS}, NULL::timestamptz AS hour FROM fanline.hourly_totals
     UNION ALL
-    SELECT hour, {_COLUMNS} FROM fanline.hourly_totals WHERE {_IN_WINDOW}
+    SELECT {_COLUMNS}, hour FROM fanline.hourly_totals WHERE {_IN_WINDOW}
     ORDER BY hour NULLS FIRST
 """
 _RANKING = f"""
-    SELECT author_id, {_COLUMNS} FROM {{counts}}
+    SELECT {_COLUMNS}, author_id FROM {{counts}}
     WHERE {{by}} > 0 AND {_NOT_ERASED} ORDER BY {{by}} DESC, author_id LIMIT %(limit)s
 """
 _COUNTS_IN_WINDOW = f"""(
@@ -49,7 +49,7 @@ Until = Annotated[Time | None, Query(description="A time in its last hour. By de
 router = APIRouter(tags=["Analytics"], prefix="/analytics")
 
 
-class Counts(BaseModel):
+class Counts(Answer):
     posts: int = Field(description="Posts created, including those deleted since.")
     deletes: int
     follows_gained: int
@@ -83,13 +83,13 @@ async def read_author(
 ) -> AuthorSummary:
     """One author's counts of all time, and by the hour within a window."""
     rows = await fetch(pool, _AUTHOR, {"id": author_id, "hours": hours, "until": until})
-    return AuthorSummary(author_id=author_id, **_summary(rows))
+    return AuthorSummary.of(*_summary(rows), author_id)
 
 
 @router.get("/summary")
 async def read_summary(pool: Database, hours: Hours = 24, until: Until = None) -> Summary:
     """Everybody's counts of all time, and by the hour within a window."""
-    return Summary(**_summary(await fetch(pool, _SUMMARY, {"hours": hours, "until": until})))
+    return Summary.of(*_summary(await fetch(pool, _SUMMARY, {"hours": hours, "until": until})))
 
 
 @router.get("/top-authors")
@@ -104,13 +104,8 @@ async def read_top_authors(
     counts = "fanline.author_totals" if hours is None and until is None else _COUNTS_IN_WINDOW
     parameters = {"limit": limit, "hours": hours or 24, "until": until}
     rows = await fetch(pool, _RANKING.format(counts=counts, by=by), parameters)
-    return TopAuthors(authors=[AuthorCounts(author_id=row[0], **_counts(row)) for row in rows])
+    return TopAuthors(authors=[AuthorCounts.of(*row) for row in rows])
 
 
-def _counts(row: Any) -> dict[str, Any]:
-    return dict(zip(Counts.model_fields, row[1:], strict=True))
-
-
-def _summary(rows: list[Any]) -> dict[str, Any]:
-    hours = [HourCounts(hour=row[0], **_counts(row)) for row in rows[1:] if any(row[1:])]
-    return {**_counts(rows[0]), "hours": hours}
+def _summary(rows: list[Any]) -> list[object]:
+    return [*rows[0][:-1], [HourCounts.of(*row) for row in rows[1:] if any(row[:-1])]]

@@ -33,9 +33,9 @@ class _Destination:
     trusted_until: float
     prompt: bool = False
     open: int = 0
-    line: deque[tuple[float, asyncio.Future[bool]]] = field(default_factory=deque)
+    waiting: deque[tuple[float, asyncio.Future[bool]]] = field(default_factory=deque)
     """When each waiting send came, and where it learns whether it may go."""
-    review: asyncio.TimerHandle | None = None
+    timer: asyncio.TimerHandle | None = None
 
 
 class Destinations:
@@ -46,13 +46,12 @@ class Destinations:
     @asynccontextmanager
     async def slot(self, origin: str) -> AsyncIterator[None]:
         """Raises `Busy`."""
-        destination = self._busy.get(origin)
-        if destination is None:
+        if (destination := self._busy.get(origin)) is None:
             destination = self._busy[origin] = _Destination(time.monotonic() + PATIENCE_SECONDS)
-        if not destination.line and self._has_room(destination):
+        if not destination.waiting and self._has_room(destination):
             self._take(destination)
         else:
-            await self._wait_in_line(origin, destination)
+            await self._wait_for_slot(origin, destination)
         began = time.monotonic()
         try:
             yield
@@ -74,19 +73,19 @@ class Destinations:
     def _release(self, origin: str, destination: _Destination) -> None:
         destination.open -= 1
         self._open -= 1
-        while destination.line and self._has_room(destination):
-            _, admitted = destination.line.popleft()
+        while destination.waiting and self._has_room(destination):
+            _, admitted = destination.waiting.popleft()
             if not admitted.done():
                 self._take(destination)
                 admitted.set_result(True)
         if not destination.open:
             del self._busy[origin]
 
-    async def _wait_in_line(self, origin: str, destination: _Destination) -> None:
+    async def _wait_for_slot(self, origin: str, destination: _Destination) -> None:
         admitted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        destination.line.append((time.monotonic(), admitted))
-        if destination.review is None:
-            self._review(destination)
+        destination.waiting.append((time.monotonic(), admitted))
+        if destination.timer is None:
+            self._expire_waiters(destination)
         try:
             if not await admitted:
                 raise Busy("it is slow, and has its share of the requests already")
@@ -95,17 +94,17 @@ class Destinations:
                 self._release(origin, destination)
             raise
 
-    def _review(self, destination: _Destination) -> None:
-        """Turns away those who should wait no longer, and comes back when the next one is due."""
-        destination.review = None
-        while destination.line:
-            came, admitted = destination.line[0]
+    def _expire_waiters(self, destination: _Destination) -> None:
+        """Refuses the sends that have waited too long, and sets a timer for the next one."""
+        destination.timer = None
+        while destination.waiting:
+            came, admitted = destination.waiting[0]
             left = min(destination.trusted_until, came + LONGEST_WAIT_SECONDS) - time.monotonic()
             if left > 0:
                 loop = asyncio.get_running_loop()
-                destination.review = loop.call_later(left, self._review, destination)
+                destination.timer = loop.call_later(left, self._expire_waiters, destination)
                 return
-            destination.line.popleft()
+            destination.waiting.popleft()
             if not admitted.done():
                 admitted.set_result(False)
 

@@ -1,13 +1,15 @@
 """What a provider's reply means. Each provider sorts its own into these kinds."""
 
 import re
+import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
+from datetime import datetime
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import msgspec
+
+from fanline.diagnosis import retry_after_seconds
 
 MAX_RETRY_AFTER_SECONDS = 3600
 OUTAGES = (408, 429, *range(500, 1000))
@@ -46,13 +48,9 @@ class Reply(NamedTuple):
     headers: Mapping[str, str]
     body: bytes = b""
 
-    @property
-    def succeeded(self) -> bool:
-        return 200 <= self.status < 300
-
     def kind(self, statuses: Mapping[Kind, tuple[int, ...]]) -> Kind:
         """By a provider's table. A status that the table lacks is an ordinary failure."""
-        if self.succeeded:
+        if 200 <= self.status < 300:
             return Kind.DELIVERED
         return next((kind for kind in statuses if self.status in statuses[kind]), Kind.FAILED)
 
@@ -73,19 +71,7 @@ class Reply(NamedTuple):
         if kind is Kind.DELIVERED:
             return Verdict(kind)
         named = isinstance(code, str) and re.fullmatch(r"[A-Za-z_]{1,40}", code)
-        asked = retry_after(self.headers.get("retry-after", ""), datetime.now(UTC))
-        wait = max(least_wait, default_wait if asked is None else asked)
-        return Verdict(kind, f"{self.status} {code}" if named else str(self.status), wait)
-
-
-def retry_after(header: str, now: datetime) -> float | None:
-    """Seconds to wait, from either form of the header, within bounds. None if it is neither."""
-    if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", header):
-        seconds = float(header)
-    else:
-        try:
-            moment = parsedate_to_datetime(header)
-        except (ValueError, OverflowError):
-            return None
-        seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - now).total_seconds()
-    return min(max(seconds, 0), MAX_RETRY_AFTER_SECONDS)
+        asked = retry_after_seconds(self.headers.get("retry-after", ""), time.time())
+        wait = default_wait if asked is None else min(asked, MAX_RETRY_AFTER_SECONDS)
+        detail = f"{self.status} {code}" if named else str(self.status)
+        return Verdict(kind, detail, max(wait, least_wait))

@@ -34,29 +34,24 @@ class Sender:
         self._pauses = Pauses()
 
     async def send(self, post_id: int, device_id: int) -> None:
-        checked = await self._deliveries.check((post_id, device_id))
-        if checked is None:
+        if (checked := await self._deliveries.check((post_id, device_id))) is None:
             return
-        notification = checked.notification
-        if notification is None:
+        if (notification := checked.notification) is None:
             await self._deliveries.record((post_id, device_id, checked.objection))
             return
-        provider = self._providers.get(notification.provider)
-        if provider is None:
+        if (provider := self._providers.get(notification.provider)) is None:
             raise Permanent(
                 f"This worker has no key for {notification.provider}. Set "
                 f"{PROVIDERS[notification.provider].variables}, restart it, and replay."
             )
         try:
             origin = provider.origin(notification)
-            verdict = await self._attempt(provider, origin, notification)
+            verdict = await self._try(provider, origin, notification)
         except ForbiddenUrl as forbidden:
             raise Permanent(f"Device {device_id}: {forbidden}") from None
         await self._settle(notification, origin, verdict)
 
-    async def _attempt(
-        self, provider: Provider, origin: str, notification: Notification
-    ) -> Verdict:
+    async def _try(self, provider: Provider, origin: str, notification: Notification) -> Verdict:
         try:
             async with self._destinations.slot(origin):
                 if wait := self._pauses.seconds_left(origin, notification.address):
@@ -80,7 +75,9 @@ class Sender:
                 await self._deliveries.disable_device((device_id, problem, since))
                 await self._deliveries.record((post_id, device_id, "device gone"))
             case Kind.LATER:
-                wait = max(verdict.wait, backoff(notification, random.random()))
+                # It grows with the time waited, so that a long outage costs few tries.
+                backoff = min(notification.waited / 2, MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+                wait = max(verdict.wait, min(backoff, notification.lifetime), 0)
                 raise Unavailable(problem, destination=origin, retry_after=wait)
             case Kind.FAILED if verdict.wait:
                 raise RetryAfter(verdict.wait) from PushFailed(problem)
@@ -96,22 +93,14 @@ class Sender:
                 assert_never(verdict.kind)
 
 
-def backoff(notification: Notification, chance: float) -> float:
-    """Grows with the time waited, so a long outage costs few tries. It ends with the lifetime."""
-    longest = min(max(notification.waited, 0) / 2, MAX_BACKOFF_SECONDS)
-    return min(longest * (1 + chance) / 2, notification.lifetime)
-
-
 @asynccontextmanager
 async def open_sender(pool: Pool, settings: PushSettings) -> AsyncIterator[Sender]:
     """Raises `UsageError` for a bad setting."""
     # Here, because every command loads the consumer and only its worker needs an HTTP client.
     from fanline.consumers.push.transport import Transport
 
-    async with (
-        Transport(settings) as transport,
-        aclosing(Deliveries(pool, settings.push_max_age)) as deliveries,
-    ):
+    deliveries = Deliveries(pool, settings.push_max_age)
+    async with Transport(settings) as transport, aclosing(deliveries):
         providers = {
             name: entry.load()(settings, transport)
             for name, entry in PROVIDERS.items()

@@ -9,7 +9,7 @@ import socket
 import ssl
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -70,15 +70,26 @@ class Transport(AsyncExitStack):
         self._secure = self._session(tls, GuardedResolver(self.allowlist, secure=True))
         self._unguarded = self._session(tls, aiohttp.ThreadedResolver())
 
-    async def post(self, address: str, headers: Mapping[str, str], body: bytes) -> Reply:
-        """To a user's URL. Raises `NoReply` and `ForbiddenUrl`."""
-        url = check_url(address, self.allowlist).url  # A literal address meets no resolver.
-        session = self._secure if url.startswith("https:") else self._plain
-        return await self._post(session, url, headers, body)
-
-    async def post_unguarded(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
-        """To a URL that the operator set."""
-        return await self._post(self._unguarded, url, headers, body)
+    async def post(
+        self, url: str, headers: Mapping[str, str], body: bytes, *, guarded: bool = True
+    ) -> Reply:
+        """Raises `NoReply` and `ForbiddenUrl`. Only the operator's own URLs go unguarded."""
+        session, response, content = self._unguarded, None, b""
+        if guarded:
+            url = check_url(url, self.allowlist).url  # A literal address meets no resolver.
+            session = self._secure if url.startswith("https:") else self._plain
+        try:
+            async with asyncio.timeout(self._timeout):
+                target = URL(url, encoded=True)
+                sending = session.post(target, headers=headers, data=body, allow_redirects=False)
+                async with sending as response:
+                    while part := await response.content.read(MAX_REPLY_BYTES - len(content)):
+                        content += part
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            if response is None:  # Otherwise the status stands, whatever became of the body.
+                raise NoReply(self._describe(error)) from None  # Its own text can quote the URL.
+        assert response is not None
+        return Reply(response.status, response.headers, content)
 
     def _session(self, tls: ssl.SSLContext, resolver: AbstractResolver) -> aiohttp.ClientSession:
         # `Destinations` limits the open requests. Idle connections go soon, as hosts can be many.
@@ -94,26 +105,6 @@ class Transport(AsyncExitStack):
         self.push_async_callback(resolver.close)
         self.push_async_callback(session.close)
         return session
-
-    async def _post(
-        self, session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], body: bytes
-    ) -> Reply:
-        response, content = None, b""
-        try:
-            async with (
-                asyncio.timeout(self._timeout),
-                session.post(
-                    URL(url, encoded=True), headers=headers, data=body, allow_redirects=False
-                ) as response,
-            ):
-                with suppress(aiohttp.http.HttpProcessingError):
-                    while part := await response.content.read(MAX_REPLY_BYTES - len(content)):
-                        content += part
-        except (aiohttp.ClientError, OSError) as error:
-            if response is None:  # Otherwise the status stands, whatever became of the body.
-                raise NoReply(self._describe(error)) from None  # Its own text can quote the URL.
-        assert response is not None
-        return Reply(response.status, response.headers, content)
 
     def _describe(self, error: Exception) -> str:
         match error:

@@ -19,11 +19,7 @@ from fanline.producers.imports import Options, import_file
 from fanline.producers.imports.loader import Summary
 from fanline.producers.imports.times import DateOrder, find_zone
 
-app = typer.Typer(
-    name="import",
-    help="Load an existing app's history from files. Safe to repeat, and sends no push.",
-    no_args_is_help=True,
-)
+app = typer.Typer(name="import", help=post_service.commands["import"].summary, no_args_is_help=True)
 
 _KINDS = {
     "follows": "Import follower_id, followee_id and optionally created_at. "
@@ -47,51 +43,48 @@ _TIMEZONE = "For times that name no zone, such as Europe/Berlin or +05:30."
 _REJECTIONS = "Write every rejected row's line and reason here, as CSV."
 
 
-def _command(kind: str) -> Callable[..., None]:
-    def command(
-        file: Annotated[str, typer.Argument(metavar="FILE", help=_FILE)],
-        column: Annotated[list[str] | None, Option(metavar="FIELD=COLUMN", help=_COLUMN)] = None,
-        encoding: Annotated[str | None, Option(help=_ENCODING)] = None,
-        separator: Annotated[str | None, Option(help=_SEPARATOR)] = None,
-        date_order: Annotated[DateOrder | None, Option(help=_ORDER)] = None,
-        timezone: Annotated[str, Option(help=_TIMEZONE)] = "UTC",
-        rejections: Annotated[Path | None, Option(metavar="FILE", help=_REJECTIONS)] = None,
-        as_json: AsJson = False,
-    ) -> None:
-        options = Options(
-            columns=dict(map(_pick, column or ())),
-            encoding=encoding,
-            separator=separator,
-            date_order=date_order,
-            timezone=find_zone(timezone),
-        )
+def _import(
+    context: typer.Context,
+    file: Annotated[str, typer.Argument(metavar="FILE", help=_FILE)],
+    column: Annotated[list[str] | None, Option(metavar="FIELD=COLUMN", help=_COLUMN)] = None,
+    encoding: Annotated[str | None, Option(help=_ENCODING)] = None,
+    separator: Annotated[str | None, Option(help=_SEPARATOR)] = None,
+    date_order: Annotated[DateOrder | None, Option(help=_ORDER)] = None,
+    timezone: Annotated[str, Option(help=_TIMEZONE)] = "UTC",
+    rejections: Annotated[Path | None, Option(metavar="FILE", help=_REJECTIONS)] = None,
+    as_json: AsJson = False,
+) -> None:
+    kind = str(context.info_name)
+    options = Options(
+        columns=dict(map(_pick, column or ())),
+        encoding=encoding,
+        separator=separator,
+        date_order=date_order,
+        timezone=find_zone(timezone),
+    )
 
-        async def load(_settings: object, db: Connection) -> Summary:
-            await require_app(db, post_service)
-            log = _rejection_log(rejections, file) if rejections else None
-            with progress(f"Importing {kind}") as bar:
-                return await import_file(
-                    db, kind, file, options, on_progress=bar, on_rejections=log
-                )
+    async def load(_settings: object, db: Connection) -> Summary:
+        await require_app(db, post_service)
+        log = _rejection_log(rejections, file) if rejections else None
+        with progress(f"Importing {kind}") as bar:
+            return await import_file(db, kind, file, options, on_progress=bar, on_rejections=log)
 
-        # A batch is tens of thousands of lists, none of them in a cycle.
-        gc.freeze()
-        gc.set_threshold(200_000)
-        try:
-            summary = run_on_database(load)
-        except KeyboardInterrupt:
-            note("Interrupted. The finished batches stay, and repeating the import is safe.")
-            raise
-        if as_json:
-            print_json(asdict(summary) | {"rejections": [r._asdict() for r in summary.rejections]})
-        else:
-            _print_summary(kind, summary, rejections)
-
-    return command
+    # A batch is tens of thousands of lists, none of them in a cycle.
+    gc.freeze()
+    gc.set_threshold(200_000)
+    try:
+        summary = run_on_database(load)
+    except KeyboardInterrupt:
+        note("Interrupted. The finished batches stay, and repeating the import is safe.")
+        raise
+    if as_json:
+        print_json(asdict(summary) | {"rejections": [r._asdict() for r in summary.rejections]})
+    else:
+        _print_summary(kind, summary, rejections)
 
 
 for _kind, _help in _KINDS.items():
-    app.command(_kind, help=_help)(_command(_kind))
+    app.command(_kind, help=_help)(_import)
 
 
 def _pick(given: str) -> tuple[str, str]:

@@ -48,10 +48,6 @@ class Processes:
         finally:
             child.kill()
 
-    def kill(self) -> None:
-        for child in self.children:
-            child.kill()
-
     async def watch(self, board: Board) -> None:
         """Raises if the demo cannot come to its end."""
         for title, server in self._servers.items():

@@ -5,7 +5,6 @@ import json
 import math
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +57,7 @@ _PROGRESS = """
                  coalesce(sum(count) FILTER (WHERE outcome = 'retried'), 0)::bigint AS retries
           FROM fanline.outcome_counts) outcomes
 """
+_WORKERS_RUN = "SELECT 1 FROM fanline.workers HAVING count(*) = %s"
 _ALL_DONE = """
     SELECT 1 WHERE NOT EXISTS (SELECT FROM fanline.outbox)
                AND NOT EXISTS (SELECT FROM fanline.consumers, fanline.outstanding(name))
@@ -71,7 +71,6 @@ _MS_TO_TIMELINE = """
 
 class Demo:
     _db: database.Connection
-    _http: httpx.AsyncClient
 
     def __init__(self, plan: Plan, processes: Processes, board: Board) -> None:
         self._plan = plan
@@ -86,22 +85,21 @@ class Demo:
         """Returns the report, as `--json` prints it."""
         processes, board = self._processes, self._board
         board.moved_at = time.monotonic()  # Installing the servers may have taken minutes.
-        api = httpx.AsyncClient(
-            base_url=f"http://127.0.0.1:{processes.port}", timeout=None, trust_env=False
-        )
-        async with self._receiver.listening() as webhooks_at, AsyncExitStack() as stack:
-            stack.callback(processes.kill)  # There is nothing on these servers to finish or keep.
+        patient = httpx.AsyncHTTPTransport(retries=8)  # The server may be the last to start.
+        url = f"http://127.0.0.1:{processes.port}"
+        self._http = httpx.AsyncClient(base_url=url, transport=patient, timeout=None)
+        async with self._receiver.listening() as webhooks_at, self._http:
             try:
-                async with (
-                    in_background(repeat(lambda: processes.watch(board), 0.5)),
-                    database.connection(processes.settings) as self._db,
-                    api as self._http,
-                ):
+                watching = in_background(repeat(lambda: processes.watch(board), 0.5))
+                async with watching, database.connection(processes.settings) as self._db:
                     await self._set_up(graph_file, webhooks_at)
                     return await self._post_and_check()
             except FanlineError:
                 await processes.watch(board)  # A death explains more than what it made fail.
                 raise
+            finally:
+                for child in processes.children:  # There is nothing on these servers to keep.
+                    child.kill()
 
     async def _set_up(self, graph_file: Path | None, webhooks_at: str) -> None:
         plan, processes, show = self._plan, self._processes, self._board.show
@@ -125,11 +123,7 @@ class Demo:
         show("Follows", summary.imported, summary.imported)
 
         show("Processes")
-        await self._rows(
-            f"SELECT 1 FROM fanline.workers OFFSET {len(app.consumers) - 1}", every=0.1
-        )
-        while not await self._is_serving():
-            await asyncio.sleep(0.1)
+        await self._rows(_WORKERS_RUN, [len(app.consumers)], every=0.1)
         show("Processes", len(processes.children), len(processes.children))
         for done, user in enumerate(plan.devices, 1):
             device = {"provider": "webhook", "address": f"http://{webhooks_at}/{user}"}
@@ -256,11 +250,6 @@ class Demo:
                 return now
             # The query costs more as the tables grow, and must not slow down what it times.
             await asyncio.sleep(min(max(0.15, 10 * (time.monotonic() - began)), 1))
-
-    async def _is_serving(self) -> bool:
-        with suppress(httpx.TransportError):
-            return (await self._http.get("/readyz")).is_success
-        return False
 
     async def _call(self, method: str, path: str, body: object = None) -> Any:
         try:

@@ -32,8 +32,6 @@ _IMPORT_STAGED = """
          fanline.import_{kind}({arguments})
     GROUP BY verdict
 """
-Verdict = tuple[str, int, list[int] | None]
-"""A row of `_IMPORT_STAGED`."""
 
 
 @dataclass
@@ -50,8 +48,8 @@ class Summary:
     columns: dict[str, str] = field(default_factory=dict)
     """For each field that was read, the column that it came from."""
 
-    def add(self, batch: Batch, verdicts: list[Verdict]) -> None:
-        """Also adds the rows that PostgreSQL refused to the batch's rejections."""
+    def add(self, batch: Batch, verdicts: list[Any]) -> None:
+        """Takes the rows of `_IMPORT_STAGED`, and adds the refused to the batch's rejections."""
         duplicates = sum(count for verdict, count, _ in verdicts if verdict == "duplicate")
         refused = [Rejection(n, verdict) for verdict, _, lines in verdicts for n in lines or ()]
         batch.rejections = sorted(batch.rejections + refused)
@@ -67,13 +65,9 @@ class ImportStopped(FanlineError):
     """The import did not reach the file's end. `summary` counts what was committed."""
 
     def __init__(self, cause: str, summary: Summary, last_line: int) -> None:
-        done = "Nothing was imported"
-        if summary.rows:
-            done = (
-                f"Of the {summary.rows:,} rows up to line {last_line:,}, "
-                f"{summary.imported:,} were imported"
-            )
-        super().__init__(f"{cause}\n{done}. Repeating the import is safe.")
+        read = f"Of the {summary.rows:,} rows up to line {last_line:,}"
+        done = f"{read}, {summary.imported:,} were" if summary.rows else "Nothing was"
+        super().__init__(f"{cause}\n{done} imported. Repeating the import is safe.")
         self.summary = summary
 
 
@@ -132,7 +126,7 @@ async def import_file(
     return summary
 
 
-async def _write(db: Connection, kind: Kind, rows: list[Row]) -> list[Verdict]:
+async def _write(db: Connection, kind: Kind, rows: list[Row]) -> list[Any]:
     types = {name: sql_type for name, sql_type in kind.fields.items() if sql_type}
     create = _CREATE_STAGING.format(columns=", ".join(map(" ".join, types.items())))
     call = _IMPORT_STAGED.format(

@@ -125,7 +125,7 @@ class Reader:
                         f"Line {number}: {name} {doubt} To do without these dates, pass "
                         f"--column {name}= with no column."
                     ) from None
-            return _checked_device(row, allowlist) if allowlist else row
+            return _checked_device(row, allowlist) if allowlist is not None else row
 
         return convert
 

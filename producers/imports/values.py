@@ -15,6 +15,7 @@ _DRESSED_ID = re.compile(r"""=?["']?\+?(?P<digits>[0-9]+)(?P<point>[.,]00?)?["']
 _SCIENTIFIC = re.compile(r"[0-9]+([.,][0-9]+)?e\+?[0-9]+", re.IGNORECASE)
 _GROUPED = re.compile(r"[0-9]{1,3}([.,'\s][0-9]{3})+")
 ADDRESS = re.compile(r"@?[^@\s]+@[^@\s]+|@\w+")
+_ROUNDED = "was rounded, as spreadsheets do to long ids; export the column as text"
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -32,21 +33,19 @@ def is_null(cell: str) -> bool:
 
 
 def looks_like_id(cell: str) -> bool:
-    cell = cell.strip()
-    return bool(_DRESSED_ID.fullmatch(cell) or _SCIENTIFIC.fullmatch(cell))
+    return bool(_DRESSED_ID.fullmatch(cell.strip()) or _SCIENTIFIC.fullmatch(cell.strip()))
 
 
 def read_id(cell: str) -> int:
     if cell.isdigit() and cell.isascii() and len(cell) < 19:  # Nearly every cell, and quicker.
         return int(cell)
     cell = cell.strip().lstrip("\ufeff")
-    dressed = _DRESSED_ID.fullmatch(cell)
-    if not dressed:
+    if not (dressed := _DRESSED_ID.fullmatch(cell)):
         raise BadValue(_why_no_id(cell))
     if (number := parse_id(dressed["digits"].lstrip("0") or "0")) is None:
         raise BadValue(f"{quoted(cell)} is above the largest id, {MAX_ID}")
     if dressed["point"] and number >= 2**53:  # A float is exact only below that.
-        raise BadValue(_rounded(cell))
+        raise BadValue(f"{quoted(cell)} {_ROUNDED}")
     return number
 
 
@@ -54,7 +53,7 @@ def _why_no_id(cell: str) -> str:
     if is_null(cell):
         return "is missing"
     if _SCIENTIFIC.fullmatch(cell):
-        return _rounded(cell)
+        return f"{quoted(cell)} {_ROUNDED}"
     if _GROUPED.fullmatch(cell):
         return f"{quoted(cell)} has a thousands or decimal separator; export ids as plain digits"
     if ADDRESS.fullmatch(cell):
@@ -62,17 +61,10 @@ def _why_no_id(cell: str) -> str:
     return f"{quoted(cell)} is not a whole number from 0 up"
 
 
-def _rounded(cell: str) -> str:
-    return f"{quoted(cell)} was rounded, as spreadsheets do to long ids; export the column as text"
-
-
 def read_flag(cell: str) -> bool | None:
-    if is_null(cell):
-        return None
-    try:
-        return _FLAGS[cell.strip().lower()]
-    except KeyError:
-        raise BadValue(f"{quoted(cell)} is neither true nor false") from None
+    if (flag := _FLAGS.get(cell.strip().lower())) is None and not is_null(cell):
+        raise BadValue(f"{quoted(cell)} is neither true nor false")
+    return flag
 
 
 def read_text(cell: str) -> str:

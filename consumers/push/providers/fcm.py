@@ -71,7 +71,7 @@ class Fcm(Provider):
 
         async def request(token: str) -> Verdict:
             headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
-            return judge(await self.transport.post_unguarded(self._url, headers, body))
+            return judge(await self.transport.post(self._url, headers, body, guarded=False))
 
         return await self._token.use(request)
 
@@ -82,10 +82,11 @@ class Fcm(Provider):
         times, key_id = {"iat": now, "exp": now + 3600}, {"kid": account.private_key_id}
         assertion = jwt.encode(claims | times, self._key, "RS256", headers=key_id)
         form = {"grant_type": "urn:ietf:params:oauth:grant-type:jwt-bearer", "assertion": assertion}
-        headers, body = {"content-type": "application/x-www-form-urlencoded"}, urlencode(form)
-        reply = await self.transport.post_unguarded(account.token_uri, headers, body.encode())
+        headers = {"content-type": "application/x-www-form-urlencoded"}
+        body = urlencode(form).encode()
+        reply = await self.transport.post(account.token_uri, headers, body, guarded=False)
         token, seconds = reply.json("access_token"), reply.json("expires_in")
-        if reply.succeeded and isinstance(token, str) and isinstance(seconds, int):
+        if reply.status == 200 and isinstance(token, str) and isinstance(seconds, int):
             return token, seconds * 0.9
         kind = Kind.CREDENTIALS if reply.status in (400, 401, 403) else Kind.LATER
         raise NoToken(reply.means(kind, reply.json("error"), least_wait=_LEAST_WAIT_SECONDS))

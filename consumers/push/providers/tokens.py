@@ -14,9 +14,6 @@ from fanline.consumers.push.replies import Kind, Verdict
 from fanline.consumers.push.settings import PushSettings
 from fanline.errors import UsageError
 
-Mint = Callable[[], Awaitable[tuple[str, float]]]
-"""Gives a new token, and for how many seconds to use it."""
-
 
 class NoToken(Exception):
     def __init__(self, verdict: Verdict) -> None:
@@ -26,13 +23,13 @@ class NoToken(Exception):
 class Token:
     """One token for all sends. A refusal renews it, but only once in `renewal_gap` seconds."""
 
-    def __init__(self, mint: Mint, *, renewal_gap: float) -> None:
+    def __init__(self, mint: Callable[[], Awaitable[tuple[str, float]]], renewal_gap: int) -> None:
+        """`mint` gives a new token, and for how many seconds to use it."""
         self._mint = mint
         self._renewal_gap = renewal_gap
         self._value = ""
         # By the wall clock, which is the one that the service judges a token by.
-        self._stale_at = 0.0
-        self._renewable_at = 0.0
+        self._stale_at = self._renewable_at = 0.0
         self._minting: asyncio.Task[None] | None = None
 
     async def use(self, request: Callable[[str], Awaitable[Verdict]]) -> Verdict:

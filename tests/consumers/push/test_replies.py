@@ -1,15 +1,16 @@
 import json
-from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fanline.consumers.push import replies
 from fanline.consumers.push.notification import fit
 from fanline.consumers.push.providers import apns, fcm, ntfy, webhook, webpush
-from fanline.consumers.push.replies import Kind, Reply, retry_after
+from fanline.consumers.push.replies import Kind, Reply
 
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
+NOW = 1767225600  # 1 January 2026.
 
 
 def google(code):
@@ -66,8 +67,10 @@ def test_refused_credentials_never_mean_a_gone_device(provider):
         *((odd, None) for odd in ("", "-5", "nan", "soon", "Thu, 99 Jan 2026 00:00:00 GMT")),
     ],
 )
-def test_retry_after(header, seconds):
-    assert retry_after(header, NOW) == seconds
+def test_retry_after(header, seconds, monkeypatch):
+    monkeypatch.setattr(replies, "time", SimpleNamespace(time=lambda: NOW))
+    verdict = Reply(429, {"retry-after": header}).means(Kind.LATER, default_wait=7)
+    assert verdict.wait == (7 if seconds is None else seconds)
 
 
 @given(st.text('a"é😀\n\x01', max_size=60), st.integers(5, 100))
