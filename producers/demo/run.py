@@ -85,7 +85,7 @@ class Demo:
         """Returns the report, as `--json` prints it."""
         processes, board = self._processes, self._board
         board.moved_at = time.monotonic()  # Installing the servers may have taken minutes.
-        patient = httpx.AsyncHTTPTransport(retries=8)  # The server may be the last to start.
+        patient = httpx.AsyncHTTPTransport(retries=8, trust_env=False)  # `serve` may start last.
         url = f"http://127.0.0.1:{processes.port}"
         self._http = httpx.AsyncClient(base_url=url, transport=patient, timeout=None)
         async with self._receiver.listening() as webhooks_at, self._http:
