@@ -16,8 +16,6 @@ from fanline.postgres.coalescing import Coalescer
 from fanline.producers.routing import Answer, Id, Time, UtcTime, change, fetch
 from fanline.web.routing import Database, Problem
 
-MAX_CHARACTERS = 10_000
-
 # Each is a subtransaction, and PostgreSQL slows every session down beyond 64 of them.
 _POSTS_AT_ONCE = 50
 _DEADLINE_SECONDS = 10
@@ -71,7 +69,7 @@ def _storable(text: str) -> str:
 
 class NewPost(BaseModel, extra="forbid"):
     author_id: Id
-    body: Annotated[str, Field(min_length=1, max_length=MAX_CHARACTERS), AfterValidator(_storable)]
+    body: Annotated[str, Field(min_length=1, max_length=10_000), AfterValidator(_storable)]
     id: Id | None = Field(None, description="Your own id. Ids must rise with time.")
     created_at: Time | None = None
 

@@ -36,13 +36,21 @@ DECLARE
     fault text := fanline.post_fault(id, body, created_at);
     fingerprint bytea;
     same_request boolean;
+    author fanline.users;
+    emitted integer;
 BEGIN
     IF fault IS NOT NULL THEN
         PERFORM fanline.refuse(422, format('The post is refused: %s.', fault));
     ELSIF length(idempotency_key) NOT BETWEEN 1 AND 255 THEN
         PERFORM fanline.refuse(422, 'An idempotency key has 1 to 255 characters.');
     END IF;
-    PERFORM fanline.require_user(author_id);
+    -- One probe gives the lane, and shows whether `require_user` has anything to add to its lock.
+    PERFORM pg_advisory_xact_lock_shared(fanline.user_lock(author_id));
+    SELECT * INTO author FROM fanline.users known WHERE known.id = author_id;
+    IF (author_id >= 0 AND author.erased_at IS NULL) IS NOT TRUE
+        OR current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM fanline.require_user(author_id);
+    END IF;
     post_id := coalesce(id, fanline.next_post_id());
     posted_at := coalesce(created_at, clock_timestamp());
     event_id := fanline.uuid7();
@@ -85,13 +93,14 @@ BEGIN
         WHERE used.author_id = author_id AND used.key = idempotency_key;
     END LOOP;
 
-    PERFORM fanline.emit_many(
+    -- Unlike PERFORM, an assignment without a subquery does not start the executor.
+    emitted := fanline.emit_many(
         'post.created',
         ARRAY[json_strip_nulls(json_build_object(
             'post_id', post_id::text, 'author_id', author_id::text,
             'created_at', to_char(created_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')))],
-        ARRAY[event_id], occurred_at => CASE WHEN created_at IS NULL THEN posted_at END,
-        vip => EXISTS (SELECT FROM fanline.users author WHERE author.id = author_id AND author.verified));
+        ARRAY[event_id], vip => author.verified IS TRUE,
+        occurred_at => CASE WHEN created_at IS NULL THEN posted_at END);
 END
 $$;
 

@@ -2,7 +2,6 @@
 
 import random
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -19,9 +18,9 @@ Graph = dict[int, Sequence[int]]
 
 def graph_of(pairs: Iterable[tuple[int, int]]) -> Graph:
     """In arrays, where a follow takes 8 bytes. In a set of pairs it would take 150."""
-    followers: dict[int, array[int]] = defaultdict(lambda: array("q"))
+    followers: dict[int, array[int]] = {}
     for rows, (follower, followee) in enumerate(pairs, 1):
-        followers[followee].append(follower)
+        followers.setdefault(followee, array("q")).append(follower)
         followers.setdefault(follower, array("q"))
         if rows > MAX_ROWS or len(followers) > MAX_USERS:
             raise UsageError(

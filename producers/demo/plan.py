@@ -67,11 +67,8 @@ class Plan:
         return sorted(self.devices.intersection(self.graph[author]))
 
     def timelines(self) -> Tally:
-        def stored_for(author: int) -> Iterable[int]:
-            followers = self.graph[author]
-            return (author, *followers) if len(followers) < CELEBRITY_FOLLOWERS else ()
-
-        return self._spread(stored_for)
+        stored = {u: each for u, each in self.graph.items() if len(each) < CELEBRITY_FOLLOWERS}
+        return self._spread(lambda author: (author, *stored[author]) if author in stored else ())
 
     def author_counts(self) -> dict[int, tuple[int, int, int]]:
         """The posts, followers and pushes of each user who has any."""

@@ -82,9 +82,8 @@ class Columns:
         )
 
     def _field_named(self, name: str) -> str:
-        for field in self.kind.fields:
-            if _stem(name) == _stem(field):
-                return field
+        if field := {_stem(field): field for field in self.kind.fields}.get(_stem(name)):
+            return field
         known = ", ".join(self.kind.fields)
         raise UsageError(f"--column: {self.kind.name} have no field {name}. They have {known}.")
 

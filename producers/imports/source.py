@@ -7,6 +7,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from fanline.errors import FanlineError, UsageError
@@ -90,7 +91,7 @@ class Source:
         return io.TextIOWrapper(data, encoding, errors="fanline-mark", newline="")
 
     def _split(self, text: io.TextIOWrapper) -> Iterator[Line]:
-        parts = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+        parts = iter(partial(text.readline, MAX_ROW_CHARACTERS + 1), "")
         for number, line in enumerate(parts, 1):
             self.characters += (length := len(line))
             yield number, line if length <= MAX_ROW_CHARACTERS else OVERLONG
