@@ -36,12 +36,10 @@ async def erase_user(user_id: Id, request: Request) -> None:
     await change(request, "SELECT fanline.erase_user(%s)", [user_id])
 
 
-def _relation(method: str, path: str, function: str, description: str = "") -> None:
-    """Adds the route that calls this SQL function for the two users."""
+def _relation(method: str, path: str, function: str, text: str = "") -> None:
+    """Adds the route that calls this SQL function for the two users. `text` describes it."""
 
-    @router.api_route(
-        path, methods=[method], name=function, description=description, status_code=204
-    )
+    @router.api_route(path, methods=[method], name=function, description=text, status_code=204)
     async def route(user_id: Id, other_id: Id, request: Request) -> None:
         await change(request, f"SELECT fanline.{function}(%s, %s)", [user_id, other_id])
 

@@ -25,14 +25,14 @@ _TITLES = {"postgres": "PostgreSQL", "rabbitmq": "RabbitMQ", "redis": "Redis"}
 
 
 class Processes:
-    def __init__(self, settings: Settings, directory: Path, servers: dict[str, int]) -> None:
-        """`servers` has the process id of each."""
+    def __init__(self, settings: Settings, directory: Path, pids: dict[str, Any]) -> None:
+        """`pids` are those of the servers."""
         ours = {"app": ("fanline.producers.demo.faulty_app",), "retry_delays": RETRY_DELAYS}
         self.settings, self.directory = settings.model_copy(update=ours), directory
         self.port = free_ports(1)[0]
         self.children: list[Child] = []
         self._environment = dict(os.environ) | as_environment(self.settings)
-        self._servers = {_TITLES[name]: psutil.Process(pid) for name, pid in servers.items()}
+        self._servers = {_TITLES[name]: psutil.Process(pid) for name, pid in pids.items()}
 
     def start(self, *, webhooks_at: str) -> None:
         self._environment["FANLINE_PUSH_ALLOW_HOSTS"] = webhooks_at

@@ -41,10 +41,8 @@ def find_layout(head: list[Line], columns: Columns, separator: str | None) -> La
         raise NoTable("It is empty, or has only comments. Check the export.")
     number, first = content[0]
     if first == OVERLONG:
-        raise NoTable(
-            f"Its first row is longer than {MAX_ROW_CHARACTERS:,} characters. "
-            "Put one row on each line."
-        )
+        limit = f"{MAX_ROW_CHARACTERS:,} characters"
+        raise NoTable(f"Its first row is longer than {limit}. Put one row on each line.")
     if re.match(r'\s*\{\s*"', first):
         return _json_lines(content, columns)
     if re.match(r"\s*(\{\s*$|\[\s*(\{|\[|$))", first):
@@ -67,7 +65,7 @@ def find_layout(head: list[Line], columns: Columns, separator: str | None) -> La
 
 def _separator(content: list[Line], columns: Columns) -> str:
     """That of the header, or else of most rows of ids. A title has none, or another."""
-    votes = []
+    shapes, only_pairs = [], True
     for line in content:
         # Without the cells' text, in which the sniffer would find false signs and quotes.
         outline = re.sub(r'"[^"]*"|[^\t;,| ]+', "", line[1])
@@ -76,9 +74,10 @@ def _separator(content: list[Line], columns: Columns) -> str:
             if sign != WHITESPACE and columns.named_by(cells):
                 return sign
             if columns.is_data(cells):
-                is_aligned_pair = sign == "\t" and len(line[1].split()) == 2
-                votes.append(WHITESPACE if is_aligned_pair else sign)
-    return mode(votes or [WHITESPACE])
+                shapes.append((sign, len(cells)))
+                only_pairs &= re.fullmatch(r"\s*\w+\s+\w+\s*", line[1]) is not None
+    # An edge list may mix tabs and spaces, or align its pairs with several tabs.
+    return WHITESPACE if not shapes or (only_pairs and len(set(shapes)) > 1) else mode(shapes)[0]
 
 
 def _rows(lines: list[Line], separator: str) -> list[tuple[int, list[str]]]:
