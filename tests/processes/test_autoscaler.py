@@ -37,7 +37,7 @@ def plan(pipeline, monkeypatch):
     monkeypatch.setenv("FANLINE_MAX_WORKERS", "6")
 
     async def plan():
-        autoscaler = Autoscaler(pipeline.settings, load_consumers(pipeline.settings.app).values())
+        autoscaler = Autoscaler(pipeline.settings, load_consumers(pipeline.settings.app))
         async with both_servers(pipeline.settings) as servers:
             return {s.consumer: (s.workers, s.reason) for s in await autoscaler.plan(servers)}
 

@@ -34,7 +34,7 @@ def tables(status: Status) -> RenderableType:
             _state(each),
             len(each.workers),
             each.backlog,
-            None if each.backlog_age_seconds is None else span(each.backlog_age_seconds),
+            each.backlog_age_seconds and span(each.backlog_age_seconds),
             round(each.rates.done) if each.rates else None,
             _drain(each),
             each.dead_letters,

@@ -48,7 +48,7 @@ def observed(settings: Settings, name: str) -> Iterator[None]:
         elif traces.are_wanted():
             stack.enter_context(traces.exporting(name))
         if directory:
-            stack.enter_context(_reporting(directory, name))
+            threading.Thread(target=_keep_reporting, args=[directory, name], daemon=True).start()
         if own.metrics_port is not None and name != "serve" and not own.metrics_directory:
             from fanline.observability.endpoints import listening
 
@@ -57,27 +57,15 @@ def observed(settings: Settings, name: str) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _reporting(directory: Path, process: str) -> Iterator[None]:
-    """Writes from a thread, so that a handler that blocks the event loop leaves no gap."""
-    ended = threading.Event()
-
-    def keep_writing() -> None:
-        while not ended.is_set():
-            with suppress(OSError), _free_file(directory, process) as file:
-                while not ended.is_set():
-                    write_to_textfile(str(file), REGISTRY)
-                    ended.wait(_WRITE_SECONDS)
-                file.unlink()
-            ended.wait(_WRITE_SECONDS)  # A full disk must not stop the work.
-
-    writer = threading.Thread(target=keep_writing, name="metrics", daemon=True)
-    writer.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        writer.join()
+def _keep_reporting(directory: Path, process: str) -> None:
+    """Runs on a thread, so that a handler that blocks the event loop leaves no gap."""
+    for replica in itertools.count():
+        with (directory / f"{process}.{replica}.lock").open("a") as lock, suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            while True:
+                with suppress(OSError):  # A full disk may pass.
+                    write_to_textfile(str(directory / f"{process}.{replica}.prom"), REGISTRY)
+                time.sleep(_WRITE_SECONDS)
 
 
 def reported(directory: Path) -> Iterable[Metric]:
@@ -85,19 +73,8 @@ def reported(directory: Path) -> Iterable[Metric]:
     for file in sorted(directory.glob("*.prom")):
         process, _, replica = file.stem.rpartition(".")
         whose = {"process": process, "replica": replica}
-        with suppress(FileNotFoundError):
-            if time.time() - file.stat().st_mtime > _STALE_SECONDS:  # Killed, or frozen.
-                continue
+        if time.time() - file.stat().st_mtime < _STALE_SECONDS:  # Or else it has ended or frozen.
             for own in text_string_to_metric_families(file.read_text("utf-8")):
                 metric = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
                 metric.samples += [s._replace(labels=s.labels | whose) for s in own.samples]
     return merged.values()
-
-
-@contextmanager
-def _free_file(directory: Path, process: str) -> Iterator[Path]:
-    for replica in itertools.count():
-        with (directory / f"{process}.{replica}.lock").open("a") as lock, suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield directory / f"{process}.{replica}.prom"
-            return

@@ -75,9 +75,12 @@ def _gauges(now: Reading) -> Iterator[Metric]:
     status, outbox = now.status, now.status.outbox
     rows = {"due": outbox.due, "deferred": outbox.deferred}
     yield _gauge("outbox_rows", "Rows in the outbox.", "state", rows)
-    yield _single("outbox_age_seconds", "Of the oldest due row.", outbox.age_seconds or 0)
-    yield _single("dead_letters_unarchived", "Dead letters still in the broker.", now.unarchived)
-    yield _single("shedding_level", "From 0, nothing held back, to 3.", status.shedding_level)
+    for name, text, value in (
+        ("outbox_age_seconds", "Of the oldest due row.", outbox.age_seconds or 0),
+        ("dead_letters_unarchived", "Dead letters still in the broker.", now.unarchived),
+        ("shedding_level", "From 0, nothing held back, to 3.", status.shedding_level),
+    ):
+        yield GaugeMetricFamily(f"fanline_{name}", text, value)
     depths = {queue.name: queue.ready for queue in status.queues if not queue.missing}
     yield _gauge("queue_depth", "Messages that are ready.", "queue", depths)
     letters = {consumer.name: consumer.dead_letters for consumer in status.consumers}
@@ -89,10 +92,6 @@ def _gauges(now: Reading) -> Iterator[Metric]:
         yield _gauge(name, text, "consumer", {c.name: of_consumer(c) for c in status.consumers})
     for name, text, of_job in _OF_JOBS:  # Prometheus keeps the label `job` for itself.
         yield _gauge(name, text, "job_name", {job.name: of_job(job) for job in now.jobs})
-
-
-def _single(name: str, text: str, value: float | None) -> Metric:
-    return GaugeMetricFamily(f"fanline_{name}", text, value)
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, float | None]) -> Metric:

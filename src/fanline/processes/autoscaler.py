@@ -1,15 +1,14 @@
 """Reads each consumer's backlog, asks the rule, and starts or stops workers on this machine."""
 
 import socket
-import time
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from time import monotonic
 
 import structlog
 
-from fanline import Consumer
+from fanline.apps import Consumers
 from fanline.lifecycle import repeat_with
 from fanline.maintenance.monitoring.depths import ConsumerDepths, Servers, both_servers, read_depths
 from fanline.postgres import database
@@ -41,15 +40,12 @@ class Autoscaler:
     """Without a supervisor it can only `plan`, and takes every running worker for its own."""
 
     def __init__(
-        self,
-        settings: Settings,
-        consumers: Iterable[Consumer],
-        supervisor: Supervisor | None = None,
+        self, settings: Settings, consumers: Consumers, supervisor: Supervisor | None = None
     ) -> None:
         self._settings, self._supervisor = settings, supervisor
         self._tuning = AutoscaleSettings.load()
         # When connections run short, the most important consumer gets those that are left.
-        ranked = sorted(consumers, key=lambda each: _FIRST_SERVED.index(each.importance))
+        ranked = sorted(consumers.values(), key=lambda each: _FIRST_SERVED.index(each.importance))
         self._costs = {consumer.name: capacity.connections_of(consumer) for consumer in ranked}
         self._rules: dict[str, Rule] = defaultdict(lambda: Rule(self._tuning))
 
@@ -66,14 +62,9 @@ class Autoscaler:
     async def scale(self, servers: Servers) -> None:
         assert self._supervisor is not None
         for scaling in await self.plan(servers):
-            workers = self._supervisor.workers(scaling.consumer)
-            if len(workers) != scaling.workers:
+            if scaling.workers != scaling.running:
                 log.info("Scaling", **vars(scaling))
-            for _ in range(len(workers), scaling.workers):
-                self._supervisor.add("consume", scaling.consumer)
-            # One that is waiting for its restart goes first, and then the youngest.
-            for worker in sorted(workers, key=lambda each: not each.running)[scaling.workers :]:
-                self._supervisor.remove(worker)
+            self._supervisor.scale(scaling.consumer, scaling.workers)
 
     async def plan(self, servers: Servers) -> list[Scaling]:
         async with database.deadline(self._settings, _DEADLINE_SECONDS):
@@ -81,39 +72,29 @@ class Autoscaler:
             room, _ = await capacity.connection_room(servers[0])
         known, floor = {each.name: each for each in read}, self._tuning.min_workers
         retired = {each.name for each in read if each.state == "retired"}
-        running = {name: self._running(name, known.get(name)) for name in self._costs}
-        reserved = {name: 0 if name in retired else max(running[name], floor) for name in running}
-        spare = room - capacity.SERVICE_CONNECTIONS - self._connections_of_others(read)
+        ours = {name: self._own_workers(name, known.get(name)) for name in self._costs}
+        reserved = {name: 0 if name in retired else max(len(ours[name]), floor) for name in ours}
+        spare = room - capacity.SERVICE_CONNECTIONS
         spare -= sum(cost * reserved[name] for name, cost in self._costs.items())
+        for each in read:  # A consumer whose code is not here counts as our costliest one.
+            others = [w for w in each.workers if (w.host, w.pid) not in ours.get(each.name, ())]
+            spare -= len(others) * self._costs.get(each.name, max(self._costs.values()))
 
-        scalings, most = [], self._tuning.max_workers or capacity.usable_cores()
+        scalings, most, now = [], self._tuning.max_workers or capacity.usable_cores(), monotonic()
         for name, cost in self._costs.items():
-            cap = max(floor, min(most, reserved[name] + spare // cost))
+            running, cap = len(ours[name]), max(floor, min(most, reserved[name] + spare // cost))
             depth, blocked = _demand(known[name]) if name in known else (None, "")
-            decision = self._rules[name].decide(
-                running[name], depth, cap, blocked, time.monotonic()
-            )
+            decision = self._rules[name].decide(running, depth, cap, blocked, now)
             workers, reason = (0, "retired") if name in retired else decision
             spare -= cost * max(0, workers - reserved[name])
-            scalings.append(Scaling(name, depth, running[name], workers, cap, reason))
+            scalings.append(Scaling(name, depth, running, workers, cap, reason))
         return scalings
 
-    def _running(self, name: str, consumer: ConsumerDepths | None) -> int:
+    def _own_workers(self, name: str, consumer: ConsumerDepths | None) -> list[tuple[str, int]]:
+        """Each one's host and pid."""
         if self._supervisor:
-            return len(self._supervisor.workers(name))
-        return len(consumer.workers) if consumer else 0
-
-    def _connections_of_others(self, consumers: list[ConsumerDepths]) -> int:
-        """A worker of a consumer whose code is not here counts as our costliest one."""
-        children = self._supervisor.children if self._supervisor else {}
-        ours = {(socket.gethostname(), child.pid) for child in children}
-        return sum(
-            self._costs.get(each.name, max(self._costs.values()))
-            for each in consumers
-            if self._supervisor or each.name not in self._costs
-            for worker in each.workers
-            if (worker.host, worker.pid) not in ours
-        )
+            return [(socket.gethostname(), child.pid) for child in self._supervisor.workers(name)]
+        return [(worker.host, worker.pid) for worker in consumer.workers] if consumer else []
 
 
 def _demand(consumer: ConsumerDepths) -> tuple[int | None, str]:

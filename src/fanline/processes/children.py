@@ -90,9 +90,6 @@ class Child:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
             return one_line(file.read().decode(errors="replace").strip().rpartition("\n")[2], 500)
 
-    def send(self, number: signal.Signals) -> None:
-        self._process.send_signal(number)
-
     def kill(self) -> None:
         """A crash: SIGKILL, for what it has started too. Returns when it is gone."""
         if self.running:
@@ -109,8 +106,8 @@ class Child:
     async def stop(self, grace: float = GRACE_SECONDS) -> int | None:
         """SIGTERM, and SIGKILL after `grace` or when cancelled. Returns its exit code."""
         try:
-            self.send(signal.SIGTERM)
-            self.send(signal.SIGCONT)
+            self._process.send_signal(signal.SIGTERM)
+            self._process.send_signal(signal.SIGCONT)
             if await self.wait(grace) is None:
                 log.warning(
                     "A process did not stop and was killed", command=self.name, pid=self.pid

@@ -44,12 +44,17 @@ class Supervisor:
     def add(self, *arguments: str) -> None:
         self.children[Child(*arguments, environment=self._environment).start()] = 0
 
-    def remove(self, child: Child) -> None:
-        """Lets it finish what it has in hand, and does not wait for that."""
-        del self.children[child]
-        self._restart_at.pop(child, None)
-        self._leaving[child] = asyncio.create_task(child.stop())
-        self._leaving[child].add_done_callback(lambda _: self._leaving.pop(child))
+    def scale(self, consumer: str, count: int) -> None:
+        """A surplus worker finishes what it has in hand, and nobody waits for that."""
+        # One that is waiting for its restart goes first, and then the youngest.
+        workers = sorted(self.workers(consumer), key=lambda each: not each.running)
+        for _ in range(len(workers), count):
+            self.add("consume", consumer)
+        self._leaving = {child: stop for child, stop in self._leaving.items() if not stop.done()}
+        for worker in workers[count:]:
+            del self.children[worker]
+            self._restart_at.pop(worker, None)
+            self._leaving[worker] = asyncio.create_task(worker.stop())
 
     async def restart_ended(self) -> None:
         now = time.monotonic()

@@ -4,11 +4,11 @@ import asyncio
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
-from fanline import Consumer
+from fanline.apps import Consumers
 from fanline.lifecycle import in_background, repeat, wait_any
 from fanline.maintenance.alerts.webhook import AlertSettings, run_alerts
 from fanline.maintenance.monitoring import run_monitor
@@ -32,7 +32,7 @@ def check_settings() -> None:
 
 
 async def supervise(
-    consumers: Mapping[str, Consumer],
+    consumers: Consumers,
     settings: Settings,
     stop: asyncio.Event,
     *,
@@ -42,7 +42,7 @@ async def supervise(
 ) -> None:
     """Runs autoscaled workers until `stop` is set. With an `address` to serve, it runs all else."""
     supervisor = Supervisor(settings)
-    autoscaler = Autoscaler(settings, consumers.values(), supervisor)
+    autoscaler = Autoscaler(settings, consumers, supervisor)
     try:
         async with both_servers(settings) as (db, broker):
             [(began,)] = await (await db.execute("SELECT now()")).fetchall()

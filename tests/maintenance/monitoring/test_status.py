@@ -127,7 +127,7 @@ async def test_held_events_are_backlog_wherever_that_is_shown_or_acted_on(
 
     monkeypatch.setenv("FANLINE_EVENTS_PER_WORKER", "10")
     monkeypatch.setenv("FANLINE_MAX_WORKERS", "6")
-    autoscaler = Autoscaler(pipeline.settings, load_consumers(pipeline.settings.app).values())
+    autoscaler = Autoscaler(pipeline.settings, load_consumers(pipeline.settings.app))
     async with connected(pipeline.settings) as broker:
         await monitor_once((db, broker), Layout(), [20])
         [sample] = await history(db)

@@ -29,7 +29,7 @@ def autoscale(dry_run: DryRun = False, as_json: AsJson = False) -> None:
 
     async def plan(settings: Settings, db: Connection) -> list[Scaling]:
         async with connected(settings) as broker:
-            return await Autoscaler(settings, consumers.values()).plan((db, broker))
+            return await Autoscaler(settings, consumers).plan((db, broker))
 
     if not dry_run:
         run_process("autoscale", partial(supervise, consumers))

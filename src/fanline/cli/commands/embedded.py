@@ -52,9 +52,7 @@ def status(as_json: AsJson = False) -> None:
 def env(as_json: AsJson = False) -> None:
     """Print the servers' URLs, passwords included, as `export` lines for a shell."""
     urls = vars(Embedded(Settings.load().home).urls)
-    variables = {
-        f"FANLINE_{name.upper()}_URL": urls[name] for name in ("database", "amqp", "redis")
-    }
+    variables = {f"FANLINE_{key.upper()}_URL": urls[key] for key in ("database", "amqp", "redis")}
     if as_json:
         print_json(variables)
         return

@@ -61,6 +61,5 @@ def lasting_backlog(recent: list[Sample], protected: list[str]) -> int:
 async def hold(db: Connection, level: int, protected: list[str]) -> None:
     """Sets or renews the level, and releases the consumers that it no longer covers."""
     held = [importance for importance, lowest in _HELD_FROM_LEVEL.items() if level >= lowest]
-    async with db.transaction():
-        await set_level(db, level, HOLD_SECONDS)
-        await shed(db, held, protected)
+    await set_level(db, level, HOLD_SECONDS)
+    await shed(db, held, protected)
