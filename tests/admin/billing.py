@@ -51,7 +51,7 @@ class Billing:
     async def pay(self, orders, **data):
         return await self.pipeline.emit("order.paid", *({"order": n, **data} for n in orders))
 
-    async def bury(self, orders):
+    async def dead_letter(self, orders):
         """Dead letters without a worker: the archiver takes whatever lands in its queue."""
         death = as_header(Death.of("billing", "permanent", ValueError("no currency XXX")))
         bodies = [
@@ -81,7 +81,7 @@ class Billing:
         return [int(n) for (n,) in await self.pipeline.rows("SELECT id FROM ledger ORDER BY 1")]
 
     async def until_the_replayed_are_done(self):
-        """For letters from `bury`: each that was replayed is in the ledger once, and no other."""
+        """Each replayed letter of `dead_letter` is in the ledger once, and no other is."""
         replayed = "SELECT event_id FROM fanline.dead_letters WHERE state <> 'open'"
         orders = [int(event_id[1:]) for (event_id,) in await self.pipeline.rows(replayed)]
         await eventually(self.ledger, sorted(orders))

@@ -17,7 +17,7 @@ async def ok(request):
 
 
 async def test_letters_are_archived_listed_grouped_and_exported(billing, admin):
-    await billing.bury(range(5))
+    await billing.dead_letter(range(5))
     first = await ok(admin.get(LETTERS, params={"limit": 3, "task_type": "billing"}))
     rest = await ok(admin.get(LETTERS, params={"limit": 2, "before": first["next_before"]}))
     events = [letter["event_id"] for page in (first, rest) for letter in page["dead_letters"]]
@@ -63,7 +63,7 @@ async def test_letters_are_archived_listed_grouped_and_exported(billing, admin):
 
 
 async def test_an_edit_keeps_the_original_and_refuses_to_overwrite_another(billing, admin):
-    await billing.bury([1, 2])
+    await billing.dead_letter([1, 2])
     await billing.until_open(2)
     letter = await ok(admin.get(f"{LETTERS}/1"))
     new, seen = letter["body"].replace('"XXX"', "1.10"), {"if-match": letter["etag"]}
@@ -78,7 +78,7 @@ async def test_an_edit_keeps_the_original_and_refuses_to_overwrite_another(billi
 
 
 async def test_a_purge_spares_open_and_recent_letters(billing, admin):
-    await billing.bury(range(1, 5))
+    await billing.dead_letter(range(1, 5))
     await billing.until_open(4)
     await ok(admin.post(f"{LETTERS}/discard?id=1&id=2"))
     assert (await admin.post(f"{LETTERS}/1/retry")).status_code == 409
@@ -101,7 +101,7 @@ async def test_a_purge_spares_open_and_recent_letters(billing, admin):
 
 async def test_a_replay_halts_is_cancelled_with_its_request_and_finishes(billing):
     billing.work()
-    await billing.bury(range(200))
+    await billing.dead_letter(range(200))
     url = await billing.serve()
     await billing.until_open(200)
     async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as admin:

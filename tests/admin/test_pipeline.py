@@ -20,7 +20,7 @@ async def breaker(admin):
 
 async def test_stats_add_up(billing, admin):
     assert set((await admin.get("/retry/stats")).json()["execution_stats"].values()) == {0}
-    await billing.bury([1, 2])
+    await billing.dead_letter([1, 2])
     await billing.pipeline.rows(
         """INSERT INTO fanline.outcome_counts VALUES ('billing', 'done', 5), ('billing', 'dead', 2),
                ('billing', 'retried', 1), ('billing', 'parked', 9), ('billing', 'duplicate', 9);

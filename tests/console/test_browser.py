@@ -9,7 +9,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.admin.billing import OPEN
-from tests.dead_letters.morgue import Morgue, death
+from tests.dead_letters.archive import Archive, death
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.browser
@@ -98,7 +98,7 @@ async def test_a_failing_consumers_letters_are_found_edited_and_replayed(billing
 
 async def test_a_long_replay_halts_by_itself_and_can_be_cancelled(billing, page):
     billing.work()
-    await billing.bury(range(300))
+    await billing.dead_letter(range(300))
     await page.goto(f"{await billing.serve()}/console#/dead-letters")
     await button(page, "Older").click()
     await expect(page.get_by_text("26–50")).to_be_visible()
@@ -173,9 +173,9 @@ async def test_the_pipeline_is_live_and_steered_from_the_keyboard(billing, page)
 
 
 async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, db):
-    morgue, old = Morgue(db), datetime.now(UTC) - timedelta(hours=1)
-    await morgue.arrive(*(f"price{n}" for n in range(30)))
-    await morgue.arrive("t1", "t2", headers=death(error="Timeout"))
+    archive, old = Archive(db), datetime.now(UTC) - timedelta(hours=1)
+    await archive.arrive(*(f"price{n}" for n in range(30)))
+    await archive.arrive("t1", "t2", headers=death(error="Timeout"))
     await page.goto(f"{await billing.serve()}/console#/dead-letters")
     await expect(page.get_by_role("heading", name="32 letters")).to_be_visible()
 
@@ -192,11 +192,11 @@ async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, d
     clicked.set()
     question = dialog(page, "Discard 2 letters?")
     await expect(question).to_contain_text("whose error contains “timeout”")
-    await morgue.arrive("t3", headers=death(error="Timeout", at=old))
+    await archive.arrive("t3", headers=death(error="Timeout", at=old))
     await button(question, "Discard").click()
     await expect(dialog(page, "Discard")).to_contain_text("2 of 2 letters")
     await button(dialog(page, "Discard"), "Close").click()
-    states = await morgue.states()
+    states = await archive.states()
     assert {event_id for event_id in states if states[event_id] != "open"} == {"t1", "t2"}
 
     await page.get_by_label("Error contains").fill("")
@@ -207,7 +207,7 @@ async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, d
 
 
 async def test_a_reused_id_is_replaced_in_the_inspector(billing, page, db):
-    await Morgue(db).arrive("taken", headers=death("billing", reason="id_reused"))
+    await Archive(db).arrive("taken", headers=death("billing", reason="id_reused"))
     await page.goto(f"{await billing.serve()}/console#/dead-letters?letter=1")
     letter = dialog(page, "Letter 1")
     await expect(letter).to_contain_text("Give it a new one")

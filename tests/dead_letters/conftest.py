@@ -1,8 +1,8 @@
 import pytest
 
-from tests.dead_letters.morgue import Morgue
+from tests.dead_letters.archive import Archive
 
 
 @pytest.fixture
-def morgue(db):
-    return Morgue(db)
+def archive(db):
+    return Archive(db)

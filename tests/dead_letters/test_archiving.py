@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pika.spec import BasicProperties
 
-from fanline.dead_letters import Selection, body_chunks, catch_up, count, drain, run_archiver
+from fanline.dead_letters import Selection, archiver, catch_up, count, run_archiver
 from fanline.dead_letters.arrivals import Arrival, arrival_of
-from fanline.dead_letters.storing import mark_done, store
+from fanline.dead_letters.browse import body_chunks
+from fanline.dead_letters.resolving import mark_done
 from fanline.event import MAX_INLINE_BYTES
 from fanline.lifecycle import in_background
 from fanline.topology.layout import Layout
-from tests.dead_letters.morgue import death, envelope
+from tests.dead_letters.archive import death, envelope
 from tests.support.waiting import eventually
 
 APP = """
@@ -37,14 +38,14 @@ async def whole_body(db, letter):
     return b"".join([chunk async for chunk in body_chunks(db, letter)])
 
 
-async def test_copies_make_one_row_for_each_consumer(morgue):
+async def test_copies_make_one_row_for_each_consumer(archive):
     headers = death()
     for _ in range(2):
-        await morgue.arrive("a", "a", b"junk", b"junk", headers=headers, key="shop.vip")
-    await morgue.arrive("a", headers=death("mail"), key="mail.worker")
-    await morgue.arrive(b"junk")  # It died at another time, so it is another message.
+        await archive.arrive("a", "a", b"junk", b"junk", headers=headers, key="shop.vip")
+    await archive.arrive("a", headers=death("mail"), key="mail.worker")
+    await archive.arrive(b"junk")  # It died at another time, so it is another message.
 
-    assert [(x.consumer, x.event_id, x.vip, x.attempts) for x in await morgue.all()] == [
+    assert [(x.consumer, x.event_id, x.vip, x.attempts) for x in await archive.all()] == [
         ("shop", "a", True, 7),
         ("shop", None, True, 7),
         ("mail", "a", False, 7),
@@ -52,23 +53,23 @@ async def test_copies_make_one_row_for_each_consumer(morgue):
     ]
 
 
-async def test_done_outranks_dead_whichever_comes_first(morgue, db):
-    await morgue.complete("early")
-    await morgue.arrive("early", "late", "dead", "newest")
-    await morgue.complete("late")
-    await morgue.complete("dead", consumer="another")
+async def test_done_outranks_dead_whichever_comes_first(archive, db):
+    await archive.complete("early")
+    await archive.arrive("early", "late", "dead", "newest")
+    await archive.complete("late")
+    await archive.complete("dead", consumer="another")
     expected = {"early": "done", "late": "done", "dead": "open", "newest": "open"}
 
-    assert await morgue.states() == expected
+    assert await archive.states() == expected
     assert await count(db, Selection()) == 2
     assert await mark_done(db, await mark_done(db, limit=2), limit=2) is None
-    assert dict(await morgue.rows("SELECT event_id, state FROM fanline.dead_letters")) == expected
+    assert dict(await archive.rows("SELECT event_id, state FROM fanline.dead_letters")) == expected
 
 
-async def test_a_row_that_postgresql_refuses_holds_up_no_other(morgue, db):
-    await store(db, [(Arrival(error="\0"), b"bad"), (Arrival(event_id="a"), b"good")])
+async def test_a_row_that_postgresql_refuses_holds_up_no_other(archive, db):
+    await archiver.archive(db, [(Arrival(error="\0"), b"bad"), (Arrival(event_id="a"), b"good")])
 
-    assert [(x.head, x.event_id) for x in await morgue.all()] == [(b"bad", None), (b"good", "a")]
+    assert [(x.head, x.event_id) for x in await archive.all()] == [(b"good", "a"), (b"bad", None)]
 
 
 values = st.recursive(
@@ -91,7 +92,7 @@ def test_any_headers_make_a_row_without_nul(headers, key):
     assert "\\x00" not in repr(arrival).replace("\\\\", "")
 
 
-async def test_anything_at_all_is_archived_with_its_bytes(pipeline, morgue, db):
+async def test_anything_at_all_is_archived_with_its_bytes(pipeline, archive, db):
     await declared(pipeline)
     lying = death("a\0" * 400, "\0", "\0" * 10_000, at=datetime.min.replace(tzinfo=UTC))
     messages = [
@@ -111,8 +112,8 @@ async def test_anything_at_all_is_archived_with_its_bytes(pipeline, morgue, db):
     for body, headers in messages:
         await pipeline.publish(body, exchange="posts.dlq", headers=headers)
 
-    assert await drain(pipeline.settings, db) == len(messages)
-    letters = await morgue.all()
+    assert await catch_up(pipeline.settings, db, drain=True) == len(messages)
+    letters = await archive.all()
     assert [await whole_body(db, x) for x in letters] == [body for body, _ in messages]
     assert [x.event_id for x in letters if not x.flaw] == ["lying"]
     assert json.loads(bytes(letters[1].headers)) == {
@@ -143,26 +144,26 @@ async def test_headers_that_pika_cannot_decode_stall_nothing(pipeline, faults, d
             await pipeline.publish(value, exchange="posts.dlq", headers={"k": 1})
     await pipeline.publish(envelope("good"), exchange="posts.dlq")
 
-    archived = await drain(pipeline.settings, db)
+    archived = await catch_up(pipeline.settings, db, drain=True)
 
     assert await count(db, Selection(event_ids=("good",))) == 1
     assert archived < 4
     await eventually(lambda: pipeline.depth("posts.dlq.undecodable"), 4 - archived)
 
 
-async def test_what_the_broker_dead_letters_keeps_its_consumer_and_lane(pipeline, morgue, db):
+async def test_what_the_broker_dead_letters_keeps_its_consumer_and_lane(pipeline, archive, db):
     await declared(pipeline)
     await pipeline.publish(envelope("a"), key="vip")
     async with pipeline.channel() as channel:
         await (await (await channel.get_queue("shop.vip")).get()).reject()
         await eventually(lambda: catch_up(pipeline.settings, db))
 
-    (letter,) = await morgue.all()
+    (letter,) = await archive.all()
     assert (letter.consumer, letter.vip, letter.reason) == ("shop", True, "broker")
     assert letter.error == "RabbitMQ dead-lettered it from shop.vip: rejected."
 
 
-async def test_a_referenced_payload_is_stored_in_the_body(pipeline, morgue, db):
+async def test_a_referenced_payload_is_stored_in_the_body(pipeline, archive, db):
     await declared(pipeline)
     data = "é" * MAX_INLINE_BYTES
     await pipeline.emit("order.paid", data)
@@ -171,9 +172,9 @@ async def test_a_referenced_payload_is_stored_in_the_body(pipeline, morgue, db):
         sent = await (await channel.get_queue("shop.worker")).get(no_ack=True)
     assert b"data_ref" in sent.body
 
-    await morgue.arrive(sent.body)
+    await archive.arrive(sent.body)
 
-    (letter,) = await morgue.all()
+    (letter,) = await archive.all()
     assert letter.flaw is None
     assert json.loads(await whole_body(db, letter))["data"] == data
 

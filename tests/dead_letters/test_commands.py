@@ -2,7 +2,7 @@ import base64
 import json
 import socket
 
-from tests.dead_letters.morgue import envelope
+from tests.dead_letters.archive import envelope
 
 APP = """
     from fanline import Consumer
@@ -45,8 +45,8 @@ async def test_from_a_workers_failure_to_a_mended_replay(pipeline):
     assert f"Skipped 1 letter ({poison['id']})" in replayed.err
 
 
-async def test_commands_go_on_without_the_broker_and_ask_before_destroying(pipeline, morgue):
-    await morgue.arrive("a", "b")
+async def test_commands_go_on_without_the_broker_and_ask_before_destroying(pipeline, archive):
+    await archive.arrive("a", "b")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         pipeline.configure(amqp_url=f"amqp://127.0.0.1:{deaf.getsockname()[1]}")

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from fanline import dead_letters as dlq
 from fanline.dead_letters import ReplayOptions, Selection
 from fanline.postgres import database
-from tests.dead_letters.morgue import ANY, death
+from tests.dead_letters.archive import ANY, death
 from tests.support.feeds import api_client
 from tests.support.pipeline import FANLINE
 from tests.support.waiting import eventually
@@ -26,7 +26,7 @@ def long_ago():
 
 
 async def test_an_archiving_that_is_under_way_is_either_counted_or_spared(
-    morgue, db, database_settings
+    archive, db, database_settings
 ):
     async with (
         database.connection(database_settings) as early,
@@ -38,18 +38,18 @@ async def test_an_archiving_that_is_under_way_is_either_counted_or_spared(
             async with early.transaction():  # It writes before the count, and commits during it.
                 await early.execute(insert + "VALUES ('early', '', '', '')")
                 pinning = asyncio.create_task(dlq.pinned(reader, Selection()))
-                await eventually(lambda: morgue.rows(WAITS_FOR_A_LOCK), [(1,)])
+                await eventually(lambda: archive.rows(WAITS_FOR_A_LOCK), [(1,)])
             selection = await pinning
             await late.execute(insert + "VALUES ('late', '', '', '')")
             assert await dlq.count(db, selection) == 1
 
     assert await dlq.discard(db, selection, actor="ada") == 1
-    assert await morgue.states() == {"early": "discarded", "late": "open"}
+    assert await archive.states() == {"early": "discarded", "late": "open"}
 
 
-async def test_the_api_changes_what_an_answer_counted(pipeline, morgue, db):
-    await morgue.subscribe()
-    await morgue.arrive("a", "b", "c", "reopens", headers=long_ago())
+async def test_the_api_changes_what_an_answer_counted(pipeline, archive, db):
+    await archive.subscribe()
+    await archive.arrive("a", "b", "c", "reopens", headers=long_ago())
     again = Selection(event_ids=("reopens",))
     await dlq.replay(pipeline.settings, again, ReplayOptions(wait=False), actor="ada")
     async with api_client(pipeline.settings) as admin:
@@ -62,8 +62,8 @@ async def test_the_api_changes_what_an_answer_counted(pipeline, morgue, db):
         listed = await call("GET")
         dry = await call("POST", "/discard", all=True, dry_run=True)
         assert listed["total"] == dry["discarded"] == 3
-        await morgue.arrive("archived late", headers=long_ago())
-        await morgue.arrive("reopens", "new")
+        await archive.arrive("archived late", headers=long_ago())
+        await archive.arrive("reopens", "new")
 
         for bound in ({"as_of": dry["at"]}, {"until": listed["at"]}):
             assert (await call("POST", "/discard", all=True, dry_run=True, **bound))[
@@ -77,15 +77,15 @@ async def test_the_api_changes_what_an_answer_counted(pipeline, morgue, db):
         purge = {"older_than_hours": 0, "include_open": True}
         dry = await call("DELETE", dry_run=True, **purge)
         assert (dry["purged"], dry["discarded"]) == (6, 3)
-        await morgue.arrive("later", "given up later", headers=long_ago())
+        await archive.arrive("later", "given up later", headers=long_ago())
         await call("POST", "/discard", event_id="given up later")
         done = await call("DELETE", as_of=dry["at"], **purge)
         assert (done["purged"], done["discarded"]) == (6, 3)
 
-    assert await morgue.states() == {"later": "open", "given up later": "discarded"}
+    assert await archive.states() == {"later": "open", "given up later": "discarded"}
 
 
-async def test_a_command_changes_what_its_question_counted(pipeline, morgue, db):
+async def test_a_command_changes_what_its_question_counted(pipeline, archive, db):
     async def confirm(question, meanwhile, *arguments):
         keyboard, terminal = pty.openpty()
         command = await asyncio.create_subprocess_exec(
@@ -103,9 +103,9 @@ async def test_a_command_changes_what_its_question_counted(pipeline, morgue, db)
         return out.decode()
 
     def arrive(*event_ids):
-        return lambda: morgue.arrive(*event_ids, headers=long_ago())
+        return lambda: archive.arrive(*event_ids, headers=long_ago())
 
-    await morgue.subscribe()
+    await archive.subscribe()
     await arrive(*(f"e{n}" for n in range(101)))()
     patch = '[{"op": "replace", "path": "/data", "value": 1}]'
     said = await confirm("Patch 101 letters?", arrive("a"), "edit", "--all", "--patch", patch)
@@ -113,6 +113,6 @@ async def test_a_command_changes_what_its_question_counted(pipeline, morgue, db)
     said = await confirm("Replay 102 letters?", arrive("b"), "replay", "--all", "--no-wait")
     assert "Replayed 102 letters" in said
     assert "Discarded 1 letter" in await confirm("Discard 1 ", arrive("c"), "discard", "--all")
-    said = await confirm("Delete 103 letters", lambda: morgue.complete("c"), "purge", "--all")
+    said = await confirm("Delete 103 letters", lambda: archive.complete("c"), "purge", "--all")
     assert "Purged 103 letters" in said
     assert [letter.event_id for letter in await dlq.page(db, ANY)] == ["c"]

@@ -13,10 +13,10 @@ from fanline.event import MAX_INLINE_BYTES, is_name
 from fanline.retry_state import (
     DEATH_HEADER,
     FIRST_DELIVERY,
-    JOURNEY_HEADER,
     REPLAY_HEADER,
+    RETRY_STATE_HEADER,
     read_death,
-    read_journey,
+    read_retry_state,
 )
 from fanline.text import clip, printable
 from fanline.topology.layout import Layout
@@ -60,12 +60,12 @@ def arrival_of(layout: Layout, routing_key: object, properties: Any, body: bytes
     arrival = Arrival(*msgspec.structs.astuple(shape_of(body)))
     lane, consumer = routing_key, None
 
-    if (journey := read_journey(headers)) is not FIRST_DELIVERY:
-        del headers[JOURNEY_HEADER]
-        arrival.attempts = journey.attempt
+    if (state := read_retry_state(headers)) is not FIRST_DELIVERY:
+        del headers[RETRY_STATE_HEADER]
+        arrival.attempts = state.attempt
         arrival.history = [
             {"attempt": failure.attempt, "at": failure.at, "error": clip(failure.error, 800)}
-            for failure in journey.history
+            for failure in state.history
         ]
     if death := read_death(headers):
         del headers[DEATH_HEADER]

@@ -3,98 +3,75 @@
 import base64
 import csv
 import io
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, Unpack
 
 import msgspec
 
-from fanline.dead_letters.actions import Action, Progress
-from fanline.dead_letters.bodies import text_of
-from fanline.dead_letters.details import Details, body_chunks, details, snapshot
+from fanline.dead_letters.browse import Details, Letter, body_chunks, details, snapshot
 from fanline.dead_letters.selection import Selection
 from fanline.errors import UsageError
 from fanline.postgres.database import Connection
+from fanline.store.dead_letter_actions import Action, ActionOptions
 from fanline.text import printable
 
 Format = Literal["jsonl", "csv"]
 _PIECE_BYTES = 256 * 1024
 _CELL_CHARACTERS = 32_000  # Excel takes 32,767.
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
-_CSV_FIELDS = (
-    "id", "event_id", "event_type", "consumer", "reason", "error_type", "error", "attempts",
-    "dead_at", "state", "replays", "group", "place", "body_bytes",
-)  # fmt: skip
+_CSV_FIELDS = (*Letter.__struct_fields__, "place", "body_bytes")
 
 
 async def export(
-    db: Connection,
-    selection: Selection,
-    form: Format = "jsonl",
-    *,
-    actor: str,
-    progress: Progress | None = None,
-) -> AsyncGenerator[bytes, None]:
+    db: Connection, selection: Selection, form: Format = "jsonl", **options: Unpack[ActionOptions]
+) -> AsyncGenerator[bytes]:
     """The file in pieces, from one snapshot. Close it if you stop early."""
     if form not in ("jsonl", "csv"):
         raise UsageError(f"{form!r:.40} is no format. Use jsonl or csv.")
-    action, total = await Action.begin(db, "export", selection, actor), 0
-    # Without the byte order mark, Excel reads the file in a local encoding.
-    buffer = bytearray(
-        b"\xef\xbb\xbf" + _csv_line([*_CSV_FIELDS, "body"]) if form == "csv" else b""
-    )
+    action, total, buffer = Action("export", str(selection), **options), 0, bytearray()
+    if form == "csv":  # Without the byte order mark, Excel reads the file in a local encoding.
+        buffer += b"\xef\xbb\xbf" + _csv_line([*_CSV_FIELDS, "body"])
     try:
         async with snapshot(db):
             async for letter in details(db, selection):
                 total += 1
-                if form == "csv":
-                    buffer += _as_csv(letter)
-                else:
-                    async for piece in as_json(db, letter):
-                        buffer += piece
-                        if len(buffer) > 2 * _PIECE_BYTES:
-                            yield bytes(buffer)
-                            buffer.clear()
-                    buffer += b"\n"
-                if len(buffer) > _PIECE_BYTES:
-                    yield bytes(buffer)
-                    buffer.clear()
-                    if progress:
-                        progress(total)
+                async for piece in _as_csv(letter) if form == "csv" else as_json(db, letter, b"\n"):
+                    buffer += piece
+                    if len(buffer) > _PIECE_BYTES:
+                        yield bytes(buffer)
+                        buffer.clear()
+                        action.progress(total)
         yield bytes(buffer)
     finally:
         if not db.closed:
             await action.record(db, total)
-    if progress:
-        progress(total)
+    action.progress(total)
 
 
-async def as_json(db: Connection, letter: Details) -> AsyncIterator[bytes]:
-    """One JSON object, in pieces. `body_base64` is exact; `body` is there for short UTF-8 text."""
-    fields = msgspec.structs.asdict(letter)
-    head = fields.pop("head")
-    fields["body"] = text_of(head) if len(head) == letter.body_bytes else None
-    yield msgspec.json.encode(fields).removesuffix(b"}") + b',"body_base64":"'
+async def as_json(db: Connection, letter: Details, end: bytes = b"") -> AsyncIterator[bytes]:
+    """One JSON object in pieces, with the exact bodies in base64."""
+    yield msgspec.json.encode(letter.for_json()).removesuffix(b"}") + b',"body_base64":"'
     async for chunk in body_chunks(db, letter):
         yield base64.b64encode(chunk)
     if letter.original_body_bytes is None:
-        yield b'","original_body_base64":null}'
+        yield b'","original_body_base64":null}' + end
         return
     yield b'","original_body_base64":"'
     async for chunk in body_chunks(db, letter, original=True):
         yield base64.b64encode(chunk)
-    yield b'"}'
+    yield b'"}' + end
 
 
-def _as_csv(letter: Details) -> bytes:
+async def _as_csv(letter: Details) -> AsyncIterator[bytes]:
     body = letter.head[: 4 * _CELL_CHARACTERS + 4].decode(errors="backslashreplace")
-    return _csv_line([*(_cell(getattr(letter, name)) for name in _CSV_FIELDS), _cell(body)])
+    yield _csv_line([*(getattr(letter, name) for name in _CSV_FIELDS), body])
 
 
-def _csv_line(cells: list[object]) -> bytes:
+def _csv_line(values: Iterable[object]) -> bytes:
     line = io.StringIO()
     # All text is quoted, so that a spreadsheet that splits at semicolons finds no new cell in it.
-    csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
+    csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(map(_cell, values))
     return line.getvalue().encode()
 
 

@@ -1,39 +1,24 @@
-"""Which letters a call is about."""
+"""Which letters a call is about, how it goes through them, and which of them it skips."""
 
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from fanline.durations import to_milliseconds
 from fanline.errors import FanlineError, UsageError
-from fanline.event import is_name
+from fanline.event import MAX_BIGINT, is_name
 from fanline.postgres.database import Connection
-from fanline.producers.ids import MAX_ID
+from fanline.store.dead_letters import IS_OPEN, STATE, WAS_COUNTED, fetch
 from fanline.text import one_line
 
 State = Literal["open", "replayed", "discarded", "done", "resolved", "any"]
 _MAX_NAMED = 100_000
 _MAX_FILTER_BYTES = 2000
-
-_INBOX_ID = "fanline.inbox WHERE consumer = letter.consumer AND event_id = letter.event_id"
-# The row of the letter's own event. Another type under the same id is another event.
-INBOX_ROW = f"""{_INBOX_ID}
-    AND coalesce(inbox.event_type = letter.event_type, letter.reason <> 'id_reused')"""
-# Its id is another event's, so a worker would refuse it.
-NEEDS_NEW_ID = f"""(letter.reason = 'id_reused' AND letter.former_event_id IS NULL OR EXISTS (
-    SELECT FROM {_INBOX_ID}
-    AND inbox.event_type <> letter.event_type AND NOT discarded OFFSET 0))"""
-GIVE_NEW_ID = (
-    "An event of another type has its event_id. Give it a new one with `fanline dlq edit`."
-)
-WAS_COUNTED = "(letter.changed_at IS NULL OR letter.changed_at <= %(as_of)s)"
-# Done outranks dead, and a late copy can succeed at any time, so every query asks the inbox.
-# OFFSET 0 makes it ask row by row. The planner expects a join to leave no letter, and would join
-# both tables whole for every page.
-IS_OPEN = f"letter.state = 'open' AND NOT EXISTS (SELECT FROM {INBOX_ROW} OFFSET 0)"
-_IS_OPEN_BY_JOIN = f"letter.state = 'open' AND NOT EXISTS (SELECT FROM {INBOX_ROW})"
-STATE = f"""coalesce((SELECT CASE WHEN discarded THEN 'discarded' ELSE 'done' END
-                      FROM {INBOX_ROW} AND letter.state = 'open'), letter.state)"""
+_SCANNED_ROWS = 1000
+_BATCH_BYTES = 4 * 1024 * 1024
+_EXAMPLE_IDS = 10
+_SKIP_REASONS = 50
 
 _STATES = {
     "open": IS_OPEN,
@@ -52,6 +37,7 @@ _FILTERS = {
     "group": "letter.group_id = %(group)s",
     "since": "letter.dead_at >= %(since)s",
     "until": "letter.dead_at < %(until)s",
+    "resolved_before": "letter.state <> 'open' AND letter.resolved_at <= %(resolved_before)s",
 }
 _NAMED = "(letter.id = ANY(%(ids)s::bigint[]) OR letter.event_id = ANY(%(event_ids)s::text[]))"
 _UNKNOWN = """
@@ -62,6 +48,11 @@ _UNKNOWN = """
     WHERE NOT EXISTS (SELECT FROM fanline.dead_letters WHERE event_id = named)
     LIMIT 10
 """
+
+
+class UnknownLetter(FanlineError):
+    def __init__(self, names: object) -> None:
+        super().__init__(f"There is no dead letter {names}. See `fanline dlq list --state any`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +69,7 @@ class Selection:
     group: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    resolved_before: datetime | None = None
     state: State = "open"
     as_of: datetime | None = None
     """Leaves out the letters that came, reopened or were resolved later. See `pinned`."""
@@ -87,7 +79,7 @@ class Selection:
             raise UsageError(f"{self.state!r:.40} is no state. Use one of {', '.join(_STATES)}.")
         if len(self.ids) + len(self.event_ids) > _MAX_NAMED:
             raise UsageError(f"Name at most {_MAX_NAMED:,} letters, or use a filter.")
-        if not all(0 <= letter_id <= MAX_ID for letter_id in self.ids):
+        if not all(0 <= letter_id <= MAX_BIGINT for letter_id in self.ids):
             raise UsageError("A letter's id is out of range. Take it from `fanline dlq list`.")
         for text in (*self.event_ids, *self._filters.values()):
             # An empty one is most likely an unset shell variable, and must not mean "all".
@@ -95,6 +87,20 @@ class Selection:
                 raise UsageError(
                     f"{text!r:.40} is no filter. Give 1 to {_MAX_FILTER_BYTES} bytes of UTF-8 text."
                 )
+
+    @classmethod
+    def parse(cls, state: State | None, options: Mapping[str, Any], **fields: Any) -> Self:
+        """From a user's options. Without a state: open letters, or named ones in any state."""
+        fields |= {name: options[name] for name in _FILTERS if options.get(name) is not None}
+        # A time such as 2h counts back from `as_of`, or it would take in more as time passes.
+        for name in {"since", "until"} & fields.keys():
+            fields[name] = moment(fields[name], fields.get("as_of"))
+        is_named = fields["ids"] or fields["event_ids"]
+        return cls(state=state or ("any" if is_named else "open"), **fields)
+
+    @classmethod
+    def of(cls, letter_id: int) -> Self:
+        return cls(ids=(letter_id,), state="any")
 
     @property
     def is_named(self) -> bool:
@@ -105,22 +111,20 @@ class Selection:
         return self.is_named or bool(self._filters)
 
     @property
-    def condition(self) -> str:
-        """SQL on `fanline.dead_letters letter`, whose values are in `parameters`."""
+    def sql(self) -> str:
+        """What follows FROM in a query for these letters. Its values are in `parameters`."""
         parts = [_STATES[self.state], *(_FILTERS[name] for name in self._filters)]
-        if self.as_of:
-            parts.append(WAS_COUNTED)
-        return " AND ".join([*parts, _NAMED] if self.is_named else parts)
+        parts += [WAS_COUNTED] * bool(self.as_of) + [_NAMED] * self.is_named
+        return f"fanline.dead_letters letter WHERE {' AND '.join(parts)}"
 
     @property
-    def bulk_condition(self) -> str:
-        """The same, for a query that reads all the letters at once."""
-        return self.condition.replace(IS_OPEN, _IS_OPEN_BY_JOIN)
+    def bulk_sql(self) -> str:
+        """The same for a query that reads all the letters at once, and so may join the inbox."""
+        return self.sql.replace(" OFFSET 0", "")
 
     @property
     def parameters(self) -> dict[str, Any]:
-        named = {"ids": list(self.ids), "event_ids": list(self.event_ids)}
-        return {**self._filters, **named, "as_of": self.as_of}
+        return vars(self) | {"ids": list(self.ids), "event_ids": list(self.event_ids)}
 
     @property
     def _filters(self) -> dict[str, Any]:
@@ -131,26 +135,76 @@ class Selection:
         return one_line(" ".join([*filters, *map(str, self.ids), *self.event_ids]) or "all", 500)
 
 
-async def settled_at(db: Connection) -> datetime:
-    """The present, as an `as_of`. Call it outside a transaction."""
-    ((now,),) = await (await db.execute("SELECT fanline.letters_settled_at()")).fetchall()
-    return now.astimezone(UTC)  # type: ignore[no-any-return]
-
-
 async def pinned(db: Connection, selection: Selection) -> Selection:
-    """A selection that no letter can join any more. Pin it, count it, ask, and then change it."""
-    return selection if selection.as_of else replace(selection, as_of=await settled_at(db))
+    """A selection that no letter can join any more. Pin it, count it, ask, and then change it.
+
+    Call it outside a transaction.
+    """
+    if selection.as_of:
+        return selection
+    [(now,)] = await fetch(db, "SELECT fanline.letters_settled_at()")
+    return replace(selection, as_of=now.astimezone(UTC))
 
 
 async def require_known(db: Connection, selection: Selection) -> None:
     """Raises if it names a letter that does not exist, in whatever state."""
-    if selection.is_named:
-        cursor = await db.execute(_UNKNOWN, selection.parameters, prepare=False)
-        if unknown := [name for (name,) in await cursor.fetchall()]:
-            raise FanlineError(
-                f"There is no dead letter {one_line(', '.join(unknown))}. "
-                "See `fanline dlq list --state any`."
-            )
+    if selection.is_named and (unknown := await fetch(db, _UNKNOWN, selection.parameters)):
+        raise UnknownLetter(one_line(", ".join(name for (name,) in unknown)))
+
+
+async def scan(
+    db: Connection, selection: Selection, columns: str = "id", where: str = "true"
+) -> AsyncIterator[list[Any]]:
+    """The letters' rows in pages, oldest first. The first of `columns` must be `id`."""
+    query = f"""SELECT {columns} FROM {selection.sql} AND {where} AND id > %(after)s
+                ORDER BY id LIMIT {_SCANNED_ROWS}"""
+    after = 0
+    while rows := await fetch(db, query, selection.parameters | {"after": after}):
+        yield rows
+        if len(rows) < _SCANNED_ROWS:
+            return
+        after = rows[-1][0]
+
+
+def by_size(sizes: Iterable[tuple[int, int]]) -> Iterator[list[int]]:
+    """Takes ids with their bytes, and makes batches of a few megabytes or of one large letter."""
+    batch: list[int] = []
+    total = 0
+    for letter_id, size in sizes:
+        if batch and total + size > _BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+        batch.append(letter_id)
+        total += size
+    if batch:
+        yield batch
+
+
+@dataclass
+class Skip:
+    why: str
+    count: int = 0
+    ids: list[int] = field(default_factory=list)
+    """The first few."""
+
+
+@dataclass
+class Skipping:
+    """The part of a result that says which letters were left as they are."""
+
+    skipped: int = 0
+    skips: list[Skip] = field(default_factory=list)
+
+    def skip(self, letter_id: int, why: str) -> None:
+        known = {skip.why: skip for skip in self.skips}
+        if why not in known and len(known) >= _SKIP_REASONS:
+            why = "Other reasons."
+        if why not in known:
+            self.skips.append(known.setdefault(why, Skip(why)))
+        self.skipped += 1
+        known[why].count += 1
+        if len(known[why].ids) < _EXAMPLE_IDS:
+            known[why].ids.append(letter_id)
 
 
 def moment(text: str, now: datetime | None = None) -> datetime:

@@ -1,17 +1,83 @@
 """Who did what to dead letters: one row for each command, however many letters it touched."""
 
+import getpass
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
+from typing import Any, NotRequired, TypedDict
+
+from psycopg.rows import dict_row
 
 from fanline.postgres.database import Connection
+from fanline.store.expiry import old_rows
+from fanline.text import one_line
 
-_EXPIRE = """
-    DELETE FROM fanline.dead_letter_actions WHERE id = ANY(ARRAY(
-        SELECT id FROM fanline.dead_letter_actions
-        WHERE at < %s AND id NOT IN (SELECT DISTINCT unnest(action_ids) FROM fanline.dead_letters)
-        LIMIT %s))
+_NEXT_ID = "SELECT nextval('fanline.dead_letter_action_ids')"
+_RECORD = """
+    INSERT INTO fanline.dead_letter_actions AS known (id, action, actor, letters, selection, note)
+    VALUES (%s, %s, %s, %s, %s, %s)
+    ON CONFLICT (id) DO UPDATE SET letters = known.letters + excluded.letters
 """
+_RECENT = """
+    SELECT id, action, actor, at, letters, selection, note FROM fanline.dead_letter_actions
+    WHERE id < coalesce(%s, id + 1) ORDER BY id DESC LIMIT %s
+"""
+expire = old_rows(
+    "dead_letter_actions",
+    "at < %(cutoff)s AND id NOT IN (SELECT DISTINCT unnest(action_ids) FROM fanline.dead_letters)",
+)
+
+Progress = Callable[[int], object]
+"""Is told how many letters are finished."""
 
 
-async def expire(db: Connection, cutoff: datetime, limit: int) -> int:
-    """Deletes old actions that no letter refers to."""
-    return (await db.execute(_EXPIRE, [cutoff, limit], prepare=False)).rowcount
+class ActionOptions(TypedDict):
+    """The keywords that every change of letters takes."""
+
+    actor: str
+    note: NotRequired[str]
+    dry_run: NotRequired[bool]
+    progress: NotRequired[Progress]
+
+
+@dataclass
+class Action:
+    """One command. With `as_of` it leaves alone the letters that changed later."""
+
+    name: str
+    selection: str
+    as_of: datetime | None = None
+    _: KW_ONLY
+    actor: str
+    note: str = ""
+    dry_run: bool = False
+    progress: Progress = field(default=lambda done: None)
+    _id: int = 0
+
+    async def id(self, db: Connection) -> int:
+        if not self._id:
+            [(self._id,)] = await (await db.execute(_NEXT_ID)).fetchall()
+        return self._id
+
+    async def record(self, db: Connection, letters: int) -> None:
+        """Call it in the transaction that changes the letters."""
+        if letters:
+            actor, note = one_line(self.actor, 200), one_line(self.note, 1000)
+            row = [await self.id(db), self.name, actor, letters, self.selection, note]
+            await db.execute(_RECORD, row)
+
+
+async def recent(db: Connection, limit: int, before: int | None = None) -> list[dict[str, Any]]:
+    cursor = await db.cursor(row_factory=dict_row).execute(_RECENT, [before, limit], prepare=False)
+    return await cursor.fetchall()
+
+
+def current_user() -> str:
+    """The actor of a command that runs in a terminal."""
+    try:
+        name = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        name = f"uid {os.getuid()}"
+    return f"{name}@{socket.gethostname()}"

@@ -1,15 +1,57 @@
-"""Writes `dead_letters`, and `withdrawn`, the events that a person took from a consumer."""
+"""Writes `dead_letters`, and `withdrawn`: the events that a person has taken from a consumer.
 
-from collections.abc import AsyncIterator
+There is one letter for each consumer, event id and type. The SQL fragments call its row `letter`.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
+from functools import partial
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+import psycopg
+from psycopg.abc import Params
 
 from fanline.postgres.database import Connection
+from fanline.retry_state import REPLAY_HEADER
+from fanline.splitting import split
+from fanline.store import inbox, outbox
+from fanline.store.dead_letter_actions import Action
+from fanline.store.expiry import old_rows
+
+Item = TypeVar("Item")
+_BAD_VALUE = (
+    psycopg.DataError,
+    psycopg.IntegrityError,
+    psycopg.errors.ProgramLimitExceeded,
+    psycopg.errors.StatementTooComplex,
+)
 
 _INBOX_ID = "fanline.inbox WHERE consumer = letter.consumer AND event_id = letter.event_id"
+# The row of the letter's own event. Another type under the same id is another event.
 INBOX_ROW = f"""{_INBOX_ID}
     AND coalesce(inbox.event_type = letter.event_type, letter.reason <> 'id_reused')"""
+# Its id is another event's, so a worker would refuse it.
+NEEDS_NEW_ID = f"""(letter.reason = 'id_reused' AND letter.former_event_id IS NULL OR EXISTS (
+    SELECT FROM {_INBOX_ID}
+    AND inbox.event_type <> letter.event_type AND NOT discarded OFFSET 0))"""
+# Done outranks dead, and a late copy can succeed at any time, so every query asks the inbox.
+# OFFSET 0 makes it ask row by row. The planner expects a join to leave no letter, and would join
+# both tables whole for every page.
 IS_OPEN = f"letter.state = 'open' AND NOT EXISTS (SELECT FROM {INBOX_ROW} OFFSET 0)"
+_RESOLUTION = "CASE WHEN discarded THEN 'discarded' ELSE 'done' END"
+STATE = f"coalesce((SELECT {_RESOLUTION} FROM {INBOX_ROW} AND letter.state = 'open'), letter.state)"
+WAS_COUNTED = "(letter.changed_at > %(as_of)s) IS NOT TRUE"
+# A batch is chosen outside the lock, so each change checks its rows again.
+_IN_BATCH = f"letter.id = ANY(%(batch)b::bigint[]) AND {WAS_COUNTED}"
+_NOTE_ACTION = "action_ids = letter.action_ids || %(action)s::bigint"
+_WITHDRAW = "INSERT INTO fanline.withdrawn (consumer, event_id, event_type)"
+
+# Writers meet the same rows in different orders, so they take turns, a batch each. The timeout
+# frees the lock of one that is frozen. Scans are ruled out because each batch goes by key, and
+# the statistics may be from before a burst.
 _LOCK = """
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '15s';
@@ -17,18 +59,159 @@ _LOCK = """
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
     SELECT pg_advisory_xact_lock(hashtext('fanline'), hashtext('dead letters'))
 """
+# Only a death that came after the replay reopens a letter: the replayed copy's own, known by its
+# header whatever the clocks say, or a later one of any copy, since a worker may merge the two.
+# The row keeps its body, which may have been edited.
+_ADD = f"""
+    WITH arrived AS MATERIALIZED (
+        SELECT letter.*, coalesce(dead_at, now()) AS died_at,
+               (SELECT {_RESOLUTION} FROM {INBOX_ROW}) AS resolution
+        FROM ROWS FROM (
+            json_to_recordset(convert_from(%(rows)b, 'UTF8')::json) AS (
+                consumer text, event_id text, event_type text, vip boolean, reason text,
+                error_type text, error text, place text, traceback text, attempts integer,
+                history jsonb, dead_at timestamptz, replay_id bigint, headers jsonb,
+                properties jsonb, fingerprint text, occurred_at timestamptz, data_from integer,
+                data_bytes integer, flaw text, reference json, head text)
+        ) WITH ORDINALITY letter
+        WHERE NOT EXISTS (
+            SELECT FROM fanline.withdrawn WHERE consumer = letter.consumer
+               AND event_id = letter.event_id AND event_type = letter.event_type OFFSET 0)
+    ), reopened AS (
+        UPDATE fanline.dead_letters letter
+        SET state = 'open', resolved_at = NULL, opened_at = clock_timestamp(), dead_at = died_at,
+            reason = arrived.reason, error_type = arrived.error_type, error = arrived.error,
+            place = arrived.place, traceback = arrived.traceback, attempts = arrived.attempts,
+            history = arrived.history, headers = arrived.headers, former_event_id = NULL
+        FROM arrived, LATERAL (
+            SELECT id FROM fanline.dead_letters
+            WHERE event_id = arrived.event_id AND consumer IS NOT DISTINCT FROM arrived.consumer
+              AND event_type = arrived.event_type
+            OFFSET 0) known
+        WHERE letter.id = known.id AND letter.state <> 'open' AND resolution IS NULL
+          AND (arrived.replay_id = letter.replay_id
+               OR arrived.dead_at > greatest(letter.dead_at, letter.resolved_at))
+    )
+    INSERT INTO fanline.dead_letters (
+        consumer, event_id, event_type, vip, reason, error_type, error, place, traceback, attempts,
+        history, replay_id, headers, properties, fingerprint, occurred_at, dead_at, first_dead_at,
+        state, resolved_at, body, data_from, data_bytes, flaw)
+    SELECT consumer, event_id, event_type, vip, reason, error_type, error, place, traceback,
+           attempts, history, replay_id, headers, properties, fingerprint, occurred_at, died_at,
+           died_at, coalesce(resolution, 'open'), CASE WHEN resolution IS NOT NULL THEN now() END,
+           coalesce(opening || payload || '}}'::bytea,
+                    substring(%(bodies)b FROM (%(starts)b::integer[])[ordinality]
+                              FOR (%(sizes)b::integer[])[ordinality])),
+           CASE WHEN payload IS NULL THEN data_from ELSE length(opening) + 1 END,
+           coalesce(length(payload), data_bytes), CASE WHEN payload IS NULL THEN flaw END
+    FROM arrived, LATERAL (
+        SELECT convert_to(head, 'UTF8') AS opening, CASE WHEN reference IS NOT NULL THEN convert_to(
+            fanline.referenced_payload((reference ->> 'row')::bigint, event_id)::text, 'UTF8'
+        ) END AS payload OFFSET 0) referenced
+    ON CONFLICT DO NOTHING RETURNING id
+"""
+_MARK_DONE = f"""
+    UPDATE fanline.dead_letters letter
+    SET (state, resolved_at) = (SELECT {_RESOLUTION}, done_at FROM {INBOX_ROW})
+    WHERE id = ANY(%s::bigint[]) AND state = 'open' AND EXISTS (SELECT FROM {INBOX_ROW})
+"""
+_REPLAYED_EVENTS = f"""
+    SELECT event_id, event_type, coalesce(occurred_at, first_dead_at) AS occurred_at,
+           convert_from(substring(body FROM data_from FOR data_bytes), 'UTF8')::json AS payload,
+           consumer AS target, vip, jsonb_strip_nulls(jsonb_build_object(
+               '{REPLAY_HEADER}', replay_id::text,
+               'traceparent', CASE WHEN octet_length(headers ->> 'traceparent') <= 200
+                                   THEN headers -> 'traceparent' END,
+               'tracestate', CASE WHEN octet_length(headers ->> 'tracestate') <= 512
+                                  THEN headers -> 'tracestate' END)) AS headers
+    FROM replayed ORDER BY id
+"""
+# The change of state and the outbox row are one statement, so nothing is sent twice or dropped.
+# A discarded event of another type gives up its inbox row, which would bar this one too.
+_REPLAY = f"""
+    WITH replayed AS (
+        UPDATE fanline.dead_letters letter
+        SET state = 'replayed', resolved_at = clock_timestamp(), replays = replays + 1,
+            replay_id = %(action)s, {_NOTE_ACTION}
+        WHERE {_IN_BATCH} AND {IS_OPEN} RETURNING *
+    ), freed AS ({inbox.FREE_IDS}), withdrawn AS (
+        {_WITHDRAW} SELECT consumer, event_id, event_type FROM freed ON CONFLICT DO NOTHING
+    ), queued AS ({outbox.requeue(_REPLAYED_EVENTS)})
+    SELECT id FROM replayed
+"""
+# The inbox row makes a late copy change nothing. A reused id is left to its owner.
+_BAR_COPIES = f"""
+    WITH barred AS (
+        SELECT consumer, event_id, event_type FROM fanline.dead_letters letter
+        WHERE {_IN_BATCH} AND state = 'open'
+          AND (consumer, event_id) IS NOT NULL AND reason <> 'id_reused'
+    ) {inbox.DISCARD}
+"""
+_DISCARD = f"""
+    WITH given_up AS (
+        UPDATE fanline.dead_letters letter
+        SET state = 'discarded', resolved_at = now(), {_NOTE_ACTION}
+        WHERE {_IN_BATCH} AND state = 'open'
+          AND NOT EXISTS (SELECT FROM {INBOX_ROW} AND NOT discarded OFFSET 0)
+        RETURNING id, consumer, event_id, event_type, reason
+    ), withdrawn AS (
+        {_WITHDRAW} SELECT consumer, event_id, event_type FROM given_up letter
+        WHERE (consumer, event_id) IS NOT NULL AND NOT EXISTS (SELECT FROM {INBOX_ROW} OFFSET 0)
+        ON CONFLICT DO NOTHING
+    )
+    SELECT id FROM given_up
+"""
+_PURGE = f"""
+    DELETE FROM fanline.dead_letters letter WHERE {_IN_BATCH} AND state <> 'open' RETURNING id
+"""
+# The digest keeps it from overwriting an edit that somebody made meanwhile. With another id or
+# type it is another event, and the one that died is withdrawn, or that would count as lost.
+_EDIT = f"""
+    WITH saved AS (
+        UPDATE fanline.dead_letters letter
+        SET original_body = coalesce(original_body, letter.body), body = decode(new.body, 'base64'),
+            event_id = coalesce(new.event_id, letter.event_id),
+            former_event_id = nullif(coalesce(letter.former_event_id, letter.event_id),
+                                     coalesce(new.event_id, letter.event_id)),
+            event_type = coalesce(new.event_type, letter.event_type), occurred_at = new.occurred_at,
+            data_from = new.data_from, data_bytes = new.data_bytes, flaw = new.flaw, {_NOTE_ACTION}
+        FROM json_to_recordset(convert_from(%(batch)b, 'UTF8')::json) AS new (
+            id bigint, digest text, body text, event_id text, event_type text,
+            occurred_at timestamptz, data_from integer, data_bytes integer, flaw text
+        ), LATERAL (
+            SELECT event_id, event_type, former_event_id FROM fanline.dead_letters
+            WHERE id = new.id OFFSET 0) was
+        WHERE letter.id = new.id AND {IS_OPEN} AND {WAS_COUNTED}
+          AND sha256(letter.body) = decode(new.digest, 'base64')
+        RETURNING letter.id, letter.consumer, letter.event_id, letter.event_type,
+                  was.event_id AS old_id, was.event_type AS old_type,
+                  was.former_event_id IS NULL AS died_under_old_id
+    ), renamed AS (
+        SELECT * FROM saved
+        WHERE consumer IS NOT NULL AND (old_id, old_type) <> (event_id, event_type)
+    ), withdrawn AS (
+        {_WITHDRAW} SELECT consumer, old_id, old_type FROM renamed WHERE died_under_old_id
+        ON CONFLICT DO NOTHING
+    ), taken_back AS (
+        DELETE FROM fanline.withdrawn WHERE (consumer, event_id, event_type) IN (
+            SELECT consumer, event_id, event_type FROM renamed)
+    )
+    SELECT id FROM saved
+"""
 _EXPIRE = """
     DELETE FROM fanline.dead_letters WHERE state <> 'open' AND id = ANY(ARRAY(
         SELECT id FROM fanline.dead_letters WHERE state <> 'open' AND resolved_at < %s
         ORDER BY resolved_at LIMIT %s))
 """
-_EXPIRE_WITHDRAWN = """
-    DELETE FROM fanline.withdrawn WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM fanline.withdrawn WHERE withdrawn_at < %s AND NOT EXISTS (
-            SELECT FROM fanline.event_log WHERE event_id = withdrawn.event_id
-            UNION ALL SELECT FROM fanline.dead_letters WHERE event_id = withdrawn.event_id OFFSET 0)
-        LIMIT %s))
-"""
+_WITHDRAWN_LONG_AGO = """withdrawn_at < %(cutoff)s AND NOT EXISTS (
+    SELECT FROM fanline.event_log WHERE event_id = withdrawn.event_id
+    UNION ALL SELECT FROM fanline.dead_letters WHERE event_id = withdrawn.event_id OFFSET 0)"""
+expire_withdrawn = old_rows("withdrawn", _WITHDRAWN_LONG_AGO)
+
+
+async def fetch(db: Connection, query: str, values: Params | None = None) -> list[Any]:
+    """Unprepared, since the best plan depends on the filters, and a burst changes the table."""
+    return await (await db.execute(query, values, prepare=False, binary=True)).fetchall()
 
 
 @asynccontextmanager
@@ -39,12 +222,59 @@ async def locked(db: Connection) -> AsyncIterator[None]:
         yield
 
 
+async def in_parts(
+    write: Callable[[list[Item]], Awaitable[list[int]]],
+    batch: list[Item],
+    on_refused: Callable[[Item, psycopg.Error], object],
+) -> list[int]:
+    """Calls `write`, and splits the batch until each item that PostgreSQL refuses stands alone."""
+    try:
+        return await write(batch)
+    except _BAD_VALUE as error:
+        if len(batch) == 1:
+            on_refused(batch[0], error)
+            return []
+    return [done for part, _ in split(batch) for done in await in_parts(write, part, on_refused)]
+
+
+async def add(db: Connection, batch: Sequence[tuple[object, bytes]]) -> list[int]:
+    """Takes rows with their bodies. Adding one again changes nothing."""
+    rows, bodies = zip(*batch, strict=True)
+    sizes = list(map(len, bodies))
+    # The bodies go as one value: an array of them would be copied several times on its way.
+    values = {"rows": msgspec.json.encode(rows), "bodies": b"".join(bodies), "sizes": sizes}
+    async with locked(db):
+        added = await fetch(db, _ADD, values | {"starts": list(accumulate(sizes, initial=1))})
+    return [letter_id for (letter_id,) in added]
+
+
+async def mark_done(db: Connection, ids: list[int]) -> None:
+    """Copies what the inbox says into the `state` of these letters."""
+    async with locked(db):
+        await db.execute(_MARK_DONE, [ids], prepare=False)
+
+
 async def expire(db: Connection, resolved_before: datetime, limit: int = 5000) -> int:
     """Deletes up to `limit` letters that were resolved before that time, and returns how many."""
     async with locked(db):
         return (await db.execute(_EXPIRE, [resolved_before, limit], prepare=False)).rowcount
 
 
-async def expire_withdrawn(db: Connection, cutoff: datetime, limit: int) -> int:
-    """Forgets old withdrawals of events that are neither in the log nor dead."""
-    return (await db.execute(_EXPIRE_WITHDRAWN, [cutoff, limit], prepare=False)).rowcount
+async def _change(sql: list[str], db: Connection, action: Action, batch: object) -> list[int]:
+    """Returns the ids that it changed. Somebody else may have resolved the others."""
+    values = {"action": await action.id(db), "as_of": action.as_of, "batch": batch}
+    async with locked(db):
+        for statement in sql:
+            cursor = await db.execute(statement, values, prepare=False)
+        changed = [letter_id for (letter_id,) in await cursor.fetchall()]
+        await action.record(db, len(changed))
+    return changed
+
+
+replay = partial(_change, [_REPLAY])
+discard = partial(_change, [_BAR_COPIES, _DISCARD])
+purge = partial(_change, [_PURGE])
+
+
+async def edit(db: Connection, action: Action, rows: list[dict[str, Any]]) -> list[int]:
+    return await _change([_EDIT], db, action, msgspec.json.encode(rows))

@@ -5,7 +5,7 @@ import pytest
 from fanline.errors import FanlineError, UsageError
 from fanline.lifecycle import in_background
 from fanline.maintenance.accounting import Account, audit
-from fanline.maintenance.control import Progress, Rewind, pacing, plan_rewind, rewind, rewinding
+from fanline.maintenance.control import Progress, Rewind, plan_rewind, rewind, rewinding
 from tests.support.waiting import eventually
 
 
@@ -103,8 +103,8 @@ async def test_a_live_event_overtakes_a_rewind_and_failures_do_not_stall_it(shop
 
 
 async def test_without_a_worker_it_stops_at_a_short_queue(shop, pipeline, db, monkeypatch):
-    monkeypatch.setattr(pacing, "AHEAD_OF_NO_WORKER", 30)
-    monkeypatch.setattr(pacing, "_STALLED_SECONDS", 0.1)
+    monkeypatch.setattr(rewinding, "_AHEAD_OF_NO_WORKER", 30)
+    monkeypatch.setattr(rewinding, "_STALLED_SECONDS", 0.1)
     await shop.declare()
     await history(pipeline, 100)
     stalled = asyncio.Event()

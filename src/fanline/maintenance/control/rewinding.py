@@ -1,58 +1,51 @@
-"""Feeds one consumer from the event log.
+"""Feeds one consumer from the event log, just ahead of it, so that live events find a short queue.
 
 Each step moves its cursor in the transaction that fills the outbox, so a rewind that is killed
 goes on where it was, and sends nothing twice.
 """
 
-import math
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import redis.asyncio
 from psycopg.rows import dict_row
+from redis import RedisError
 
-from fanline.amqp.connection import connected
-from fanline.dead_letters import moment
+from fanline.amqp.connection import Broker, connected
+from fanline.dead_letters.selection import moment
 from fanline.errors import UsageError
+from fanline.event import MAX_BIGINT
 from fanline.maintenance.control.consumers import workers_informed
-from fanline.maintenance.control.pacing import Pacer
 from fanline.maintenance.control.retirement import require_subscribed
 from fanline.maintenance.monitoring.consumers import find_consumer
+from fanline.maintenance.monitoring.depths import read_queues
+from fanline.pacing import Pacer
 from fanline.postgres.database import Connection, hint_relay
-from fanline.producers.ids import MAX_ID
-from fanline.retry_state import JOURNEY_HEADER
+from fanline.retry_state import RETRY_STATE_HEADER
 from fanline.settings import Settings
+from fanline.store import consumers, inbox, outbox, rewinds
 from fanline.topology import identity
 from fanline.topology.layout import Layout
 from fanline.worker.redis_keys import redis_client
 
 _SCANNED_ROWS = 10_000
 _STEP_BYTES = 16 * 1024 * 1024
-
-_NOW = "SELECT now()"
-_CURSOR = """
-    SELECT started_at, until, after_at, after_id, sent FROM fanline.rewinds
-    WHERE consumer = %(name)s AND request = %(request)s
-"""
-_START = """
-    INSERT INTO fanline.rewinds (consumer, request, started_at, until, after_at)
-    VALUES (%(name)s, %(request)s, %(started_at)s, %(until)s, %(after_at)s) ON CONFLICT DO NOTHING
-"""
-_ADVANCE = """
-    UPDATE fanline.rewinds SET after_at = %(last_at)s, after_id = %(last_id)s, sent = sent + %(new)s
-    WHERE consumer = %(name)s AND request = %(request)s
-"""
-_FINISH = "DELETE FROM fanline.rewinds WHERE consumer = %(name)s AND request = %(request)s"
-_NEW_GENERATION = "UPDATE fanline.consumers SET generation = generation + 1 WHERE name = %s"
+_WORK_AHEAD_SECONDS = 0.5
+_LEAST_AHEAD, _MOST_AHEAD, _AHEAD_OF_NO_WORKER = 20, 4000, 1000
+# By then a worker's heartbeat includes an event that it holds.
+_REPORTED_SECONDS = 2
+_STALLED_SECONDS = 5
 
 _AHEAD = "(published_at, id) > (%(after_at)s, %(after_id)s) AND published_at <= %(until)s"
 # Of an event that was published several times only the last row counts, since a replay may have
 # mended its payload. What a person discarded, or has yet to decide on, stays as it is.
-_WANTED = """
-    log.event_type = ANY(%(types)s) AND coalesce(log.target, %(name)s) = %(name)s
+_WANTED = f"""
+    fanline.event_log log WHERE {_AHEAD}
+    AND log.event_type = ANY(%(types)s) AND coalesce(log.target, %(name)s) = %(name)s
     AND NOT EXISTS (
         SELECT FROM fanline.inbox WHERE consumer = %(name)s AND event_id = log.event_id
         AND (discarded OR NOT %(reprocess)s OR done_at >= %(started_at)s))
@@ -69,7 +62,6 @@ _WANTED = """
           AND (later.published_at, later.id) > (log.published_at, log.id)
           AND later.published_at <= %(until)s AND later.event_type = log.event_type)
 """
-_COUNT = f"SELECT count(*) FROM fanline.event_log log WHERE {_AHEAD} AND {_WANTED}"
 # Index probes for the few rows of a step, whatever the statistics say.
 _BY_INDEX = """
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;
@@ -81,20 +73,28 @@ _END_OF_SCAN = f"""
     ORDER BY published_at, id OFFSET {_SCANNED_ROWS} LIMIT 1
 """
 _NEXT = f"""
-    SELECT published_at, id, event_id, bytes FROM fanline.event_log log
-    WHERE {_AHEAD} AND (published_at, id) <= (%(last_at)s, %(last_id)s) AND {_WANTED}
-    ORDER BY published_at, id LIMIT %(limit)s
+    SELECT published_at, id, event_id FROM (
+        SELECT *, sum(bytes) OVER (ROWS UNBOUNDED PRECEDING) - bytes AS bytes_before FROM (
+            SELECT published_at, id, event_id, bytes FROM {_WANTED}
+            AND (published_at, id) <= (%(last_at)s, %(last_id)s)
+            ORDER BY published_at, id LIMIT %(limit)s) found
+    ) sized WHERE bytes_before < {_STEP_BYTES}
 """
-_FORGET = """
-    DELETE FROM fanline.inbox
-    WHERE consumer = %(name)s AND event_id = ANY(%(events)s) AND done_at < %(started_at)s
-"""
-# In the normal lane whatever the event's own, so that history never overtakes live events.
-_SEND = """
-    INSERT INTO fanline.outbox (event_id, event_type, payload, occurred_at, headers, target)
-    SELECT event_id, event_type, payload, occurred_at, headers - %(stale)s::text[], %(name)s
+# Each event starts with all its attempts, and in the normal lane, so as to overtake no live one.
+_SEND = outbox.requeue(f"""
+    SELECT event_id, event_type, payload, occurred_at, %(name)s AS target, false AS vip,
+           headers - '{RETRY_STATE_HEADER}' AS headers
     FROM unnest(%(times)s::timestamptz[], %(ids)s::bigint[]) AS chosen (published_at, id)
     JOIN fanline.event_log USING (published_at, id)
+""")
+_SENT_AND_IN = """SELECT sent FROM unnest(%(sent)s::text[]) AS sent, LATERAL (
+    SELECT FROM fanline.{} WHERE consumer = %(name)s AND event_id = sent LIMIT 1) found"""
+# The sent events that are done and that are held, and what is still to be relayed.
+_UNDER_WAY = f"""
+    SELECT ARRAY({_SENT_AND_IN.format("inbox")}), cardinality(ARRAY({_SENT_AND_IN.format("held")})),
+           count(*) FILTER (WHERE target = %(name)s), count(*) = {2 * _MOST_AHEAD}
+    FROM (SELECT target FROM fanline.outbox WHERE NOT vip AND available_at <= now()
+          ORDER BY available_at LIMIT {2 * _MOST_AHEAD}) due
 """
 
 
@@ -120,7 +120,8 @@ class Progress:
 
 async def plan_rewind(db: Connection, request: Rewind) -> Progress:
     """Changes nothing."""
-    return await _progress(db, await _position(db, request))
+    position = await _position(db, request)
+    return Progress(request.consumer, position["sent"], position["remaining"])
 
 
 async def rewind(
@@ -133,97 +134,108 @@ async def rewind(
     on_stall: Callable[[], None] = lambda: None,
 ) -> Progress:
     """Returns once the last event is in the outbox. `rate` is a limit in events a second."""
-    if rate is not None and not 0 < rate < math.inf:
-        raise UsageError("The rate must be a number of events a second above 0.")
-    position = await _position(db, request)
-    planned = await _progress(db, position)
-    name, sent, total = request.consumer, planned.sent, planned.sent + planned.remaining
+    pacer, position = Pacer[str](rate), await _position(db, request)
+    name, sent, total = request.consumer, position["sent"], position["sent"] + position["remaining"]
     async with connected(settings) as broker, redis_client(settings) as keys:
-        await identity.check(db, broker, Layout(settings.prefix))
-        await db.execute(_START, position)
-        if request.reprocess and planned.remaining:
-            await db.execute(_NEW_GENERATION, [name])
+        window = _Window(db, broker, Layout(settings.prefix), name, pacer)
+        await identity.check(db, broker, window.layout)
+        await db.execute(rewinds.START, position)
+        if request.reprocess and sent < total:
+            await consumers.new_generation(db, name)
             await workers_informed(db, name)
-        pacer, more = Pacer(db, broker, Layout(settings.prefix), name, rate), True
-        while more:
+        while True:
             report(sent, max(total, sent))
             # With nothing left to send there is nothing to wait for.
-            limit = await pacer.room(on_stall) if sent < total else 1
+            limit = await window.wait_for_room(on_stall) if sent < total else 1
             async with db.transaction():
-                events, more = await _step(db, position, limit)
+                if (events := await _step(db, position, limit)) is None:
+                    return Progress(name, sent, 0)
                 if request.reprocess and events and keys:
-                    await _drop_keys(keys, f"{settings.prefix}processed:{name}:", events)
-            if events:
-                await hint_relay(db)
-                pacer.sent(events)
-                sent += len(events)
-    return Progress(name, sent, 0)
+                    # A batch that was running when the generation rose has keys of the new one.
+                    prefix = f"{settings.prefix}processed:{name}:"
+                    with suppress(RedisError):
+                        await keys.unlink(*(prefix + event_id for event_id in events))
+            await hint_relay(db)
+            pacer.sent(events)
+            sent += len(events)
 
 
 async def _position(db: Connection, request: Rewind) -> dict[str, Any]:
-    """The parameters of the statements above."""
-    [(now,)] = await (await db.execute(_NOW)).fetchall()
+    """The parameters of the statements above, and how many events are `sent` and `remaining`."""
+    [(now,)] = await (await db.execute("SELECT now()")).fetchall()
     since = moment(request.since)
     until = now if request.until is None else min(moment(request.until), now)
     if since > until:
         raise UsageError("--since must lie in the past, and before --until.")
-    consumer = await find_consumer(db, request.consumer)
-    for event_type in request.event_types:
+    consumer, types = await find_consumer(db, request.consumer), sorted(set(request.event_types))
+    for event_type in types:
         require_subscribed(consumer, event_type)
-    types = sorted(set(request.event_types))
-    fresh = {
-        "name": consumer.name,
-        "request": msgspec.json.encode(
-            [request.since, request.until, types, request.reprocess]
-        ).decode(),
-        "types": types or consumer.event_types,
-        "reprocess": request.reprocess,
-        "started_at": now,
-        "until": until,
-        "after_at": since,
-        "after_id": 0,
-        "sent": 0,
-    }
-    stored = await db.cursor(row_factory=dict_row).execute(_CURSOR, fresh)
-    return fresh | (await stored.fetchone() or {})
+    key = msgspec.json.encode([request.since, request.until, types, request.reprocess]).decode()
+    position = {"name": consumer.name, "request": key, "reprocess": request.reprocess}
+    stored = await db.cursor(row_factory=dict_row).execute(rewinds.READ, position)
+    fresh = {"started_at": now, "until": until, "after_at": since, "after_id": 0, "sent": 0}
+    position |= {"types": types or consumer.event_types} | (await stored.fetchone() or fresh)
+    counted = await db.execute(f"SELECT count(*) FROM {_WANTED}", position, prepare=False)
+    return position | {"remaining": (await counted.fetchall())[0][0]}
 
 
-async def _progress(db: Connection, position: dict[str, Any]) -> Progress:
-    [(remaining,)] = await (await db.execute(_COUNT, position, prepare=False)).fetchall()
-    return Progress(position["name"], position["sent"], remaining)
-
-
-async def _step(db: Connection, position: dict[str, Any], limit: int) -> tuple[list[str], bool]:
-    """Sends up to `limit` events. Returns their ids, and whether more of the log is left."""
+async def _step(db: Connection, position: dict[str, Any], limit: int) -> list[str] | None:
+    """Sends up to `limit` events, and returns their ids. None means that the rewind is finished."""
     await db.execute(_BY_INDEX, prepare=False)
     # Two runs of one request take turns here, and so share the work.
-    locked = await db.cursor(row_factory=dict_row).execute(_CURSOR + "FOR UPDATE", position)
+    locked = await db.cursor(row_factory=dict_row).execute(f"{rewinds.READ} FOR UPDATE", position)
     if (cursor := await locked.fetchone()) is None:
-        return [], False
+        return None
     where = position | cursor | {"limit": limit}
-    last = await (await db.execute(_END_OF_SCAN, where, prepare=False)).fetchone()
-    where["last_at"], where["last_id"] = last or (cursor["until"], MAX_ID)
-    found = await (await db.execute(_NEXT, where, prepare=False)).fetchall()
-    rows, size = [], 0
-    for row in found:
-        if size < _STEP_BYTES:
-            rows.append(row)
-            size += row[3]
-    if cut_short := len(rows) < len(found) or len(rows) == limit:
-        where["last_at"], where["last_id"] = rows[-1][:2]
+    end_of_scan = await (await db.execute(_END_OF_SCAN, where, prepare=False)).fetchone()
+    where["last_at"], where["last_id"] = end_of_scan or (cursor["until"], MAX_BIGINT)
+    rows = await (await db.execute(_NEXT, where, prepare=False)).fetchall()
     times, ids, events = ([row[column] for row in rows] for column in range(3))
-    where |= {"times": times, "ids": ids, "events": events, "new": len(rows)}
-    where["stale"] = [JOURNEY_HEADER]  # The event starts with all its attempts.
     if rows:
+        where["last_at"], where["last_id"] = times[-1], ids[-1]
         if where["reprocess"]:
-            await db.execute(_FORGET, where, prepare=False)
-        await db.execute(_SEND, where, prepare=False)
-    more = cut_short or last is not None
-    await db.execute(_ADVANCE if more else _FINISH, where)
-    return events, more
+            await inbox.forget(db, where["name"], events, where["started_at"])
+        await db.execute(_SEND, where | {"times": times, "ids": ids}, prepare=False)
+    elif not end_of_scan:
+        await db.execute(rewinds.FINISH, where)
+        return None
+    await db.execute(rewinds.ADVANCE, where | {"new": len(rows)})
+    return events
 
 
-async def _drop_keys(keys: redis.asyncio.Redis, prefix: str, events: list[str]) -> None:
-    """For a batch that was running when the generation rose: its keys name the new one."""
-    with suppress(redis.RedisError):
-        await keys.unlink(*(prefix + event_id for event_id in events))
+class _Window:
+    """Lets as many events be under way as the consumer has finished in the last half second."""
+
+    def __init__(
+        self, db: Connection, broker: Broker, layout: Layout, name: str, pacer: Pacer[str]
+    ) -> None:
+        self.db, self.broker, self.layout, self.name, self.pacer = db, broker, layout, name, pacer
+        self._finished_at: deque[float] = deque(maxlen=_MOST_AHEAD)
+
+    async def wait_for_room(self, on_stall: Callable[[], None]) -> int:
+        stalled_at = time.monotonic() + _STALLED_SECONDS
+        while not (allowed := self.pacer.allowed(room := await self._room())):
+            if room <= 0 and time.monotonic() > stalled_at:
+                stalled_at = float("inf")
+                on_stall()
+            await self.pacer.pause()
+        return allowed
+
+    async def _room(self) -> int:
+        pacer, now = self.pacer, time.monotonic()
+        where = {"name": self.name, "sent": list(pacer.unsettled)}
+        cursor = await self.db.execute(_UNDER_WAY, where, prepare=False)
+        [(done, held, not_relayed, relay_is_behind)] = await cursor.fetchall()
+        pacer.settled(done)
+        self._finished_at.extend([now] * len(done))
+        queues = await read_queues(self.broker, self.layout, self.name)
+        queued = not_relayed + queues.backlog + held
+
+        # What is neither done, queued nor at a worker has failed, and delays nobody.
+        pending = queued + (await find_consumer(self.db, self.name)).in_flight
+        overdue = [event for event, at in pacer.unsettled.items() if at < now - _REPORTED_SECONDS]
+        pacer.settled(overdue[: max(len(overdue) - pending, 0)])
+
+        finished = sum(at > now - _WORK_AHEAD_SECONDS for at in self._finished_at)
+        ahead = max(finished, _LEAST_AHEAD) if queues.attached else _AHEAD_OF_NO_WORKER
+        return 0 if relay_is_behind else int(ahead - max(queued, len(pacer.unsettled)))

@@ -1,4 +1,4 @@
-"""The routes that sum the pipeline up: its totals, its status now, and its last hour."""
+"""The routes that show the pipeline: its totals, its status now, its last hour, one event."""
 
 import asyncio
 import math
@@ -9,19 +9,12 @@ from itertools import pairwise
 from fastapi import APIRouter, Response
 
 from fanline.dead_letters.browse import open_by_consumer
-from fanline.maintenance.monitoring import (
-    Sample,
-    Status,
-    history,
-    list_consumers,
-    read_status,
-    shedding,
-)
-from fanline.maintenance.monitoring.samples import rates_between
+from fanline.maintenance.accounting import trace
+from fanline.maintenance.monitoring import Status, list_consumers, read_status, shedding
+from fanline.maintenance.monitoring.samples import Sample, history, rates_between
 from fanline.postgres import database
 from fanline.settings import Settings
 from fanline.web.admin.calls import Call, answer
-from fanline.web.admin.picking import archive_first
 
 MAX_POINTS = 360
 _MIN_STEP_SECONDS = 3  # Workers report once a second, so a shorter step would jitter.
@@ -38,12 +31,12 @@ class Snapshots:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._recent: deque[tuple[float, Status]] = deque()
 
     async def read(self, db: database.Connection) -> Status:
         recent = self._recent
-        async with database.deadline(self._settings, _DEADLINE_SECONDS), self._turn:
+        async with database.deadline(self._settings, _DEADLINE_SECONDS), self._lock:
             now = time.monotonic()
             while recent and now - recent[0][0] > _RATE_SECONDS:
                 recent.popleft()
@@ -58,35 +51,31 @@ class Snapshots:
 @router.get("/stats")
 async def stats(call: Call) -> Response:
     """Summed over all workers, from the beginning. The rates are in percent."""
-    await archive_first(call)
+    await call.archive_first()
     consumers = await list_consumers(call.db, retired=True)
     outcomes = sum((Counter(each.outcomes) for each in consumers), Counter[str]())
     done, dead, retried = outcomes["done"], outcomes["dead"], outcomes["retried"]
     total = done + dead + retried
     closed = [each.breaker == "closed" for each in consumers if each.state != "retired"]
-    letters = {name or "": count for name, count in (await open_by_consumer(call.db)).items()}
+    letters = Counter({name or "": n for name, n in (await open_by_consumer(call.db)).items()})
+    executions = {"total_executed": total, "successful": done, "failed": dead, "retried": retried}
+    shares = {"success_rate": done, "failure_rate": dead, "retry_rate": retried}
+    rates = {name: round(100 * part / (total or 1), 2) for name, part in shares.items()}
+    circuits = {"open_circuits": closed.count(False), "closed_circuits": closed.count(True)}
     return answer(
         {
-            "execution_stats": {
-                "total_executed": total,
-                "successful": done,
-                "failed": dead,
-                "retried": retried,
-                "success_rate": _percent(done, total),
-                "failure_rate": _percent(dead, total),
-                "retry_rate": _percent(retried, total),
-            },
-            "circuit_breaker_stats": {
-                "total_circuit_breakers": len(closed),
-                "open_circuits": closed.count(False),
-                "closed_circuits": closed.count(True),
-            },
-            "dead_letter_stats": {
-                "total_dead_letters": sum(letters.values()),
-                "by_task_type": letters,
-            },
+            "execution_stats": executions | rates,
+            "circuit_breaker_stats": {"total_circuit_breakers": len(closed)} | circuits,
+            "dead_letter_stats": {"total_dead_letters": letters.total(), "by_task_type": letters},
         }
     )
+
+
+@router.get("/trace")
+async def trace_event(call: Call, event_id: str) -> Response:
+    """What `fanline trace --json` prints. The id is no part of the path, since it is any text."""
+    await call.archive_first()
+    return answer(await trace(call.db, event_id))
 
 
 @router.get("/status")
@@ -94,10 +83,8 @@ async def pipeline_status(call: Call) -> Response:
     """What `fanline status --json` prints."""
     state = call.request.app.state
     status = await state.snapshots.read(call.db)
-    effect = shedding.EFFECTS[status.shedding_level]
-    return answer(
-        vars(status) | {"shedding_effect": effect, "drills_allowed": state.drills_allowed}
-    )
+    effect, drills = shedding.EFFECTS[status.shedding_level], state.drills_allowed
+    return answer(vars(status) | {"shedding_effect": effect, "drills_allowed": drills})
 
 
 @router.get("/history")
@@ -139,7 +126,3 @@ def _point(run: list[Sample]) -> dict[str, object]:
         "shedding_level": max(sample.level for sample in run[1:]),
         "consumers": consumers,
     }
-
-
-def _percent(part: int, total: int) -> float:
-    return round(100 * part / total, 2) if total else 0.0

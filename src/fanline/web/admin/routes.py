@@ -7,28 +7,18 @@ from contextlib import asynccontextmanager
 from fastapi import APIRouter, FastAPI
 
 from fanline.lifecycle import in_background
-from fanline.web.admin import (
-    breakers,
-    calls,
-    drills,
-    jobs,
-    letter_changes,
-    letter_reads,
-    overview,
-    traces,
-)
+from fanline.web.admin import calls, controls, letters, overview
 
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    settings = app.state.settings
     app.state.admin_slots = asyncio.Semaphore(calls.MAX_AT_ONCE)
-    app.state.snapshots = overview.Snapshots(settings)
-    app.state.drills_allowed = allowed = drills.DrillSettings.load().allow_drills
-    async with in_background(*([drills.end_when_due(app.state.pool)] if allowed else [])):
+    app.state.snapshots = overview.Snapshots(app.state.settings)
+    app.state.drills_allowed = allowed = controls.DrillSettings.load().allow_drills
+    async with in_background(*([controls.end_drills(app.state.settings)] if allowed else [])):
         yield
 
 
 router = APIRouter(prefix="/retry", tags=["Admin"], lifespan=_lifespan)
-for part in (overview, breakers, letter_reads, letter_changes, traces, jobs):
+for part in (overview, controls, letters):
     router.include_router(part.router)

@@ -3,73 +3,60 @@
 import sys
 from contextlib import aclosing, nullcontext
 from datetime import datetime
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import msgspec
 import typer
 
-from fanline.cli.commands.dlq.selecting import Picks, StateOption, caught_up, letters, picking
-from fanline.cli.output import (
-    AsJson,
-    cell,
-    note,
-    precise_time,
-    print_json,
-    print_table,
-    printable_json,
-    progress,
-    say,
-)
+from fanline.cli import output
+from fanline.cli.commands.dlq.options import Call, StateOption, archive_first, letters, with_call
+from fanline.cli.output import cell, note, print_json, print_table, printable_json, progress, say
+from fanline.cli.running import run_on_database
+from fanline.dead_letters import browse, current_user
+from fanline.dead_letters.bodies import indented
+from fanline.dead_letters.export import Format, as_json, export
 from fanline.errors import FanlineError, UsageError
-from fanline.producers.ids import MAX_ID
+from fanline.event import MAX_BIGINT
+from fanline.store import dead_letter_actions
 from fanline.text import one_line, printable
-
-if TYPE_CHECKING:
-    from fanline.dead_letters import Details, Letter
 
 app = typer.Typer()
 _SCREENFUL = 50
 _SHOWN_BODY_BYTES = 16 * 1024
 _COLUMNS = ("id", "dead at", "state", "consumer", "type", "event", "reason", "attempts", "error")
+Limit = Annotated[int, typer.Option(min=1, max=browse.MAX_PAGE, help="At most so many.")]
 
 
 @app.command("list")
-@picking
+@with_call
 async def list_letters(
-    picks: Picks,
+    call: Call,
     state: StateOption = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, help=f"At most so many; {_SCREENFUL} for a table.")
-    ] = None,
-    before: Annotated[
-        int | None, typer.Option(min=0, max=MAX_ID, help="The next page: ids below this one.")
-    ] = None,
-    as_json: AsJson = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="At most so many.")] = None,
+    before: Annotated[int | None, typer.Option(min=0, max=MAX_BIGINT, help="Ids below it.")] = None,
 ) -> None:
     """List dead letters, newest first. Open ones, unless you give ids or --state."""
-    from fanline.dead_letters import page, pages
-
-    if limit is None and not (as_json or picks.everything):
+    if limit is None and not (call.as_json or call.everything):
         limit = _SCREENFUL
-    async with picks.chosen(state) as (_, db, selection):
-        last = None
-        async for found in pages(db, selection, limit=limit, before=before):
-            if as_json:
-                rows = printable_json(msgspec.json.encode(found).decode())[1:-1]
-                print("[" if last is None else ",", rows, sep="", end="")
-            else:
-                _print_letters(found, heading=last is None)
-            last = found[-1].id
-        if as_json:
-            print("[]" if last is None else "]")
-        elif last is None:
-            say("No dead letters match." if selection.is_narrowed or state else "No open letters.")
-        elif limit and await page(db, selection, limit=1, before=last):
-            note(f"There are more. Add --before {last} or --all, or run `fanline dlq groups`.")
+    selection, last = await call.select(state), None
+    async for found in browse.pages(call.db, selection, limit=limit, before=before):
+        if call.as_json:
+            rows = printable_json(msgspec.json.encode(found).decode())[1:-1]
+            print("[" if last is None else ",", rows, sep="", end="")
+        else:
+            _print_letters(found, heading=last is None)
+        last = found[-1].id
+    if call.as_json:
+        print("[]" if last is None else "]")
+    elif last is None:
+        say("No dead letters match." if selection.is_narrowed or state else "No open letters.")
+    elif limit and await browse.page(call.db, selection, limit=1, before=last):
+        note(f"There are more. Add --before {last} or --all, or run `fanline dlq groups`.")
 
 
-def _print_letters(found: "list[Letter]", *, heading: bool) -> None:
+def _print_letters(found: list[browse.Letter], *, heading: bool) -> None:
     rows = [
         (str(x.id), x.dead_at, x.state, x.consumer, x.event_type, x.event_id, x.reason, x.attempts,
          one_line(f"{x.error_type}: {x.error}", 100))
@@ -84,19 +71,12 @@ def _print_letters(found: "list[Letter]", *, heading: bool) -> None:
 
 
 @app.command("groups")
-@picking
-async def list_groups(
-    picks: Picks,
-    state: StateOption = None,
-    limit: Annotated[int, typer.Option(min=1, max=5000, help="The largest so many.")] = 100,
-    as_json: AsJson = False,
-) -> None:
-    """Cluster dead letters by consumer, error type and the place in the code."""
-    from fanline.dead_letters import groups
-
-    async with picks.chosen(state) as (_, db, selection):
-        found = await groups(db, selection, limit=limit)
-    if as_json:
+@with_call
+async def groups(call: Call, state: StateOption = None, limit: Limit = 100) -> None:
+    """Cluster dead letters by consumer, error type and the place in the code, largest first."""
+    selection = await call.select(state)
+    found = await browse.groups(call.db, selection, limit=limit)
+    if call.as_json:
         print_json(found)
         return
     for group in found:
@@ -113,51 +93,42 @@ async def list_groups(
 
 
 @app.command("show")
-@picking
+@with_call
 async def show(
-    picks: Picks,
+    call: Call,
     state: StateOption = None,
     body: Annotated[bool, typer.Option("--body", help="Only the body's exact bytes.")] = False,
     original: Annotated[bool, typer.Option("--original", help="The same, before edits.")] = False,
-    as_json: AsJson = False,
 ) -> None:
     """Show a letter's error, traceback, attempts, headers and body, and who did what to it."""
-    from fanline.dead_letters import body_chunks, count, details, snapshot
-    from fanline.dead_letters.export import as_json as in_json
-
-    async with picks.chosen(state, required=True) as (_, db, selection), snapshot(db):
-        total = await count(db, selection)
-        if (body or original) and total != 1:
-            raise UsageError(f"That selects {letters(total)}. Give the id of one to get its body.")
-        single = total == len(selection.ids) == 1 and not selection.event_ids
-        if not (total or as_json):
-            say("No dead letters match.")
-        separator = "" if single else "["
-        async for letter in details(db, selection):
-            if body or original:
-                async for chunk in body_chunks(db, letter, original=original):
-                    _write_body(chunk)
-            elif as_json:
+    db, selection = call.db, await call.select(state, required=True)
+    async with browse.snapshot(db):
+        total, found = await browse.count(db, selection), browse.details(db, selection)
+        if body or original:
+            if total != 1:
+                raise UsageError(f"That selects {letters(total)}. Give one's id to get its body.")
+            [letter] = [letter async for letter in found]
+            async for chunk in browse.body_chunks(db, letter, original=original):
+                if sys.stdout.isatty():
+                    chunk = printable(chunk.decode(errors="backslashreplace")).encode()
+                sys.stdout.buffer.write(chunk)
+        elif call.as_json:
+            single = total == len(selection.ids) == 1 and not selection.event_ids
+            separator = "" if single else "["
+            async for letter in found:
                 print(separator, end="")
                 separator = ","
-                async for piece in in_json(db, letter):
+                async for piece in as_json(db, letter):
                     print(printable_json(piece.decode()), end="")
-            else:
-                _print_details(letter)
-        if as_json and not (body or original):
             print("" if single else "]" if total else "[]")
+        elif total:
+            async for letter in found:
+                _print_details(letter)
+        else:
+            say("No dead letters match.")
 
 
-def _write_body(chunk: bytes) -> None:
-    if sys.stdout.isatty():
-        print(printable(chunk.decode(errors="backslashreplace")), end="")
-    else:
-        sys.stdout.buffer.write(chunk)
-
-
-def _print_details(letter: "Details") -> None:
-    from fanline.dead_letters.bodies import indented
-
+def _print_details(letter: browse.Details) -> None:
     say(f"Letter {letter.id}: {letter.state}", "bold")
     facts = {
         "consumer": letter.consumer and letter.consumer + (" (vip lane)" if letter.vip else ""),
@@ -177,16 +148,11 @@ def _print_details(letter: "Details") -> None:
     for name, value in facts.items():
         if value:
             say(f"  {name:<11}{cell(value).plain}".replace("\n", "\n" + " " * 13))
+    raw = letter.history, letter.actions, letter.headers, letter.properties
+    history, actions, headers, properties = map(msgspec.json.decode, raw)
     _section("Traceback", letter.traceback.splitlines())
-    history, actions, headers, properties = (
-        msgspec.json.decode(raw)
-        for raw in (letter.history, letter.actions, letter.headers, letter.properties)
-    )
-    _section("Attempts", [f"{x['attempt']:>2}  {_time(x['at'])}  {x['error']}" for x in history])
-    _section(
-        "Actions",
-        [f"{_time(x['at'])}  {x['action']} by {x['actor']}  {x['note']}" for x in actions],
-    )
+    _section("Attempts", [f"{x['attempt']:>2}  {_at(x)}  {x['error']}" for x in history])
+    _section("Actions", [f"{_at(x)}  {x['action']} by {x['actor']}  {x['note']}" for x in actions])
     _section("Headers", [one_line(f"{name}: {value}", 500) for name, value in headers.items()])
     _section("Properties", [one_line(f"{name}: {value}") for name, value in properties.items()])
     lines = indented(letter.head[:_SHOWN_BODY_BYTES]).decode(errors="backslashreplace").split("\n")
@@ -196,8 +162,8 @@ def _print_details(letter: "Details") -> None:
     _section(f"Body ({letter.body_bytes:,} bytes{edited})", lines)
 
 
-def _time(written: str) -> str:
-    return precise_time(datetime.fromisoformat(written))
+def _at(entry: dict[str, str]) -> str:
+    return output.precise_time(datetime.fromisoformat(entry["at"]))
 
 
 def _section(title: str, lines: list[str]) -> None:
@@ -207,40 +173,31 @@ def _section(title: str, lines: list[str]) -> None:
 
 
 @app.command("export")
-@picking
+@with_call
 async def export_letters(
-    picks: Picks,
+    call: Call,
     state: StateOption = None,
-    form: Annotated[
-        Literal["jsonl", "csv"] | None,
-        typer.Option("--format", help="JSON Lines, unless the output's name ends in .csv."),
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A file instead of standard output.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+    form: Annotated[Format | None, typer.Option("--format", help="Else by the file name.")] = None,
+    path: Annotated[Path | None, typer.Option("--output", "-o", help="A file to write.")] = None,
 ) -> None:
     """Write dead letters out, oldest first: JSON Lines lose nothing, CSV suits a spreadsheet."""
-    from fanline.dead_letters import current_user, export
-
-    form = form or ("csv" if output and output.suffix == ".csv" and not as_json else "jsonl")
-    on_terminal = output is None and sys.stdout.isatty()
-    async with picks.chosen(state) as (_, db, selection):
-        try:
-            with (
-                output.open("wb") if output else nullcontext(sys.stdout.buffer) as file,
-                nullcontext(None) if on_terminal else progress("Exporting") as report,
-            ):
-                pieces = export(db, selection, form, actor=current_user(), progress=report)
-                async with aclosing(pieces):
-                    async for piece in pieces:
-                        file.write(_for_terminal(piece) if on_terminal else piece)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise FanlineError(
-                f"Cannot write {output or 'the export'}: {error.strerror}. Choose another --output."
-            ) from error
+    form = form or ("csv" if path and path.suffix == ".csv" and not call.as_json else "jsonl")
+    selection, on_terminal = await call.select(state), path is None and sys.stdout.isatty()
+    try:
+        with (
+            path.open("wb") if path else nullcontext(sys.stdout.buffer) as file,
+            nullcontext(lambda done: None) if on_terminal else progress("Exporting") as report,
+        ):
+            pieces = export(call.db, selection, form, actor=current_user(), progress=report)
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    file.write(_for_terminal(piece) if on_terminal else piece)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise FanlineError(
+            f"Cannot write {path or 'the export'}: {error.strerror}. Choose another --output."
+        ) from error
 
 
 def _for_terminal(piece: bytes) -> bytes:
@@ -248,23 +205,12 @@ def _for_terminal(piece: bytes) -> bytes:
 
 
 @app.command()
-def history(
-    limit: Annotated[int, typer.Option(min=1, max=5000, help="At most so many.")] = _SCREENFUL,
-    as_json: AsJson = False,
-) -> None:
+def history(limit: Limit = _SCREENFUL, in_json: output.AsJson = False) -> None:
     """Who replayed, edited, discarded, purged or exported what, newest first."""
-    from fanline.cli.running import run
-    from fanline.dead_letters import RecordedAction, recent_actions
-
-    async def read() -> list[RecordedAction]:
-        async with caught_up() as (_, db):
-            return await recent_actions(db, limit=limit)
-
-    actions = run(read())
-    if as_json:
+    run_on_database(archive_first)
+    actions = run_on_database(lambda _, db: dead_letter_actions.recent(db, limit))
+    if in_json:
         print_json(actions)
     else:
-        print_table(
-            ("at", "who", "action", "letters", "selection", "note"),
-            [(x.at, x.actor, x.action, x.letters, x.selection, x.note) for x in actions],
-        )
+        rows = map(itemgetter("at", "actor", "action", "letters", "selection", "note"), actions)
+        print_table(("at", "who", "action", "letters", "selection", "note"), rows)

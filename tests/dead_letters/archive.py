@@ -5,10 +5,9 @@ from datetime import UTC, datetime
 
 from pika.spec import BasicProperties
 
-from fanline.dead_letters import Selection, details, page
+from fanline.dead_letters import Selection, archiver, details, page
 from fanline.dead_letters.arrivals import arrival_of
-from fanline.dead_letters.storing import store
-from fanline.retry_state import DEATH_HEADER, JOURNEY_HEADER, Death, Journey, as_header
+from fanline.retry_state import DEATH_HEADER, RETRY_STATE_HEADER, Death, RetryState, as_header
 from fanline.topology.layout import Layout
 
 ANY = Selection(state="any")
@@ -28,10 +27,10 @@ def death(
 ):
     at = at or datetime.now(UTC)
     died = Death(consumer, reason, error_type, error, place, "the frames", at)
-    return {DEATH_HEADER: as_header(died), JOURNEY_HEADER: as_header(Journey(attempt=7))}
+    return {DEATH_HEADER: as_header(died), RETRY_STATE_HEADER: as_header(RetryState(attempt=7))}
 
 
-class Morgue:
+class Archive:
     def __init__(self, db):
         self.db = db
 
@@ -50,7 +49,8 @@ class Morgue:
         """A text stands for an event with that id."""
         properties = BasicProperties(headers=death() if headers is None else headers)
         encoded = [envelope(body) if isinstance(body, str) else body for body in bodies]
-        await store(self.db, [(arrival_of(Layout(), key, properties, b), b) for b in encoded])
+        arrivals = [(arrival_of(Layout(), key, properties, body), body) for body in encoded]
+        await archiver.archive(self.db, arrivals)
 
     async def complete(self, *event_ids, consumer="shop"):
         query = "INSERT INTO fanline.inbox (consumer, event_id) SELECT %s, unnest(%s::text[])"

@@ -1,0 +1,115 @@
+"""The routes that steer consumers and jobs: breakers, drills, pauses and runs."""
+
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field
+
+from fanline.errors import FanlineError, UsageError
+from fanline.jobs import manual
+from fanline.jobs.scheduler import learn_of_deaths
+from fanline.store import jobs
+from fanline.store.jobs import Definition
+from fanline.lifecycle import repeat_with
+from fanline.maintenance import control
+from fanline.maintenance.monitoring import ConsumerState, find_consumer, list_consumers
+from fanline.postgres import database
+from fanline.settings import EnvironmentSettings, Settings
+from fanline.store import consumers
+from fanline.web.admin.calls import Call, Parameters, answer
+from fanline.web.routing import Problem
+
+_DRILL_ERROR = "A drill: nothing has failed, and it ends by itself."
+Limit = Annotated[int, Query(ge=1, le=1000)]
+
+router = APIRouter()
+
+
+class DrillSettings(EnvironmentSettings):
+    allow_drills: bool = False
+
+
+class Drill(Parameters):
+    task_type: str
+    seconds: float = Field(10, gt=0, le=300)
+
+
+@router.get("/circuit-breakers")
+async def list_breakers(call: Call) -> Response:
+    return answer({"circuit_breakers": [_breaker(each) for each in await list_consumers(call.db)]})
+
+
+@router.post("/circuit-breakers/{task_type}/reset")
+async def reset_breaker(call: Call, task_type: str) -> Response:
+    """Closes it. An outage that lasts opens it again."""
+    was_open = await control.reset_breaker(call.db, task_type)
+    return answer(_breaker(await find_consumer(call.db, task_type)) | {"was_open": was_open})
+
+
+@router.post("/simulate-failure")
+async def simulate_failure(call: Call, drill: Annotated[Drill, Query()]) -> Response:
+    """Opens the breaker for some seconds, as an outage would. Needs FANLINE_ALLOW_DRILLS."""
+    if not call.request.app.state.drills_allowed:
+        raise Problem(403, "Drills are off. Set FANLINE_ALLOW_DRILLS=true for `fanline serve`.")
+    name = (await find_consumer(call.db, drill.task_type)).name
+    if not (ends_at := await consumers.begin_drill(call.db, name, drill.seconds, _DRILL_ERROR)):
+        raise FanlineError(f"The breaker of {name} is open already. Wait, or reset it.")
+    return answer(_breaker(await find_consumer(call.db, name)) | {"ends_at": ends_at})
+
+
+async def end_drills(settings: Settings) -> None:
+    """Ends each drill when it is due. A worker would too, but the consumer may have none."""
+    end_due = partial(consumers.end_due_drills, error=_DRILL_ERROR)
+    await repeat_with(partial(database.connection, settings), end_due, 0.5)
+
+
+@router.post("/consumers/{name}/pause")
+async def pause_consumer(call: Call, name: str) -> Response:
+    """`stopped` tells whether all its workers had stopped by the time of the answer."""
+    stopped = await control.pause(call.settings, call.db, name, by=call.actor)
+    return answer({"name": name, "stopped": stopped})
+
+
+@router.post("/consumers/{name}/resume")
+async def resume_consumer(call: Call, name: str) -> Response:
+    return answer({"name": name, "was_paused": await control.resume(call.db, name)})
+
+
+@router.get("/jobs")
+async def list_jobs(call: Call, limit: Limit = 5) -> Response:
+    """Those that a scheduler has stored, each with its next tick and its latest `limit` runs."""
+    await learn_of_deaths(call.settings, call.db)
+    return answer({"jobs": await manual.summaries(call.db, {}, recent=limit)})
+
+
+@router.get("/jobs/{name}/runs")
+async def list_job_runs(call: Call, name: str, limit: Limit = 20) -> Response:
+    job = await _find_job(call, name)
+    await learn_of_deaths(call.settings, call.db)
+    return answer({"runs": await jobs.runs(call.db, job.name, limit=limit)})
+
+
+@router.post("/jobs/{name}/runs")
+async def run_job(call: Call, name: str, tick: str | None = None) -> Response:
+    """Asks for a run now. With `tick` it is the run of that time, which happens only once."""
+    wanted = None if tick is None else manual.parse_tick(tick)
+    job = await _find_job(call, name)
+    return answer(await manual.request_run(call.settings, call.db, job, wanted, actor=call.actor))
+
+
+def _breaker(consumer: ConsumerState) -> dict[str, object]:
+    return {
+        "task_type": consumer.name,
+        "state": consumer.breaker,
+        "opened_at": consumer.breaker_opened_at,
+        "error": consumer.breaker_error,
+        "drill": consumer.breaker_error == _DRILL_ERROR,
+    }
+
+
+async def _find_job(call: Call, name: str) -> Definition:
+    try:
+        return await manual.find_job(call.db, {}, name)
+    except UsageError as error:
+        raise Problem(404, str(error)) from error
