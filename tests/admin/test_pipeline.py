@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 from fanline.app import load_consumers
 from fanline.jobs.graph import job_graph
-from fanline.maintenance.monitoring.samples import Figures, Sample
 from fanline.store import jobs
+from fanline.store.samples import Figures, Sample
 from fanline.web.admin.overview import MAX_POINTS, plot_points
 from tests.support.feeds import api_client
 from tests.support.waiting import eventually

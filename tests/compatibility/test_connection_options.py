@@ -4,8 +4,8 @@ import pytest
 
 from fanline.errors import UsageError
 from fanline.postgres import database
+from fanline.postgres.database import tls_options
 from fanline.settings import Settings
-from fanline.tls import postgres_options
 
 OURS = Path("/ours.pem")
 
@@ -25,7 +25,7 @@ OURS = Path("/ours.pem")
 def test_what_is_asked_of_postgres(monkeypatch, url, environment, ca_file, expected):
     for name in ("PGSSLMODE", "PGSSLROOTCERT"):
         monkeypatch.setenv(name, environment.get(name, ""))
-    assert tuple(postgres_options(url, ca_file).values()) == expected
+    assert tuple(tls_options(url, ca_file).values()) == expected
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import psycopg
 import pytest
 
 from fanline.embedded.ports import LOOPBACK, free_ports
+from fanline.embedded.postgres import identity_for
 from fanline.embedded.server import Server
-from fanline.embedded.unprivileged import identity_for
 from fanline.migrations.runner import shipped
 from fanline.postgres import database
 from tests.compatibility import story

@@ -12,7 +12,6 @@ from pika import PlainCredentials, URLParameters
 
 from fanline.amqp import transport
 from fanline.amqp.entities import Binding, Entity, Exchange, Mismatch
-from fanline.amqp.transport import Channel as Channel
 from fanline.amqp.transport import Refused, away, first_node, first_of, refusal
 from fanline.errors import ServerAway
 from fanline.settings import Settings

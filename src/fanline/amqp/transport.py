@@ -114,13 +114,6 @@ class Channel:
         reply = await self.call(self.raw.queue_declare, queue, passive=True)
         return reply.message_count, reply.consumer_count
 
-    async def consume(self, queue: str, on_delivery: OnDelivery) -> str:
-        def on_message(_: object, method: Any, properties: Any, body: bytes) -> None:
-            on_delivery(method.delivery_tag, method.redelivered, properties.headers, body)
-
-        self.deliver_fast(on_delivery)
-        return str((await self.call(self.raw.basic_consume, queue, on_message)).consumer_tag)
-
     def deliver_fast(self, on_delivery: OnDelivery) -> None:
         self.connection.raw.consumers[self.raw.channel_number] = (self.raw, on_delivery)
 

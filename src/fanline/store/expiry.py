@@ -8,8 +8,17 @@ from datetime import datetime, timedelta
 from typing import Any, LiteralString, NamedTuple
 
 from fanline.postgres.database import Connection
+from fanline.settings import EnvironmentSettings, Seconds
 
 STEP_ROWS = 10_000
+
+
+class RetentionSettings(EnvironmentSettings):
+    retention: Seconds = 14 * 24 * 3600
+
+
+def retention_period() -> timedelta:
+    return timedelta(seconds=RetentionSettings.load().retention)
 
 
 class Step(NamedTuple):

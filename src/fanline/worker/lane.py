@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Collection
 from itertools import takewhile
 
-from fanline.amqp.connection import Channel
 from fanline.amqp.subscription import Subscription
+from fanline.amqp.transport import Channel
 from fanline.errors import FanlineError
 from fanline.store.workers import Arrival, LaneReport
 

@@ -186,7 +186,7 @@ async def _step(db: Connection, position: dict[str, Any], limit: int) -> list[st
     locked = await db.cursor(row_factory=dict_row).execute(f"{rewinds.READ} FOR UPDATE", position)
     if (cursor := await locked.fetchone()) is None:
         return None
-    where = position | cursor | {"limit": limit}
+    where: dict[str, Any] = position | cursor | {"limit": limit}
     end_of_scan = await (await db.execute(_END_OF_SCAN, where, prepare=False)).fetchone()
     where["last_at"], where["last_id"] = end_of_scan or (cursor["until"], MAX_BIGINT)
     rows = await (await db.execute(_NEXT, where, prepare=False)).fetchall()

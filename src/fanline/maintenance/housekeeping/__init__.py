@@ -7,8 +7,8 @@ from functools import partial
 from fanline import Consumer, apps
 from fanline.errors import UsageError
 from fanline.maintenance.housekeeping.expiry import expire
-from fanline.maintenance.housekeeping.settings import HousekeepingSettings
 from fanline.settings import Settings
+from fanline.store.expiry import retention_period
 
 HOUSEKEEPING = "housekeeping"
 
@@ -19,7 +19,7 @@ def with_housekeeping(settings: Settings, consumers: Mapping[str, Consumer]) -> 
         raise UsageError(f"The consumer name {HOUSEKEEPING} is fanline's own. Rename yours.")
     housekeeping = Consumer(HOUSEKEEPING)
     cron = partial(housekeeping.cron, timeout="10m")
-    retention = timedelta(seconds=HousekeepingSettings.load().retention)
+    retention = retention_period()
     # Each run reads the whole inbox, which a long retention makes large.
     often = "17 * * * *" if retention < timedelta(days=7) else "17 */6 * * *"
     of_apps = {app.title: app.expiries(consumers) for app in apps.available()}

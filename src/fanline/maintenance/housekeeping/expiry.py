@@ -1,6 +1,6 @@
 """The job that removes old rows, and the list of the tables that it goes through."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -41,15 +41,15 @@ def expiries(settings: Settings) -> dict[str, Expiry]:
     return {
         "event_log": event_log.expire,
         "dead_letters": partial(_expire_dead_letters, settings),
-        "dead_letter_actions": _limited(dead_letter_actions.expire),
-        "withdrawn": _limited(dead_letters.expire_withdrawn),
+        "dead_letter_actions": dead_letter_actions.expire,
+        "withdrawn": dead_letters.expire_withdrawn,
         "inbox": inbox.expire,
         "attempts": attempts.expire,
         "jobs": jobs.expire,
         "job_runs": jobs.expire_runs,
         "crash_marks": crash_marks.expire,
         "workers": workers.expire,
-        "rewinds": _limited(rewinds.expire),
+        "rewinds": rewinds.expire,
         "unsubscribed": unsubscribed.expire,
         "orphans": orphans.expire,
     }
@@ -107,10 +107,3 @@ async def _expire_dead_letters(
     # It takes the archiver's lock, which must not last until the job's step commits.
     async with connection(settings) as own:
         return expiry.until_none_left(await dead_letters.expire(own, cutoff, expiry.STEP_ROWS))
-
-
-def _limited(delete: Callable[[Connection, datetime, int], Awaitable[int]]) -> Expiry:
-    async def step(db: Connection, cutoff: datetime, _after: Any) -> Step:
-        return expiry.until_none_left(await delete(db, cutoff, expiry.STEP_ROWS))
-
-    return step

@@ -1,11 +1,11 @@
 """Which consumers keep rows past the retention, because they may still get those events."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from fanline.maintenance.housekeeping.settings import HousekeepingSettings
 from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
 from fanline.postgres.database import Connection
+from fanline.store.expiry import retention_period
 
 # It reads a few rows where the oldest would be: at the start of the log, at each watermark, and at
 # the start of the inbox's index, since ids are in the order of time unless the app chooses them.
@@ -46,7 +46,7 @@ class HoldingBack:
 
 
 async def holding_back(db: Connection) -> list[HoldingBack]:
-    retention, found = timedelta(seconds=HousekeepingSettings.load().retention), []
+    retention, found = retention_period(), []
     for consumer in await list_consumers(db):
         where = {"name": consumer.name, "retention": retention}
         async for since, dead in await db.execute(_OLDEST_KEPT, where, prepare=False):

@@ -9,14 +9,13 @@ from pydantic import Field
 from fanline.errors import FanlineError, UsageError
 from fanline.jobs import manual
 from fanline.jobs.scheduler import learn_of_deaths
-from fanline.store import jobs
-from fanline.store.jobs import Definition
 from fanline.lifecycle import repeat_with
 from fanline.maintenance import control
 from fanline.maintenance.monitoring import ConsumerState, find_consumer, list_consumers
 from fanline.postgres import database
 from fanline.settings import EnvironmentSettings, Settings
-from fanline.store import consumers
+from fanline.store import consumers, jobs
+from fanline.store.jobs import Definition
 from fanline.web.admin.calls import Call, Parameters, answer
 from fanline.web.routing import Problem
 

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Response
 from fanline.dead_letters.browse import open_by_consumer
 from fanline.maintenance.accounting import trace
 from fanline.maintenance.monitoring import Status, list_consumers, read_status, shedding
-from fanline.maintenance.monitoring.samples import Sample, history, rates_between
 from fanline.postgres import database
 from fanline.settings import Settings
+from fanline.store.samples import Sample, history, rates_between
 from fanline.web.admin.calls import Call, answer
 
 MAX_POINTS = 360
