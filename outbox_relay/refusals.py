@@ -10,6 +10,7 @@ from fanline.amqp.full_queues import full_queues
 from fanline.amqp.publisher import Answer, Message, Publisher
 from fanline.errors import FanlineError
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import BY_INDEX
 from fanline.settings import Settings
 from fanline.store import consumers, outbox
 from fanline.topology.layout import Layout
@@ -93,8 +94,7 @@ async def reroute(
 
 
 async def keep_copies(db: Connection, copies: list[tuple[str, str]]) -> None:
-    # The planner may take the outbox for empty, and would then scan it for each copy.
-    await db.execute("SET LOCAL enable_seqscan = off; SET LOCAL jit = off", prepare=False)
+    await db.execute(BY_INDEX, prepare=False)
     columns = [list(column) for column in zip(*copies, strict=True)]
     await db.execute(outbox.requeue(_COPIES, available_at="available_at"), columns, prepare=False)
 

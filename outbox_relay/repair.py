@@ -8,6 +8,7 @@ import structlog
 
 from fanline.outbox_relay.accounting.losses import RESENDING_LOCK
 from fanline.postgres.database import Connection, hint_relay
+from fanline.postgres.queries import fetch
 from fanline.store import consumers, event_log, outbox
 
 log = structlog.get_logger()
@@ -34,13 +35,13 @@ _REFILL = outbox.requeue("""
 
 async def run_requested_repairs(db: Connection) -> bool:
     """False if one has to wait for an open pass, which may have published to a missing queue."""
-    for name, until in await (await db.execute(_REQUESTED)).fetchall():
+    for name, until in await fetch(db, _REQUESTED):
         if await event_log.logged_until(db) < until:
             return False
         where = {"name": name, "until": until}
         async with db.transaction():
             alone = (await db.execute(_TRY_LOCK, where)).rowcount
-            if not alone or (name, until) not in await (await db.execute(_REQUESTED)).fetchall():
+            if not alone or (name, until) not in await fetch(db, _REQUESTED):
                 continue
             await db.execute(event_log.BY_HASHING, prepare=False)
             resent = (await db.execute(_REFILL, where, prepare=False)).rowcount

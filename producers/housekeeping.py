@@ -7,6 +7,7 @@ from importlib import import_module
 from fanline import JobRun
 from fanline.apps import Consumers
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch_value
 from fanline.store.expiry import Expiry, Step, deleting
 
 _IDEMPOTENCY_KEYS = """
@@ -44,7 +45,7 @@ def _has(consumers: Consumers, name: str) -> bool:
 
 async def _count_follows(db: Connection, _cutoff: datetime, _after: object) -> Step:
     """Counts the follows that a killed import has left uncounted."""
-    [(counted,)] = await (await db.execute("SELECT fanline.count_uncounted_follows()")).fetchall()
+    counted = await fetch_value(db, "SELECT fanline.count_uncounted_follows()")
     return Step(int(counted), resume=counted or None)
 
 

@@ -9,6 +9,7 @@ from fanline.consumers.push.notification import Notification
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.coalescing import Coalescer
 from fanline.postgres.database import Connection, Pool, hint_relay
+from fanline.postgres.queries import fetch, fetch_value
 from fanline.producers.ids import ErasedUser, WireId
 
 # A chunk ends at whichever comes first. Followers bound the work when few of them have a device.
@@ -95,8 +96,7 @@ async def purge(events: list[Event[ErasedUser]], db: Connection) -> None:
     erased = await db.execute(_DELETE_DEVICES, [list(causes)])
     chunk = {"users": [row[0] for row in await erased.fetchall()], "rows": PURGE_ROWS}
     await db.execute(_PURGE, chunk, prepare=False)
-    remaining = await db.execute(_NOT_YET_PURGED, chunk, prepare=False)
-    if users := [user for (user,) in await remaining.fetchall()]:
+    if users := [user for (user,) in await fetch(db, _NOT_YET_PURGED, chunk, prepare=False)]:
         again = [ErasedUser(str(user)) for user in users]
         ids = [causes[user].follow_up_id("push.purge") for user in users]
         await emit_many_async(db, "user.erased", again, event_ids=ids, target="push")
@@ -120,8 +120,7 @@ class Deliveries:
         """For each post and device. None where the push is no longer pending."""
         wanted = [*map(array_literal, zip(*keys, strict=True)), self._max_age, MAX_TEXT_CHARACTERS]
         async with self._pool.connection() as db:
-            cursor = await db.execute("SELECT fanline.check_pushes(%s, %s, %s, %s)", wanted)
-            [(document,)] = await cursor.fetchall()
+            document = await fetch_value(db, "SELECT fanline.check_pushes(%s, %s, %s, %s)", wanted)
         rows = msgspec.json.decode(document, type=list[Checked])
         found = {(row.post_id, row.device_id): row for row in rows}
         return [found.get(key) for key in keys]

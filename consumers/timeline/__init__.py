@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from fanline import Consumer, Event, emit_async
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 from fanline.producers.ids import ErasedUser, WireId
 
 timeline = Consumer("timeline", importance="high")
@@ -78,8 +79,7 @@ async def prune(events: list[Event[Audience]], db: Connection) -> None:
 async def _apply_to_audiences(query: str, events: list[Event[Post]], db: Connection) -> None:
     """Runs the statement for the batch, and starts the chunks of the posts that it returns."""
     by_post = {int(event.data.post_id): event for event in events}
-    cursor = await db.execute(query, [array_literal(list(by_post))])
-    for (post_id,) in await cursor.fetchall():
+    for (post_id,) in await fetch(db, query, [array_literal(list(by_post))]):
         await _emit_chunk(db, by_post[post_id], None)
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 
 
 class TrimStep(NamedTuple):
@@ -18,6 +19,5 @@ async def trim_step(db: Connection, after: int | None = None, *, entries: int = 
     It is one statement, safe to repeat and to run beside the workers. No read changes its result.
     """
     bounds = [-1 if after is None else after, entries]
-    cursor = await db.execute("SELECT * FROM fanline.trim_timelines(%s, %s)", bounds)
-    [row] = await cursor.fetchall()
+    [row] = await fetch(db, "SELECT * FROM fanline.trim_timelines(%s, %s)", bounds)
     return TrimStep(*row)

@@ -17,6 +17,7 @@ from fanline.outbox_relay.accounting.observing import observe
 from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
 from fanline.postgres import database
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch, read_committed
 from fanline.settings import Settings
 from fanline.store import consumers, event_log
 
@@ -58,7 +59,7 @@ class Check:
     async def round(self, db: Connection) -> int:
         """Returns how many events it resent."""
         lanes = await self._catch_up(db)
-        expecting = await (await db.execute(_EXPECTING, prepare=False)).fetchall()
+        expecting = await fetch(db, _EXPECTING, prepare=False)
         if not (names := sorted({name for name, *_ in [*lanes, *expecting]})):
             return 0
         latest = await observe(self._settings, db, names)
@@ -104,9 +105,8 @@ class Check:
 async def _advance(owed: OwedEvents, vip: bool, rows: int) -> Literal["done", "more", "unfinished"]:
     """Moves one watermark by at most that many rows, unless another relay is moving it."""
     until = await event_log.logged_until(owed.db) - losses.WATERMARK_LAG
-    async with owed.db.transaction():
-        await owed.db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        [(alone, _)] = await (await owed.db.execute(_BEGIN_STEP, [owed.consumer])).fetchall()
+    async with read_committed(owed.db):
+        [(alone, _)] = await fetch(owed.db, _BEGIN_STEP, [owed.consumer])
         if not alone:
             return "done"
         after = await owed.watermark(vip)

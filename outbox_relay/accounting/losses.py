@@ -15,6 +15,7 @@ from fanline.outbox_relay.accounting.locating import (
 )
 from fanline.outbox_relay.accounting.owed import OwedEvents, keys_of
 from fanline.postgres.database import hint_relay
+from fanline.postgres.queries import read_committed
 from fanline.retry_state import RETRY_STATE_HEADER, read_retry_state
 from fanline.store import attempts, expected, outbox
 from fanline.store.event_log import Position
@@ -120,8 +121,7 @@ async def in_expected(
 
 async def resend(owed: OwedEvents, lost: Sequence[Unfinished]) -> int:
     """Returns how many it queued: none that another relay or an audit has sent meanwhile."""
-    async with owed.db.transaction():
-        await owed.db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+    async with read_committed(owed.db):
         await owed.run(f"SELECT pg_advisory_xact_lock({RESENDING_LOCK})")
         if not (lost := await owed.not_sent_again(lost)):
             return 0

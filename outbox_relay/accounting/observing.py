@@ -11,6 +11,7 @@ from fanline.amqp.connection import Broker, connected
 from fanline.outbox_relay.accounting.locating import GRACE, LONG_AGO, Lane, Observation
 from fanline.outbox_relay.accounting.owed import LANES
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import clock, fetch
 from fanline.settings import Settings
 from fanline.store import consumers, event_log, replacements
 from fanline.store.workers import LIVE, LONGEST_SILENCE, LaneReport
@@ -22,7 +23,6 @@ _POLL_SECONDS = 0.1
 # A worker beats every second, and may go on receiving until its next beat is due.
 _BEAT = timedelta(seconds=2)
 
-_NOW = "SELECT clock_timestamp()"
 # The report for somebody else's later request serves as well.
 _AWAITED = f"""
     SELECT FROM fanline.workers
@@ -34,7 +34,7 @@ _REPORTS = """
                  WHERE consumer = name AND answered_call >= %(at)s AND answer IS NOT NULL),
            (SELECT coalesce(max(seen_at), 'epoch') FROM fanline.workers
             WHERE consumer = name AND (answered_call >= %(at)s) IS NOT TRUE),
-           (SELECT applied_at FROM fanline.migrations WHERE name = '0016_accounting')
+           (SELECT applied_at FROM fanline.migrations WHERE name = '0014_accounting')
     FROM fanline.consumers WHERE name = %(name)s
 """
 # Nothing tells which of an event's copies arrived, so the earliest stands for it.
@@ -55,7 +55,7 @@ async def observe(
     """Leaves out a consumer whose messages may be where nobody can see them."""
     async with connected(settings) as broker:
         until = await event_log.logged_until(db)
-        [(at,)] = await (await db.execute(_NOW)).fetchall()
+        at = await clock(db)
         for name in names:
             await consumers.request_reports(db, name, at)
         deadline = time.monotonic() + REPORT_SECONDS
@@ -86,8 +86,8 @@ async def observe_twice(
 async def _observe_one(
     db: Connection, broker: Broker, layout: Layout, name: str, at: datetime, until: datetime
 ) -> Observation | None:
-    cursor = await db.execute(_REPORTS, {"name": name, "at": at})
-    [(tiers_ms, gave_back_at, answers, silent_since, upgraded_at)] = await cursor.fetchall()
+    [row] = await fetch(db, _REPORTS, {"name": name, "at": at})
+    tiers_ms, gave_back_at, answers, silent_since, upgraded_at = row
     reports = [report for answer in answers for report in _decode_reports(answer)]
     # What a worker gives back, or leaves when it dies, is at the head of the lane again.
     returned_at = max(gave_back_at, silent_since + _BEAT)
@@ -106,7 +106,7 @@ async def _observe_one(
     in_use = [ms for ms in tiers_ms if (await _depth(broker, layout.retry_queue(name, ms)))[0]]
     longest = timedelta(milliseconds=max(in_use, default=0))
     deaths, archivers = await _depth(broker, layout.dead)
-    [(now,)] = await (await db.execute(_NOW)).fetchall()
+    now = await clock(db)
     late = [
         _moment(arrival.due)
         for report in reports
@@ -131,7 +131,7 @@ async def _passed(
     """How far the lane has moved: its `passed_at` and `passed_ids`."""
     arrivals = [a for report in reports for a in report.arrivals if _moment(a.at) > returned_at]
     where = {"name": name, "vip": vip, "events": [arrival.event_id for arrival in arrivals]}
-    passed_ids = dict(await (await db.execute(_FIRST_PUBLISHED, where, prepare=False)).fetchall())
+    passed_ids = dict(await fetch(db, _FIRST_PUBLISHED, where, prepare=False))
     earlier_reports = [_moment(report.passed) for report in reports if report.passed]
     times = [
         *passed_ids,

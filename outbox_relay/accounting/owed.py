@@ -14,16 +14,14 @@ from typing import Any
 from fanline.event import MAX_BIGINT
 from fanline.outbox_relay.accounting.locating import Observation, Unfinished
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch_by_index
 from fanline.store import expected, watermarks
 from fanline.store.event_log import Position
 
 LANES = (True, False)
 """By whether it is the vip one."""
 
-_BY_INDEX = """
-    SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;
-    SET LOCAL work_mem = '64MB'; SET LOCAL idle_in_transaction_session_timeout = '20s'
-"""
+_SETUP = "SET LOCAL work_mem = '64MB'; SET LOCAL idle_in_transaction_session_timeout = '20s'"
 _END_OF_STEP = """
     SELECT published_at, id FROM fanline.event_log
     WHERE (published_at, id) > (%(at)s, %(id)s) AND published_at <= %(until)s
@@ -117,12 +115,7 @@ class OwedEvents:
 
     async def run(self, statement: str, **values: Any) -> list[Any]:
         """Runs the statement by index, with the consumer as `name`, and returns its rows."""
-        async with self.db.transaction():
-            await self.db.execute(_BY_INDEX, prepare=False)
-            cursor = await self.db.execute(
-                statement, values | {"name": self.consumer}, prepare=False
-            )
-            return await cursor.fetchall() if cursor.description is not None else []
+        return await fetch_by_index(self.db, statement, values | {"name": self.consumer}, _SETUP)
 
     async def watermark(self, vip: bool) -> Position:
         [row] = await self.run(watermarks.READ, vip=vip)

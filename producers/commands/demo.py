@@ -19,9 +19,6 @@ from fanline.producers.demo.processes import Processes
 from fanline.producers.demo.run import Demo
 from fanline.settings import Settings
 
-app = typer.Typer()
-
-
 _GRAPH = "Follows, as `fanline import follows` reads them. By default a generated graph."
 _THROUGHPUT = """\
   {timed_posts:,} posts in {timed_seconds:.1f} s, from the first write to the last timeline row,
@@ -32,7 +29,6 @@ Every timeline, push and count is exact, after {duplicates_skipped:,} duplicate 
 fanline up"""
 
 
-@app.command()
 def demo(
     graph: Annotated[Path | None, typer.Option(metavar="FILE", help=_GRAPH)] = None,
     posts: Annotated[
@@ -40,7 +36,6 @@ def demo(
     ] = 10_000,
     as_json: AsJson = False,
 ) -> None:
-    """Watch the whole pipeline on throwaway servers, with failures, and check every result."""
     # libpq's settings too: PGHOSTADDR would outrank the host in the throwaway database's URL.
     for name in list(os.environ):
         if name.upper().startswith(("FANLINE_", "PG", "OTEL_", "DJANGO_")):

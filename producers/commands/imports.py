@@ -19,7 +19,7 @@ from fanline.producers.imports import Options, import_file
 from fanline.producers.imports.loader import Summary
 from fanline.producers.imports.times import DateOrder, find_zone
 
-app = typer.Typer(name="import", help=post_service.commands["import"].summary, no_args_is_help=True)
+app = typer.Typer()
 
 _KINDS = {
     "follows": "Import follower_id, followee_id and optionally created_at. "

@@ -10,7 +10,7 @@ from fanline.postgres.database import Connection
 from fanline.producers.app import app as post_service
 from fanline.producers.ids import MAX_ID
 
-app = typer.Typer(name="timelines", help="Look after the stored timelines.", no_args_is_help=True)
+app = typer.Typer()
 After = Annotated[int | None, typer.Option(min=0, max=MAX_ID, help="Begin after this user's id.")]
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 from fanline.producers.demo.plan import CHECKSUM_OFFSET, CHECKSUM_PRIME, Plan
 from fanline.producers.demo.receiver import Receiver
 
@@ -48,10 +50,7 @@ async def check_all(
     db: Connection, plan: Plan, receiver: Receiver, pages: Mapping[int, list[int]]
 ) -> list[Check]:
     """In the order of a post's way. `pages` has the post ids that each reader got over HTTP."""
-
-    async def rows(query: str) -> list[tuple[int, ...]]:
-        return await (await db.execute(query)).fetchall()
-
+    rows = partial(fetch, db)
     read = Check("posts read over HTTP", 0, sum(map(len, pages.values())))
     for reader, found in pages.items():
         read.expected += len(expected := plan.first_page(reader))

@@ -17,6 +17,7 @@ from fanline.errors import FanlineError
 from fanline.lifecycle import in_background, repeat, task_group
 from fanline.migrations.runner import migrate
 from fanline.postgres import database
+from fanline.postgres.queries import fetch
 from fanline.producers.app import app
 from fanline.producers.demo.board import Board
 from fanline.producers.demo.check import check_all
@@ -191,7 +192,7 @@ class Demo:
             events: dict[str, object] = {}
             while len(events) < plan.duplicates:
                 await asyncio.sleep(0.05)
-                events = dict(await (await db.execute(_FIRST_EVENTS, wanted)).fetchall())
+                events = dict(await fetch(db, _FIRST_EVENTS, wanted))
             async with db.transaction():
                 await emit_many_async(db, "post.created", events.values(), event_ids=events)
             await database.hint_relay(db)
@@ -224,7 +225,7 @@ class Demo:
 
     async def _rows(self, query: str, parameters: Any = None, *, every: float) -> list[Any]:
         """Repeats the query until it has some."""
-        while not (rows := await (await self._db.execute(query, parameters)).fetchall()):
+        while not (rows := await fetch(self._db, query, parameters)):
             await asyncio.sleep(every)
         return rows
 

@@ -13,6 +13,7 @@ import psycopg
 
 from fanline.errors import FanlineError, UsageError
 from fanline.postgres.database import Connection, is_away
+from fanline.postgres.queries import fetch, read_committed
 from fanline.producers.imports.kinds import FOLLOWS, KINDS, Kind
 from fanline.producers.imports.reader import Batch, Options, Reader, Rejection, Row
 from fanline.text import one_line
@@ -157,11 +158,10 @@ async def _transact(
     tries_left = _TRIES_AT_DEADLOCK
     while True:
         try:
-            async with db.transaction():
-                await db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            async with read_committed(db):
                 if first:
                     await first()
-                return await (await db.execute(query, prepare=False)).fetchall()
+                return await fetch(db, query, prepare=False)
         except psycopg.errors.DeadlockDetected:
             if not (tries_left := tries_left - 1):
                 raise

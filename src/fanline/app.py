@@ -18,6 +18,7 @@ from fanline.django.connections import is_set_up
 from fanline.errors import UsageError
 from fanline.migrations import runner
 from fanline.postgres import database
+from fanline.postgres.queries import fetch
 from fanline.settings import Settings
 from fanline.text import one_line
 
@@ -39,7 +40,7 @@ async def app_entries(settings: Settings) -> tuple[str, ...]:
     async with database.connection(settings) as db:
         modules = tuple(m for app in await runner.wanted(db) for m in app.consumers.values())
         has_tables = await runner.installed(db)
-        subscribed = set(await (await db.execute(_SUBSCRIPTIONS)).fetchall() if has_tables else ())
+        subscribed = set(await fetch(db, _SUBSCRIPTIONS) if has_tables else ())
     # The types tell an app's consumer from a user's own of the same name.
     offered = {(name, t) for name, each in load_consumers(modules).items() for t in each.handlers}
     return () if subscribed and not subscribed & offered else modules

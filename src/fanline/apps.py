@@ -29,7 +29,7 @@ class Command(NamedTuple):
     panel: str
     """Its heading in `fanline --help`."""
     module: str
-    """It has a Typer `app`, and is imported when the command is called."""
+    """Imported when it is called. It has a function of the command's name, or a Typer `app`."""
     summary: str
 
 

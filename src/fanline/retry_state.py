@@ -164,8 +164,3 @@ def _fit(text: str, limit: int, *, keep_end: bool = False) -> str:
     while len(msgspec.json.encode(fitted := clip(text, room, keep_end=keep_end))) > limit + 2:
         room -= room // 8
     return fitted
-
-
-Journey = RetryState
-read_journey = read_retry_state
-JOURNEY_HEADER = RETRY_STATE_HEADER

@@ -1,6 +1,7 @@
 """The entry point: lists the commands, loads the one that runs, and prints expected failures.
 
-A new command is a line in COMMANDS, and a module of its name in `commands/` with a Typer `app`.
+A new command is a line in COMMANDS, and a module of its name in `commands/`. That has a function
+of the same name or, for a group of commands, a Typer `app`.
 """
 
 import importlib
@@ -24,18 +25,18 @@ COMMANDS = {
     },
     "Set up": {
         "embedded": "Run PostgreSQL, RabbitMQ and Redis locally, without Docker.",
-        "migrate": "Create or upgrade the schema `fanline`.",
+        "migrate": "Create or upgrade the schema `fanline`. Safe to repeat, and to run twice.",
         "topology": "The broker's exchanges and queues.",
     },
     "Look and mend": {
         "dlq": "Look at dead letters, and mend, replay or discard them.",
         "trace": "Show what became of one event in every consumer.",
-        "audit": "Account for every event in every consumer.",
+        "audit": "Account for every event in every consumer. Exits with 1 if any has gone missing.",
         "consumers": "List and steer the consumers.",
-        "rewind": "Feed one consumer from the event log.",
+        "rewind": "Feed one consumer from the event log. If it is interrupted, run it again.",
         "jobs": "Scheduled jobs and their runs.",
     },
-    "Run one process": {
+    "Run one process; any number of each may run": {
         "relay": "Publish the outbox to RabbitMQ.",
         "consume": "Run one worker of a consumer.",
         "autoscale": "Run each consumer's workers, as many as its backlog calls for.",
@@ -60,10 +61,13 @@ class _LazyGroup(TyperGroup):
 
     def load(self, name: str) -> None:
         listed, holder = self._listed[name], typer.Typer()
-        holder.add_typer(importlib.import_module(listed.module).app)
-        command: Any = typer.main.get_group(holder).commands[name]
-        command.rich_help_panel = listed.panel
-        self.add_command(command, name)
+        module = importlib.import_module(listed.module)
+        shown: dict[str, Any] = {"help": listed.summary, "rich_help_panel": listed.panel}
+        if hasattr(module, "app"):
+            holder.add_typer(module.app, name=name, no_args_is_help=True, **shown)
+        else:
+            holder.command(name, **shown)(getattr(module, name))
+        self.add_command(typer.main.get_group(holder).commands[name])
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if args[0] in self._listed:

@@ -21,6 +21,7 @@ from fanline.errors import UsageError
 from fanline.lifecycle import in_background
 from fanline.pacing import IDLE_SECONDS, Pacer, check_rate
 from fanline.postgres import database
+from fanline.postgres.queries import fetch_by_index
 from fanline.settings import Settings
 from fanline.store import dead_letters as store
 from fanline.store import workers
@@ -229,9 +230,7 @@ class _Run:
             unsettled.clear()
             return
         values = {"sent": list(unsettled), "action": await self.action.id(db)}
-        async with db.transaction():
-            await db.execute("SET LOCAL jit = off; SET LOCAL enable_seqscan = off")
-            fates = dict(await store.fetch(db, _FATES, values))
+        fates = dict(await fetch_by_index(db, _FATES, values))
         self.pacer.settled(fates)
         for letter_id, fate in fates.items():
             result.why = ""

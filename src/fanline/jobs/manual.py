@@ -19,6 +19,7 @@ from fanline.maintenance.housekeeping import HOUSEKEEPING
 from fanline.maintenance.monitoring import find_consumer
 from fanline.postgres import database
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch, fetch_value
 from fanline.settings import Settings
 from fanline.store import jobs
 from fanline.store.jobs import Definition, Run
@@ -55,7 +56,7 @@ async def find_job(db: Connection, graph: Graph, name: str) -> Definition:
 
 async def summaries(db: Connection, graph: Graph, *, recent: int) -> list[dict[str, Any]]:
     """The jobs of `graph`, which may be empty, and all that the database knows."""
-    [(now, scheduled)] = await (await db.execute(_SCHEDULED)).fetchall()
+    [(now, scheduled)] = await fetch(db, _SCHEDULED)
     known = Directory(graph, await jobs.definitions(db))
     return [
         {
@@ -94,8 +95,7 @@ async def request_run(
                 )
     if not await jobs.register(db, job, scheduled=False):
         raise FanlineError(f"Another app has just stored a job {job.own_name}. Ask again.")
-    cursor = await db.execute("SELECT fanline.request_job_run(%s, %s)", [job.name, tick])
-    [(tick,)] = await cursor.fetchall()
+    tick = await fetch_value(db, "SELECT fanline.request_job_run(%s, %s)", [job.name, tick])
     await database.hint_relay(db)
     [run] = await jobs.runs(db, job.name, tick=tick, limit=1)
     if run.status == "failed" and run.event_id:

@@ -19,6 +19,7 @@ from fanline.maintenance.housekeeping import HOUSEKEEPING
 from fanline.maintenance.monitoring import run_monitor
 from fanline.postgres import database
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch, fetch_value
 from fanline.settings import Settings
 from fanline.store import jobs
 from fanline.topology.declare import declare_app
@@ -117,9 +118,9 @@ async def plan_due(db: Connection, graph: Graph) -> Pass:
 
     Any number of callers may race: a job's mark moves only from where the caller saw it.
     """
-    [(now, speed)] = await (await db.execute("SELECT * FROM fanline.job_clock()")).fetchall()
+    [(now, speed)] = await fetch(db, "SELECT * FROM fanline.job_clock()")
     owners = [job.consumer for job in graph.values()]
-    rows = await (await db.execute(_STATE, [list(graph), owners])).fetchall()
+    rows = await fetch(db, _STATE, [list(graph), owners])
     marks = {name: planned_until for name, planned_until, *_ in rows}
     if any([await jobs.register(db, job) for job in graph.values() if job.name not in marks]):
         return await plan_due(db, graph)
@@ -133,8 +134,7 @@ async def plan_due(db: Connection, graph: Graph) -> Pass:
             tick = first if job.catch_up else job.schedule.latest(first, now)
             above = ancestors(graph, job.name) & marks.keys()
             needed = [name for name in above if _may_miss(graph[name], marks[name], tick)]
-            cursor = await db.execute(_PLAN, [job.name, marks[job.name], first, tick, needed])
-            if await cursor.fetchone() == (True,):
+            if await fetch_value(db, _PLAN, [job.name, marks[job.name], first, tick, needed]):
                 planned.append((job.name, tick.astimezone(UTC)))
                 log.info("A job is due", job=job.name, tick=tick.astimezone(UTC).isoformat())
             first = job.schedule.after(tick)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fanline import Consumer
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 from fanline.worker.worker import pool_size
 
 SERVICE_CONNECTIONS = 20
@@ -42,7 +43,7 @@ def connections_of(consumer: Consumer) -> int:
 
 async def connection_room(db: Connection) -> tuple[int, int]:
     """How many connections fanline can have in all, and how many of them it has now."""
-    [(room, own)] = await (await db.execute(_LEFT_FOR_FANLINE)).fetchall()
+    [(room, own)] = await fetch(db, _LEFT_FOR_FANLINE)
     return room, own
 
 

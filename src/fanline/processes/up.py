@@ -15,6 +15,7 @@ from fanline.maintenance.monitoring import run_monitor
 from fanline.maintenance.monitoring.depths import both_servers
 from fanline.maintenance.monitoring.shedding import SheddingSettings
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import clock
 from fanline.processes.autoscaler import Autoscaler
 from fanline.processes.rule import AutoscaleSettings
 from fanline.processes.supervisor import FIRST_PAUSE, Supervisor
@@ -45,7 +46,7 @@ async def supervise(
     autoscaler = Autoscaler(settings, consumers, supervisor)
     try:
         async with both_servers(settings) as (db, broker):
-            [(began,)] = await (await db.execute("SELECT now()")).fetchall()
+            began = await clock(db)
             await autoscaler.scale((db, broker))
             if address:
                 supervisor.add("serve", "--host", address[0], "--port", str(address[1]))

@@ -13,6 +13,7 @@ import structlog
 
 from fanline import Consumer
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch, fetch_value
 from fanline.retry import Retry
 from fanline.store.unsubscribed import END_SUBSCRIBED
 
@@ -137,14 +138,14 @@ async def register(db: Connection, consumers: Iterable[Consumer], *, revive: boo
     async with db.transaction():
         for consumer in sorted(consumers, key=lambda consumer: consumer.name):
             row = [consumer.name, consumer.importance, _broadcast(consumer), revive]
-            if await (await db.execute(_REGISTER, row)).fetchone() == (True,):
+            if await fetch_value(db, _REGISTER, row):
                 await db.execute(_SUBSCRIBE, [consumer.name, sorted(consumer.handlers)])
     await hand_to_first_subscribers(db)
 
 
 async def hand_to_first_subscribers(db: Connection) -> bool:
     """Makes a type's first subscribers owed its last hour. Returns whether there were any."""
-    handed = await (await db.execute(_HAND_OVER)).fetchall()
+    handed = await fetch(db, _HAND_OVER)
     for consumer, event_type, first_at, some_are_older in handed:
         if some_are_older:
             log.warning(
@@ -203,8 +204,7 @@ async def reset_breaker(db: Connection, name: str) -> bool:
 
 async def begin_drill(db: Connection, name: str, seconds: float, error: str) -> datetime | None:
     """Opens the breaker and returns until when, or None if it is open already."""
-    row = await (await db.execute(_BEGIN_DRILL, [error, seconds, name])).fetchone()
-    return row[0] if row else None
+    return next((end for (end,) in await fetch(db, _BEGIN_DRILL, [error, seconds, name])), None)
 
 
 async def end_due_drills(db: Connection, error: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NotRequired, TypedDict
 from psycopg.rows import dict_row
 
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch_value
 from fanline.store.expiry import old_rows
 from fanline.text import one_line
 
@@ -58,7 +59,7 @@ class Action:
 
     async def id(self, db: Connection) -> int:
         if not self._id:
-            [(self._id,)] = await (await db.execute(_NEXT_ID)).fetchall()
+            self._id = await fetch_value(db, _NEXT_ID)
         return self._id
 
     async def record(self, db: Connection, letters: int) -> None:

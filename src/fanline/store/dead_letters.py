@@ -3,8 +3,7 @@
 There is one letter for each consumer, event id and type. The SQL fragments call its row `letter`.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from functools import partial
 from itertools import accumulate
@@ -12,9 +11,10 @@ from typing import Any, TypeVar
 
 import msgspec
 import psycopg
-from psycopg.abc import Params
 
+from fanline.postgres import queries
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import read_committed
 from fanline.retry_state import REPLAY_HEADER
 from fanline.splitting import split
 from fanline.store import inbox, outbox
@@ -53,7 +53,6 @@ _WITHDRAW = "INSERT INTO fanline.withdrawn (consumer, event_id, event_type)"
 # frees the lock of one that is frozen. Scans are ruled out because each batch goes by key, and
 # the statistics may be from before a burst.
 _LOCK = """
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '15s';
     SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
@@ -209,17 +208,10 @@ _WITHDRAWN_LONG_AGO = """withdrawn_at < %(cutoff)s AND NOT EXISTS (
 expire_withdrawn = old_rows("withdrawn", _WITHDRAWN_LONG_AGO)
 
 
-async def fetch(db: Connection, query: str, values: Params | None = None) -> list[Any]:
-    """Unprepared, since the best plan depends on the filters, and a burst changes the table."""
-    return await (await db.execute(query, values, prepare=False, binary=True)).fetchall()
-
-
-@asynccontextmanager
-async def locked(db: Connection) -> AsyncIterator[None]:
-    """A transaction in which nobody else archives or resolves letters."""
-    async with db.transaction():
-        await db.execute(_LOCK, prepare=False)
-        yield
+fetch = partial(queries.fetch, prepare=False, binary=True)
+"""Unprepared, since the best plan depends on the filters, and a burst changes the table."""
+locked = partial(read_committed, setup=_LOCK)
+"""A transaction in which nobody else archives or resolves letters."""
 
 
 async def in_parts(
@@ -265,8 +257,7 @@ async def _change(sql: list[str], db: Connection, action: Action, batch: object)
     values = {"action": await action.id(db), "as_of": action.as_of, "batch": batch}
     async with locked(db):
         for statement in sql:
-            cursor = await db.execute(statement, values, prepare=False)
-        changed = [letter_id for (letter_id,) in await cursor.fetchall()]
+            changed = [letter_id for (letter_id,) in await fetch(db, statement, values)]
         await action.record(db, len(changed))
     return changed
 

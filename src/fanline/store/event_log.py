@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch_value
 from fanline.postgres.scripts import run_script
 from fanline.store.expiry import walking
 
@@ -75,8 +76,7 @@ async def try_move(db: Connection, places: list[str]) -> None:
 
 async def logged_until(db: Connection) -> datetime:
     """Every pass that began by this time has ended."""
-    [(until,)] = await (await db.execute(_LOGGED_UNTIL)).fetchall()
-    return cast(datetime, until)
+    return cast(datetime, await fetch_value(db, _LOGGED_UNTIL))
 
 
 @asynccontextmanager

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from typing import Any, LiteralString, NamedTuple
 
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import clock, fetch
 from fanline.settings import EnvironmentSettings, Seconds
 
 STEP_ROWS = 10_000
@@ -47,8 +48,7 @@ def deleting(statement: LiteralString, *, keep_at_least: timedelta = timedelta()
     """For a statement that removes at most `rows` rows older than `cutoff`, and counts them."""
 
     async def step(db: Connection, cutoff: datetime, _after: Any) -> Step:
-        [(now,)] = await (await db.execute("SELECT now()")).fetchall()
-        where = {"cutoff": min(cutoff, now - keep_at_least), "rows": STEP_ROWS}
+        where = {"cutoff": min(cutoff, await clock(db) - keep_at_least), "rows": STEP_ROWS}
         return until_none_left((await db.execute(statement, where, prepare=False)).rowcount)
 
     return step
@@ -65,7 +65,7 @@ def walking(statement: LiteralString, **start: object) -> Expiry:
     async def step(db: Connection, cutoff: datetime, after: Any) -> Step:
         key = dict(zip(start, after, strict=True)) if after else start
         where = key | {"cutoff": cutoff, "rows": STEP_ROWS}
-        [(removed, last)] = await (await db.execute(statement, where, prepare=False)).fetchall()
+        [(removed, last)] = await fetch(db, statement, where, prepare=False)
         return Step(removed, last)
 
     return step

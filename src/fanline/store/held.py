@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fanline.postgres.database import Connection
-from fanline.retry_state import JOURNEY_HEADER
+from fanline.postgres.queries import BY_INDEX, fetch
+from fanline.retry_state import RETRY_STATE_HEADER
 from fanline.store import expected
 
 DROP_CONSUMER = "DELETE FROM fanline.held WHERE consumer = %(name)s"
@@ -16,11 +17,8 @@ _ADD = """
         %b::text[], %b::text[], %b::boolean[], %b::text[]::json[], %b::bytea[])
     ON CONFLICT DO NOTHING
 """
-# By index, whatever the statistics say. The timeout frees the rows of a frozen worker.
-_BEGIN_RELEASE = """
-    SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;
-    SET LOCAL idle_in_transaction_session_timeout = '45s'
-"""
+# The timeout frees the rows of a frozen worker.
+_BEGIN_RELEASE = f"{BY_INDEX}; SET LOCAL idle_in_transaction_session_timeout = '45s'"
 _RELEASE = f"""
     WITH oldest AS (
         SELECT place, sum(size) OVER (ORDER BY vip DESC, id) - size AS bytes_before
@@ -36,7 +34,7 @@ _RELEASE = f"""
         WHERE ctid = ANY(ARRAY(SELECT place FROM oldest WHERE bytes_before < %(bytes)s))
         RETURNING *
     ), due AS (
-        SELECT DISTINCT ON (event_id) event_id, vip, now(), headers ->> '{JOURNEY_HEADER}'
+        SELECT DISTINCT ON (event_id) event_id, vip, now(), headers ->> '{RETRY_STATE_HEADER}'
         FROM released ORDER BY event_id
     ), awaited AS ({expected.SET_DUE})
     SELECT vip, headers, body FROM released ORDER BY id
@@ -56,4 +54,4 @@ async def release(
     """Removes and returns the oldest. Call it in a transaction, and publish them before its end."""
     await db.execute(_BEGIN_RELEASE, prepare=False)
     where = {"name": consumer, "types": list(types), "limit": limit, "bytes": size}
-    return await (await db.execute(_RELEASE, where, binary=True)).fetchall()
+    return await fetch(db, _RELEASE, where, binary=True)

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 from fanline.store import expiry
 
 STEP_PAGES = 10_000
@@ -108,8 +109,7 @@ async def add(db: Connection, consumer: str, ids_by_type: Mapping[str, Sequence[
 
 async def find(db: Connection, consumer: str, ids: list[str]) -> dict[str, str | None]:
     """The ids that have a row, each with its event's type if that is known."""
-    cursor = await db.execute(_FIND, {"consumer": consumer, "ids": _as_json(ids)}, prepare=False)
-    return dict(await cursor.fetchall())
+    return dict(await fetch(db, _FIND, {"consumer": consumer, "ids": _as_json(ids)}, prepare=False))
 
 
 async def forget(db: Connection, consumer: str, ids: list[str], done_before: datetime) -> None:
@@ -123,8 +123,7 @@ async def expire(db: Connection, cutoff: datetime, after: Any) -> expiry.Step:
     where = {"after": after, "before": f"({end_page},0)", "cutoff": cutoff, "rows": rows}
     # A sequential scan may begin in the middle of the table, beside another one.
     await db.execute("SET LOCAL enable_seqscan = off")
-    cursor = await db.execute(_EXPIRE, where, prepare=False)
-    [(removed, met, last, pages)] = await cursor.fetchall()
+    [(removed, met, last, pages)] = await fetch(db, _EXPIRE, where, prepare=False)
     await db.execute("SET LOCAL enable_seqscan TO DEFAULT")
     if met == rows:
         return expiry.Step(removed, last)

@@ -4,11 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import read_committed
 
 _LOCK = "hashtext('fanline'), hashtext('topology')"
-_SHARE_LOCK = f"""
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock_shared({_LOCK})
-"""
 # It only tries the lock, since waiting in line would hold up the relays behind it.
 _BEGIN = f"""
     INSERT INTO fanline.replacements (kind, name, bindings)
@@ -25,8 +23,7 @@ async def unfinished(db: Connection) -> dict[tuple[str, str], str]:
 @asynccontextmanager
 async def none_beginning(db: Connection) -> AsyncIterator[dict[tuple[str, str], str]]:
     """A transaction during which no replacement begins. Yields those that have begun."""
-    async with db.transaction():
-        await db.execute(_SHARE_LOCK, prepare=False)
+    async with read_committed(db, f"SELECT pg_advisory_xact_lock_shared({_LOCK})"):
         yield await unfinished(db)
 
 

@@ -1,3 +1,5 @@
+-- A worker of release 1 would send no reports, and give follow-ups other ids. It takes this error
+-- for an outage, so it finishes what it runs and takes no more.
 CREATE OR REPLACE FUNCTION fanline.refuse_old_worker() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     RAISE cannot_connect_now USING MESSAGE =

@@ -17,6 +17,7 @@ from fanline.diagnosis import Diagnosis, Kind
 from fanline.errors import IdReused, NotNow, ServerAway
 from fanline.event import InvalidData, Malformed
 from fanline.handler import Handler
+from fanline.postgres.queries import fetch
 from fanline.retry_state import summary
 from fanline.store import inbox
 from fanline.worker import meters
@@ -165,8 +166,8 @@ class Runner(ABC):
         return whole
 
     async def _payload(self, row: int, event_id: str) -> msgspec.Raw:
-        async with self.pools.connection() as db, db.cursor(binary=True) as cursor:
-            [(payload,)] = await (await cursor.execute(_REFERENCED, [row, event_id])).fetchall()
+        async with self.pools.connection() as db:
+            [(payload,)] = await fetch(db, _REFERENCED, [row, event_id], binary=True)
         if payload is None:
             raise Malformed("The payload that it refers to is not in the event log.")
         return msgspec.Raw(payload)

@@ -11,6 +11,7 @@ from fanline.consumer import MAX_IN_FLIGHT, Consumer
 from fanline.errors import Crashed, NotNow
 from fanline.event import Malformed, decode_envelope
 from fanline.handler import Handler
+from fanline.postgres.queries import fetch
 from fanline.store import workers
 from fanline.worker.batching import Waiting
 from fanline.worker.crashes import Marks, Suspicion
@@ -100,8 +101,7 @@ class Triage:
 
     async def _read(self, query: str) -> set[Any]:
         async with self.pools.connection() as db:
-            cursor = await db.execute(query, [self.consumer.name])
-            return {value for (value,) in await cursor.fetchall()}
+            return {value for (value,) in await fetch(db, query, [self.consumer.name])}
 
 
 def _why_malformed(body: bytes) -> Malformed:

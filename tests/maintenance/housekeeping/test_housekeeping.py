@@ -297,8 +297,8 @@ async def test_a_queued_tick_of_release_1s_audit_does_no_harm(db, pipeline):
         "INSERT INTO fanline.outbox (event_type, target, vip) "
         "SELECT event_type, target, vip FROM fanline.event_log"
     )
-    [upgrade] = [each.sql for each in shipped() if each.name == "0016_accounting"]
-    await db.execute(upgrade.partition("ALTER TABLE")[0])
+    [upgrade] = [each.sql for each in shipped() if each.name == "0014_accounting"]
+    await db.execute(upgrade[upgrade.index("DELETE FROM fanline.outbox") :].partition("ALTER")[0])
 
     pipeline.start("scheduler")
     await eventually(lambda: pipeline.counts(HOUSEKEEPING), {"ignored": 1})

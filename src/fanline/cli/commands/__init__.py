@@ -1,1 +1,1 @@
-"""One module for each command or group that `fanline.cli.app` lists, with a Typer `app`."""
+"""One module for each command or group that `fanline.cli.app` lists, under the same name."""

@@ -10,10 +10,7 @@ from fanline.errors import FanlineError
 from fanline.maintenance import accounting
 from fanline.text import one_line
 
-app = typer.Typer()
 
-
-@app.command()
 def audit(
     repair: Annotated[bool, typer.Option("--repair", help="Resend what is unaccounted.")] = False,
     consumer: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
@@ -21,7 +18,6 @@ def audit(
     until: Annotated[str | None, typer.Option(help="Written like --since.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Account for every event in every consumer. Exits with 1 if any has gone missing."""
     start, end = (None if given is None else moment(given) for given in (since, until))
     with progress("Consumers") as report:
         narrowed = partial(accounting.audit, consumers=consumer or (), since=start, until=end)

@@ -13,15 +13,12 @@ from fanline.processes.environment import load_settings
 from fanline.processes.up import check_settings, supervise
 from fanline.settings import Settings
 
-app = typer.Typer()
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print what it would do now, and start nothing.")
 ]
 
 
-@app.command()
 def autoscale(dry_run: DryRun = False, as_json: AsJson = False) -> None:
-    """Run each consumer's workers, as many as its backlog calls for."""
     if as_json and not dry_run:
         raise UsageError("Only a dry run has a result to print. Add --dry-run, or drop --json.")
     check_settings()

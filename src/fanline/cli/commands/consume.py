@@ -7,12 +7,8 @@ from fanline.errors import UsageError
 from fanline.processes.environment import load_settings
 from fanline.worker.worker import run_worker
 
-app = typer.Typer()
 
-
-@app.command()
 def consume(name: Annotated[str, typer.Argument(help="A consumer of FANLINE_APP.")]) -> None:
-    """Run one worker of a consumer. Any number may run."""
     consumers = load_app(load_settings(), required=True)
     if name not in consumers:
         raise UsageError(

@@ -8,7 +8,7 @@ from fanline.dead_letters import current_user
 from fanline.maintenance import control
 from fanline.maintenance.monitoring import list_consumers
 
-app = typer.Typer(name="consumers", help="List and steer the consumers.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command("list")

@@ -10,14 +10,10 @@ from fanline.maintenance.doctor.finding import Finding, failed
 from fanline.processes.environment import load_settings
 from fanline.settings import Settings
 
-app = typer.Typer()
-
 _STYLES = {"ok": "", "warning": "yellow", "failed": "red", "skipped": "dim"}
 
 
-@app.command()
 def doctor(as_json: AsJson = False) -> None:
-    """Check the servers, the schema, the app and the topology, and name each remedy."""
     findings: list[Finding] = []
 
     def record(found: Finding) -> None:

@@ -9,11 +9,7 @@ from fanline.cli.output import AsJson, note, print_json, print_table
 from fanline.embedded import Embedded
 from fanline.settings import Settings
 
-app = typer.Typer(
-    name="embedded",
-    help="Run PostgreSQL, RabbitMQ and Redis locally, without Docker.",
-    no_args_is_help=True,
-)
+app = typer.Typer()
 Names = Annotated[
     list[str] | None,
     typer.Argument(help="postgres, rabbitmq or redis. By default all three.", show_default=False),

@@ -14,7 +14,7 @@ from fanline.maintenance.housekeeping import with_housekeeping
 from fanline.processes.environment import load_settings, migrated_database
 from fanline.store.jobs import Run, runs
 
-app = typer.Typer(name="jobs", help="Scheduled jobs and their runs.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command("list")

@@ -10,17 +10,13 @@ from fanline.postgres import database
 from fanline.processes.environment import load_settings
 from fanline.settings import AppSetting, Settings
 
-app = typer.Typer()
 
-
-@app.command()
 def migrate(
     sql: Annotated[
         bool, typer.Option("--sql", help="Only print the SQL, for psql. It needs no server.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Create or upgrade the schema `fanline`. Safe to repeat, and to run twice at once."""
     if sql:
         script = runner.script(AppSetting.load().app)  # As bytes it is UTF-8, whatever the locale.
         return print_json({"sql": script}) if as_json else typer.echo(script.encode(), nl=False)

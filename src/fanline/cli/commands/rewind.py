@@ -7,10 +7,7 @@ from fanline.cli.output import AsJson, Yes, confirm, note, print_json, progress,
 from fanline.cli.running import run_on_database
 from fanline.maintenance import control
 
-app = typer.Typer()
 
-
-@app.command()
 def rewind(
     consumer: str,
     since: Annotated[str, typer.Option(help="An ISO time, or how long ago: 2h.")],
@@ -22,7 +19,6 @@ def rewind(
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Feed one consumer from the event log. If it is interrupted, run the same command again."""
     request = control.Rewind(consumer, since, until, tuple(types or ()), again)
 
     def stalled() -> None:

@@ -6,8 +6,6 @@ import typer
 from fanline.cli.running import run_process
 from fanline.web import server
 
-app = typer.Typer()
-
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 Host = Annotated[
     str,
@@ -17,7 +15,5 @@ Host = Annotated[
 ]
 
 
-@app.command()
 def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
-    """Serve the HTTP API, the admin API and the console."""
     run_process("serve", partial(server.serve, host=host, port=port))

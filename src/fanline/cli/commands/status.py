@@ -13,13 +13,10 @@ from fanline.errors import ServerAway
 from fanline.maintenance.monitoring import read_status, watch_status
 from fanline.settings import Settings
 
-app = typer.Typer()
 Watch = Annotated[bool, typer.Option("--watch", "-w", help="Draw the pipeline live, with rates.")]
 
 
-@app.command()
 def status(watch: Watch = False, as_json: AsJson = False) -> None:
-    """Show the outbox, every queue, the workers, the breakers and the dead letters."""
     if watch:
         with suppress(KeyboardInterrupt):
             run_on_database(lambda settings, _: _watch(settings, as_json))

@@ -24,7 +24,7 @@ from fanline.topology.layout import Layout
 from fanline.topology.migrate import migrate_app
 from fanline.topology.plan import Plan, plan
 
-app = typer.Typer(name="topology", help="The broker's exchanges and queues.", no_args_is_help=True)
+app = typer.Typer()
 
 _STYLES = {"create": "green", "remove": "red", "keep": "dim"}
 _MIGRATE = "Replace queues and exchanges that differ, keeping their messages."

@@ -1,16 +1,10 @@
-import typer
-
 from fanline.cli.output import AsJson, precise_time, print_json, print_table, say
 from fanline.cli.running import run_on_database
 from fanline.maintenance import accounting
 from fanline.text import one_line
 
-app = typer.Typer()
 
-
-@app.command()
 def trace(event_id: str, as_json: AsJson = False) -> None:
-    """Tell one event's story in every consumer."""
     found = run_on_database(lambda _, db: accounting.trace(db, event_id))
     if as_json:
         print_json(found)

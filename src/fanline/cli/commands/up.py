@@ -3,8 +3,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import typer
-
 from fanline.app import load_consumers
 from fanline.cli.commands.serve import Host, Port
 from fanline.cli.output import note, say
@@ -18,12 +16,8 @@ from fanline.settings import Settings
 from fanline.topology.declare import declare_app
 from fanline.web.server import listen, url_of
 
-app = typer.Typer()
 
-
-@app.command()
 def up(port: Port = 8000, host: Host = "127.0.0.1") -> None:
-    """Migrate, declare, and run every process, restarting any that dies."""
     # All that can be wrong is tried before a server starts, which takes seconds.
     given = Settings.load()
     check_settings()

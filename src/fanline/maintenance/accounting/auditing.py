@@ -17,6 +17,7 @@ from fanline.outbox_relay.accounting.locating import LONG_AGO, Unfinished
 from fanline.outbox_relay.accounting.observing import observe_twice
 from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
 from fanline.postgres import database
+from fanline.postgres.queries import fetch
 from fanline.settings import Settings
 from fanline.store.dead_letters import IS_OPEN
 from fanline.store.event_log import Position, linear_snapshot
@@ -126,9 +127,7 @@ async def _account(
     db, name = owed.db, owed.consumer
     async with linear_snapshot(db):  # An event that moves on meanwhile is counted once.
         [(done, discarded)], [(dead,)], [(in_outbox,)], [(outstanding, oldest)] = [
-            await (
-                await db.execute(query, {"name": name, "since": since, "until": until})
-            ).fetchall()
+            await fetch(db, query, {"name": name, "since": since, "until": until})
             for query in (_FINISHED, _DEAD, _IN_OUTBOX, _OUTSTANDING)
         ]
     seen = (await observe_twice(settings, db, [name])).get(name) if outstanding else None

@@ -9,6 +9,7 @@ from fanline.errors import ServerAway
 from fanline.maintenance.monitoring.consumers import find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import clock
 from fanline.settings import Settings
 from fanline.store import consumers
 from fanline.text import one_line
@@ -39,8 +40,7 @@ async def reset_breaker(db: Connection, name: str) -> bool:
 
 async def workers_informed(db: Connection, name: str) -> bool:
     """Waits until each worker that is not silent has read what was committed before this call."""
-    [(changed_at,)] = await (await db.execute("SELECT clock_timestamp()")).fetchall()
-    deadline = time.monotonic() + STOP_SECONDS
+    changed_at, deadline = await clock(db), time.monotonic() + STOP_SECONDS
     while time.monotonic() < deadline:
         consumer = await find_consumer(db, name, retired=True)
         if all(worker.seen_at > changed_at for worker in consumer.workers):

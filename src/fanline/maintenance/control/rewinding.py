@@ -25,6 +25,7 @@ from fanline.maintenance.monitoring.consumers import find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.pacing import Pacer
 from fanline.postgres.database import Connection, hint_relay
+from fanline.postgres.queries import BY_INDEX, clock, fetch
 from fanline.retry_state import RETRY_STATE_HEADER
 from fanline.settings import Settings
 from fanline.store import consumers, inbox, outbox, rewinds
@@ -62,11 +63,9 @@ _WANTED = f"""
           AND (later.published_at, later.id) > (log.published_at, log.id)
           AND later.published_at <= %(until)s AND later.event_type = log.event_type)
 """
-# Index probes for the few rows of a step, whatever the statistics say.
-_BY_INDEX = """
-    SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;
-    SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL jit = off;
-    SET LOCAL idle_in_transaction_session_timeout = '30s'
+_STEP_SETUP = f"""
+    {BY_INDEX}; SET LOCAL enable_sort = off; SET LOCAL enable_hashjoin = off;
+    SET LOCAL enable_mergejoin = off; SET LOCAL idle_in_transaction_session_timeout = '30s'
 """
 _END_OF_SCAN = f"""
     SELECT published_at, id FROM fanline.event_log WHERE {_AHEAD}
@@ -162,8 +161,7 @@ async def rewind(
 
 async def _position(db: Connection, request: Rewind) -> dict[str, Any]:
     """The parameters of the statements above, and how many events are `sent` and `remaining`."""
-    [(now,)] = await (await db.execute("SELECT now()")).fetchall()
-    since = moment(request.since)
+    now, since = await clock(db), moment(request.since)
     until = now if request.until is None else min(moment(request.until), now)
     if since > until:
         raise UsageError("--since must lie in the past, and before --until.")
@@ -175,13 +173,13 @@ async def _position(db: Connection, request: Rewind) -> dict[str, Any]:
     stored = await db.cursor(row_factory=dict_row).execute(rewinds.READ, position)
     fresh = {"started_at": now, "until": until, "after_at": since, "after_id": 0, "sent": 0}
     position |= {"types": types or consumer.event_types} | (await stored.fetchone() or fresh)
-    counted = await db.execute(f"SELECT count(*) FROM {_WANTED}", position, prepare=False)
-    return position | {"remaining": (await counted.fetchall())[0][0]}
+    [(remaining,)] = await fetch(db, f"SELECT count(*) FROM {_WANTED}", position, prepare=False)
+    return position | {"remaining": remaining}
 
 
 async def _step(db: Connection, position: dict[str, Any], limit: int) -> list[str] | None:
     """Sends up to `limit` events, and returns their ids. None means that the rewind is finished."""
-    await db.execute(_BY_INDEX, prepare=False)
+    await db.execute(_STEP_SETUP, prepare=False)
     # Two runs of one request take turns here, and so share the work.
     locked = await db.cursor(row_factory=dict_row).execute(f"{rewinds.READ} FOR UPDATE", position)
     if (cursor := await locked.fetchone()) is None:
@@ -189,7 +187,7 @@ async def _step(db: Connection, position: dict[str, Any], limit: int) -> list[st
     where: dict[str, Any] = position | cursor | {"limit": limit}
     end_of_scan = await (await db.execute(_END_OF_SCAN, where, prepare=False)).fetchone()
     where["last_at"], where["last_id"] = end_of_scan or (cursor["until"], MAX_BIGINT)
-    rows = await (await db.execute(_NEXT, where, prepare=False)).fetchall()
+    rows = await fetch(db, _NEXT, where, prepare=False)
     times, ids, events = ([row[column] for row in rows] for column in range(3))
     if rows:
         where["last_at"], where["last_id"] = times[-1], ids[-1]

@@ -11,6 +11,7 @@ from fanline.amqp.subscription import Received, subscribed
 from fanline.dead_letters.arrivals import arrival_of
 from fanline.errors import FanlineError
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 from fanline.settings import Settings
 from fanline.store import consumers, installation, orphans
 from fanline.topology import identity
@@ -121,9 +122,9 @@ async def _set_aside(db: Connection, layout: Layout, queue: str, batch: list[Rec
     """Stores those of which the database knows nothing, and returns how many."""
     read = [(arrival_of(layout, each.key, each.properties, each.body), each.body) for each in batch]
     ids = [arrival.event_id for arrival, _ in read if arrival.event_id]
-    unknown = {event_id for (event_id,) in await (await db.execute(_UNKNOWN, [ids])).fetchall()}
+    unknown = {event_id for (event_id,) in await fetch(db, _UNKNOWN, [ids])}
     if unknown:
-        unsent = await (await db.execute(_UNSENT, [list(unknown)])).fetchall()
+        unsent = await fetch(db, _UNSENT, [list(unknown)])
         unknown -= {event_id for (event_id,) in unsent}
     owner = layout.owner(queue.removesuffix(".migrating"))
     rows = [

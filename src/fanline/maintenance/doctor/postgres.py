@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from fanline.maintenance.doctor.finding import Finding, failed, ok, supported, warning
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 from fanline.processes.capacity import connection_room
 
 OLDEST = "15"
@@ -18,7 +19,7 @@ _SETTINGS = """
 
 
 async def check_postgres(db: Connection) -> list[Finding]:
-    findings = judge_settings(dict(await (await db.execute(_SETTINGS)).fetchall()))
+    findings = judge_settings(dict(await fetch(db, _SETTINGS)))
     room, own = await connection_room(db)
     detail = f"{max(room - own, 0)} are free, and fanline uses {own}."
     if room >= _WANTED_CONNECTIONS and room - own >= _WANTED_CONNECTIONS / 4:

@@ -5,6 +5,7 @@ from fanline.maintenance.doctor.finding import Finding, Findings, ok, warning
 from fanline.maintenance.monitoring import list_consumers
 from fanline.maintenance.monitoring.depths import read_outbox
 from fanline.postgres.database import OUTBOX_CHANNEL, Connection, is_pooled
+from fanline.postgres.queries import fetch_value
 from fanline.topology.layout import Layout
 
 _LATE_SECONDS = 30
@@ -18,7 +19,7 @@ _RELAYS = """
 
 
 async def check_relay(db: Connection) -> Findings:
-    [(relays,)] = await (await db.execute(_RELAYS, [OUTBOX_CHANNEL])).fetchall()
+    relays = await fetch_value(db, _RELAYS, [OUTBOX_CHANNEL])
     age = (await read_outbox(db)).age_seconds or 0
     late = f" The oldest event has waited {age:,.0f} s." if age > _LATE_SECONDS else ""
     if not (relays or late) and await is_pooled(db):

@@ -13,6 +13,7 @@ from fanline.outbox_relay.accounting.locating import LONG_AGO
 from fanline.outbox_relay.accounting.observing import observe_twice
 from fanline.outbox_relay.accounting.owed import LANES
 from fanline.postgres.database import Connection, connection
+from fanline.postgres.queries import fetch_value
 from fanline.settings import Settings
 from fanline.store import (
     attempts,
@@ -75,7 +76,7 @@ async def expire(
             await _record_how_far_lanes_are(settings, own)
     # Compiling would take longer than any of these statements runs.
     await db.execute("SET LOCAL jit = off")
-    [(now,)] = await (await db.execute("SELECT now()")).fetchall()
+    now = await fetch_value(db, "SELECT now()")
     for name in names:
         count, after = await tables[name](db, now - retention, after)
         if count:

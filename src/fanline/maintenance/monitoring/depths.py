@@ -5,12 +5,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from psycopg.abc import Params
-
 from fanline.amqp.connection import Broker, connected
 from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
 from fanline.postgres import database
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch, fetch_by_index
 from fanline.settings import Settings
 from fanline.store.samples import Figures
 from fanline.topology.layout import Layout
@@ -21,7 +20,6 @@ EXACT_ROWS = 50_000
 """A larger count comes from a sample of the table's pages."""
 _SAMPLED_PAGES = 1500
 
-_BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
 _COUNT_OUTBOX = """
     SELECT (SELECT count(*) FROM (
                 SELECT FROM fanline.outbox
@@ -116,7 +114,7 @@ async def both_servers(settings: Settings) -> AsyncIterator[Servers]:
 async def read_depths(
     db: Connection, broker: Broker | None, layout: Layout, *, retired: bool = False
 ) -> list[ConsumerDepths]:
-    counted = dict(await rows_by_index(db, _COUNT_HELD, {"limit": EXACT_ROWS + 1}))
+    counted = dict(await fetch_by_index(db, _COUNT_HELD, {"limit": EXACT_ROWS + 1}))
     held_by, depths = await _estimate_large(db, _ESTIMATE_HELD, counted), []
     for each in await list_consumers(db, retired=retired):
         held, queues, backlog = held_by.get(each.name, 0), None, None
@@ -152,21 +150,14 @@ async def read_queues(
 
 
 async def read_outbox(db: Connection) -> Outbox:
-    [(due, deferred, *ends)] = await rows_by_index(db, _COUNT_OUTBOX, {"limit": EXACT_ROWS + 1})
+    [(due, deferred, *ends)] = await fetch_by_index(db, _COUNT_OUTBOX, {"limit": EXACT_ROWS + 1})
     by_due = await _estimate_large(db, _ESTIMATE_OUTBOX, {True: due, False: deferred})
     return Outbox(by_due[True], by_due[False], max(due, deferred) > EXACT_ROWS, *ends)
-
-
-async def rows_by_index(db: Connection, query: str, values: Params, setup: str = "") -> list[Any]:
-    """The planner would read a large table whole, or trust statistics from when it was empty."""
-    async with db.transaction():
-        await db.execute(f"{_BY_INDEX}; {setup}", prepare=False)
-        return await (await db.execute(query, values, prepare=False)).fetchall()
 
 
 async def _estimate_large(db: Connection, query: str, counts: dict[Any, int]) -> dict[Any, int]:
     """Replaces each count that was cut off above `EXACT_ROWS`."""
     if large := {key for key, count in counts.items() if count > EXACT_ROWS}:
-        rows = await (await db.execute(query, [_SAMPLED_PAGES])).fetchall()
+        rows = await fetch(db, query, [_SAMPLED_PAGES])
         return counts | {key: max(counts[key], guess) for key, guess in rows if key in large}
     return counts

@@ -12,6 +12,7 @@ from fanline.lifecycle import repeat_with
 from fanline.maintenance.monitoring import depths, shedding
 from fanline.migrations.runner import installed
 from fanline.postgres import database
+from fanline.postgres.queries import fetch
 from fanline.settings import Settings
 from fanline.store import samples
 from fanline.store.shedding import current_level
@@ -70,5 +71,5 @@ async def monitor_once(servers: depths.Servers, layout: Layout, thresholds: Sequ
 
 async def take_turn(db: database.Connection, chore: str, *, frozen_after: str) -> datetime | None:
     """Locks the chore until the transaction ends, and returns the time. None if another has it."""
-    [(locked, now, *_)] = await (await db.execute(_TAKE_TURN, [chore, frozen_after])).fetchall()
+    [(locked, now, *_)] = await fetch(db, _TAKE_TURN, [chore, frozen_after])
     return now if locked else None

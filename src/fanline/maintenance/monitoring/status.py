@@ -17,6 +17,7 @@ from fanline.maintenance.monitoring import depths
 from fanline.maintenance.monitoring.retention import HoldingBack, holding_back
 from fanline.postgres import database
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import clock, fetch, fetch_by_index
 from fanline.settings import Settings
 from fanline.store.dead_letters import IS_OPEN
 from fanline.store.samples import Rates, Sample, history, rates_between
@@ -182,8 +183,7 @@ async def read_status(
     except (ServerAway, identity.NotTheOwner, TimeoutError) as away:
         error = str(away) or "RabbitMQ did not answer in time."
         known, queues = await depths.read_depths(db, None, layout), []
-    [(now,)] = await (await db.execute("SELECT clock_timestamp()")).fetchall()
-    outbox, level = await depths.read_outbox(db), await current_level(db)
+    now, outbox, level = await clock(db), await depths.read_outbox(db), await current_level(db)
     letters, recent = await open_by_consumer(db), await history(db, _RATE_SECONDS)
     sample = Sample(now, outbox.due, level, depths.figures_of(known))
     earlier = earlier or next(iter(recent), sample)
@@ -207,7 +207,7 @@ async def take_reading(settings: Settings, db: Connection, broker_seconds: float
         status,
         next(iter(await history(db, GROWTH_SECONDS)), status.as_sample()),
         status.queues[-2].ready if status.queues else None,
-        await (await db.execute(_NEW_LETTERS, prepare=False)).fetchall(),
+        await fetch(db, _NEW_LETTERS, prepare=False),
         [Job(*row) async for row in await db.execute(_JOBS, prepare=False)],
     )
 
@@ -240,9 +240,9 @@ async def _backlog_age(db: Connection, consumer: depths.ConsumerDepths) -> float
     if not consumer.queues:
         return None
     where = {"name": consumer.name, "types": consumer.event_types}
-    rows = await depths.rows_by_index(db, _OLDEST_HELD, where) if consumer.held else []
+    rows = await fetch_by_index(db, _OLDEST_HELD, where) if consumer.held else []
     for vip, lane in ((True, consumer.queues.vip), (False, consumer.queues.normal)):
         if lane.ready:
             with suppress(psycopg.errors.QueryCanceled):
-                rows += await depths.rows_by_index(db, _HEAD_OF_LANE, where | {"vip": vip}, _HURRY)
+                rows += await fetch_by_index(db, _HEAD_OF_LANE, where | {"vip": vip}, _HURRY)
     return max((age for (age,) in rows if age is not None), default=None)

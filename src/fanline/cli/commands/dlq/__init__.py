@@ -7,9 +7,7 @@ from fanline.cli.output import AsJson, print_json, progress, say
 from fanline.cli.running import run_on_database, run_process
 from fanline.dead_letters.archiver import catch_up, run_archiver
 
-app = typer.Typer(
-    name="dlq", help="Look at dead letters, and mend, replay or discard them.", no_args_is_help=True
-)
+app = typer.Typer()
 app.add_typer(look.app)
 app.add_typer(change.app)
 
