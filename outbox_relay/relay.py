@@ -74,7 +74,8 @@ class Relay:
                     # The broker may have another owner, or lack a queue, which a fanout conceals.
                     await self._topology.declare(db)
                     checked_link = link
-                self._hinted.clear()
+                if not self._stop.is_set():  # It may have come meanwhile, and is a hint too.
+                    self._hinted.clear()
                 done = await self._pass(db, marks)
                 if done.met_full_queue:
                     self._met_full_queue.set()

@@ -27,7 +27,7 @@ def psql(url, script):
 
 
 def schema_of(url):
-    dump = run_program("pg_dump", "--schema-only", url).stdout
+    dump = run_program("pg_dump", "--schema-only", "--exclude-schema=public", url).stdout
     assert "CREATE TABLE fanline.outbox" in dump
     return [line for line in dump.splitlines() if not line.startswith("\\")]  # A random key.
 
@@ -61,7 +61,8 @@ async def test_the_sql_applies_all_or_nothing_even_if_psql_goes_on(database_sett
     finished = run_program("psql", "-X", database_settings.database_url, stdin=runner.script())
     assert "division by zero" in finished.stderr
     async with database.connection(database_settings) as db:
-        assert await runner.pending(db) == migrations
+        left = "SELECT count(*), to_regclass('a') FROM fanline.migrations WHERE name > '9'"
+        assert await (await db.execute(left)).fetchall() == [(0, None)]
 
 
 @pytest.mark.compatibility

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import signal
 
 from fanline import emit_async
 from fanline.amqp.publisher import Publisher
@@ -173,6 +175,16 @@ async def test_events_wait_out_a_restart_an_alarm_and_an_outage(shop, pipeline, 
     await asyncio.to_thread(faults.start)
     await shop.has_effects(ids)
     assert await relay.terminate() == 0
+
+
+async def test_a_stop_that_comes_while_it_declares_ends_it(pipeline, db):
+    await pipeline.declare()
+    async with db.transaction():
+        await db.execute("SELECT pg_advisory_xact_lock(hashtext('fanline'), hashtext('topology'))")
+        relay = pipeline.start("relay")
+        await pipeline.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted", True)
+        os.kill(relay.pid, signal.SIGTERM)
+    assert await relay.exit_code() == 0
 
 
 async def test_what_a_deleted_queue_held_is_sent_again(shop, pipeline):
