@@ -4,7 +4,8 @@ BIN := .venv/bin
 PRODUCT := .venv/.product
 INSTALLED := .venv/.installed
 RIVALS := .venv/.rivals
-# Python compiles a module at its first import, and most are never imported.
+# Python compiles a module at its first import, and most are never imported. It must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --no-compile --disable-pip-version-check --constraint constraints.txt --editable
 
 .PHONY: demo test test-containers test-browser test-compatibility test-slow test-soak test-versions lint docs chaos bench backlog constraints
@@ -12,9 +13,9 @@ INSTALL := $(BIN)/pip install --no-compile --disable-pip-version-check --constra
 demo: $(PRODUCT)
 	$(BIN)/fanline demo $(ARGS)
 
-# Two test processes, each with servers of its own.
+# Three test processes, each with servers of its own, keep two cores busy.
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 # Needs Chromium on PATH.
 test-browser: $(INSTALLED)

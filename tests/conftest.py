@@ -5,7 +5,6 @@ which saves their start when you run a few tests often. With FANLINE_TEST_SERVER
 come from testcontainers, except for a test that asks for `faults` or is marked `embedded`.
 """
 
-import compileall
 import os
 import sys
 from contextlib import ExitStack, closing
@@ -15,7 +14,6 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-import fanline
 from fanline.embedded import Embedded
 from fanline.postgres import database
 from fanline.settings import Settings
@@ -32,13 +30,6 @@ def pytest_configure(config):
     if SERVERS not in ("embedded", "containers"):
         raise pytest.UsageError(f"FANLINE_TEST_SERVERS is {SERVERS!r}. Use embedded or containers.")
     config.addinivalue_line("markers", "embedded: needs more of `servers` than their URLs")
-
-
-def pytest_sessionstart():
-    """Under PYTHONDONTWRITEBYTECODE, every command would compile fanline anew."""
-    package = Path(fanline.__file__).parent
-    for folder in (package, *(link for link in package.iterdir() if link.is_symlink())):
-        compileall.compile_dir(folder, quiet=2)
 
 
 def pytest_report_header():
@@ -62,7 +53,9 @@ def at_exit():
 
 @pytest.fixture(scope="session")
 def throwaway_servers(at_exit):
-    return at_exit.enter_context(Embedded.throwaway())
+    servers = at_exit.enter_context(Embedded.throwaway())
+    sandbox.make_logins_cheap(servers.urls)
+    return servers
 
 
 @pytest.fixture(scope="session")

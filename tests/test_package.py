@@ -39,7 +39,7 @@ def test_the_version_and_the_licence():
     ("command", "allowed"),
     [
         (["python", "-P", "-c", "import fanline"], set()),
-        (["python", "-P", "-c", "from fanline import *"], {"psycopg", "pydantic"}),
+        (["python", "-P", "-c", "from fanline import *"], set()),
         (["fanline", "--help"], set()),
     ],
 )

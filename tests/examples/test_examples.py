@@ -21,6 +21,7 @@ def run_pytest(project, servers=None):
     return ended.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.embedded
 @pytest.mark.parametrize(("name", "tests"), [("django_orders", 1), ("fastapi_orders", 2)])
 def test_the_example_passes_its_own_tests(name, tests, servers):

@@ -25,8 +25,9 @@ print(*load_consumers(sys.argv[1:]))
 def project(tmp_path, monkeypatch):
     """Writes files into the working directory, and undoes what importing them leaves."""
     monkeypatch.chdir(tmp_path)
-    # The repository's own `consumers` is at its top, which pytest puts on the path.
-    monkeypatch.setattr(sys, "path", [p for p in sys.path if Path(p) != Path(__file__).parents[2]])
+    # pytest and other tests put folders on the path that have a `consumers` or an `app` too.
+    others = [p for p in sys.path if not any(Path(p, n).exists() for n in ("consumers", "app.py"))]
+    monkeypatch.setattr(sys, "path", others)
 
     def write(files):
         for name, source in files.items():

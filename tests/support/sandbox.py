@@ -65,6 +65,14 @@ def fresh_name():
     return f"test_{secrets.token_hex(6)}"
 
 
+def make_logins_cheap(urls):
+    """The tests connect thousands of times, and a third of each goes into hashing the password."""
+    with psycopg.connect(urls.database) as admin:
+        if admin.info.server_version >= 160_000:
+            admin.execute("SET scram_iterations = 1")
+        admin.execute(f"ALTER ROLE CURRENT_USER PASSWORD '{admin.info.password}'")
+
+
 @contextmanager
 def new_database(urls, template="template0"):
     """Yields its URL."""

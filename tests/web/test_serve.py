@@ -78,6 +78,7 @@ async def test_a_post_travels_to_its_timelines_and_a_racing_delete_leaves_none(p
     assert await server.terminate() == 0
 
 
+@pytest.mark.slow
 async def test_generated_requests_find_no_fault(pipeline):
     """No worker runs, so nothing is ever sent to a device that gets registered."""
     server, url = await serve(pipeline, FANLINE_API_TOKEN="sesame")

@@ -204,7 +204,6 @@ async def test_a_loss_is_found_behind_busy_workers_among_other_traffic(shop, pip
 
     # What a worker held is at the head of the lane again, ahead of all that has arrived.
     os.kill(workers[0].pid, signal.SIGSTOP)
-    await pipeline.rows("UPDATE fanline.workers SET seen_at = seen_at - interval '5 seconds'")
     assert await two_rounds(pipeline) == 0
     workers[0].kill()
     await eventually(lambda: attached(pipeline), 1)

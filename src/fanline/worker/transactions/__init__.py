@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from fanline.errors import UsageError
 from fanline.postgres.drivers import class_names
-from fanline.postgres.queries import fetch
 from fanline.worker.threads import Threads
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ async def checked(new: NewTransaction, handler: str, pool: "Pool") -> AsyncItera
     finally:
         await transaction.close()
     async with pool.connection() as db:
-        [(own_name, own_started, _)] = await fetch(db, _IDENTITY)
+        [(own_name, own_started, _)] = await (await db.execute(_IDENTITY)).fetchall()
     if (name, started) != (own_name, own_started):
         fault = "is not fanline's own" if has_schema else "has no schema `fanline`"
         raise UsageError(
