@@ -78,10 +78,10 @@ class Pass(NamedTuple):
     met_full_queue: bool
 
 
-class Marks:
+class Cursors:
     """Where each lane's claim starts: a shortcut past dead rows that an old snapshot keeps alive.
 
-    A transaction can commit a row behind a mark, so a sweep from the start is made as often as
+    A transaction can commit a row behind a cursor, so a sweep from the start is made as often as
     its cost allows. With few dead rows that is nearly every pass. A sweep also tries again the
     rows that the broker refused, which stay due and keep their place.
     """
@@ -102,8 +102,8 @@ class Marks:
         def skipped(vip: bool) -> str:
             return array_literal([to.target or "" for to in self.skipped_until if to.vip == vip])
 
-        marks = {"vip_mark": self.at[True], "mark": self.at[False]}
-        return marks | {"vip_skipped": skipped(True), "skipped": skipped(False)}
+        cursors = {"vip_mark": self.at[True], "mark": self.at[False]}
+        return cursors | {"vip_skipped": skipped(True), "skipped": skipped(False)}
 
 
 def rest_after_sweep(began: float) -> float:
@@ -114,7 +114,7 @@ async def publish_batch(
     settings: Settings,
     db: Connection,
     publisher: Publisher,
-    marks: Marks,
+    cursors: Cursors,
     limit: int = LANE_ROWS,
     *,
     move_first: bool = False,
@@ -125,13 +125,13 @@ async def publish_batch(
     """
     # Claim. This is the first round trip, and begins the transaction.
     began = time.monotonic()
-    sweeping = marks.begin_sweep_if_due(began)
-    arguments = marks.claim_arguments() | {"rows": limit, "bytes": _LANE_BYTES}
+    sweeping = cursors.begin_sweep_if_due(began)
+    arguments = cursors.claim_arguments() | {"rows": limit, "bytes": _LANE_BYTES}
     async with deadline(settings, STATEMENT_SECONDS):
         _, [document] = await run_script(db, _CLAIM, arguments)
     claimed = _decode_rows(document)
     if sweeping:
-        marks.next_sweep = time.monotonic() + rest_after_sweep(began)
+        cursors.next_sweep = time.monotonic() + rest_after_sweep(began)
 
     rows = [row for row in claimed if row.target_subscribes and not _flaw_in_payload(row)]
     # The accounting relies on it: a lane gets a pass's rows in the order that they have in the log.
@@ -164,8 +164,8 @@ async def publish_batch(
         await (event_log.move_and_commit(db, sent) if sent else db.commit())
 
     telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
-    marks.at.update((row.vip, row.available_at) for row in claimed)
-    marks.skipped_until |= placement.blocked_until
+    cursors.at.update((row.vip, row.available_at) for row in claimed)
+    cursors.skipped_until |= placement.blocked_until
     full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
     met_full_queue = not all_taken and Answer.REFUSED in answers
     return Pass(len(claimed), len(rows) - len(sent), sweeping, full, met_full_queue)

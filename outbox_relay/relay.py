@@ -68,7 +68,7 @@ class Relay:
             return
         await self._publisher.ready()
         async with database.connection(self._settings) as db:
-            marks, checked_link = batch.Marks(), None
+            cursors, checked_link = batch.Cursors(), None
             while not self._stop.is_set():
                 if (link := await self._publisher.ready()) is not checked_link:
                     # The broker may have another owner, or lack a queue, which a fanout conceals.
@@ -76,7 +76,7 @@ class Relay:
                     checked_link = link
                 if not self._stop.is_set():  # It may have come meanwhile, and is a hint too.
                     self._hinted.clear()
-                done = await self._pass(db, marks)
+                done = await self._pass(db, cursors)
                 if done.met_full_queue:
                     self._met_full_queue.set()
                 if done.claimed:
@@ -85,15 +85,15 @@ class Relay:
                         await self._until_hinted(_BUSY_POLL_SECONDS)
                 elif done.swept:
                     await self._until_due(db)
-                else:  # A row may have committed behind the marks.
-                    await self._until_hinted(marks.next_sweep - time.monotonic())
+                else:  # A row may have committed behind the cursors.
+                    await self._until_hinted(cursors.next_sweep - time.monotonic())
 
-    async def _pass(self, db: database.Connection, marks: batch.Marks) -> batch.Pass:
+    async def _pass(self, db: database.Connection, cursors: batch.Cursors) -> batch.Pass:
         """What a failed pass has published is sent again, so the next ones risk little."""
         move_first = not self._has_logged or time.monotonic() < self._move_first_until
         try:
             done = await batch.publish_batch(
-                self._settings, db, self._publisher, marks, self._limit, move_first=move_first
+                self._settings, db, self._publisher, cursors, self._limit, move_first=move_first
             )
         except ServerAway as error:
             self._limit, self._has_logged = 1, False

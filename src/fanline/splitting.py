@@ -9,7 +9,7 @@ from fanline.event import Event
 Item = TypeVar("Item")
 
 
-def suspect_among(events: Sequence[Event], error: BaseException) -> int | None:
+def culprit_among(events: Sequence[Event], error: BaseException) -> int | None:
     """The position of the one event that the handler held in a variable when it raised.
 
     It is only a guess, which saves transactions. An event is blamed only when it fails alone.
@@ -24,16 +24,16 @@ def suspect_among(events: Sequence[Event], error: BaseException) -> int | None:
     return None
 
 
-def split(batch: list[Item], suspect: int | None = None) -> list[tuple[list[Item], bool]]:
+def split(batch: list[Item], culprit: int | None = None) -> list[tuple[list[Item], bool]]:
     """The parts, and for each whether its failure is worth a guess.
 
-    If the events before the suspect fail, the guess was wrong, and halving is the shorter way.
+    If the events before the culprit fail, the guess was wrong, and halving is the shorter way.
     """
-    if suspect is None:
+    if culprit is None:
         parts = [(half, False) for half in _halves(batch)]
     else:
-        parts = [(batch[:suspect], False), ([batch[suspect]], False)]
-        parts += [(half, True) for half in _halves(batch[suspect + 1 :])]
+        parts = [(batch[:culprit], False), ([batch[culprit]], False)]
+        parts += [(half, True) for half in _halves(batch[culprit + 1 :])]
     return [(part, guess) for part, guess in parts if part]
 
 

@@ -70,6 +70,8 @@ async def test_the_api_changes_what_an_answer_counted(pipeline, archive, db):
                 "discarded"
             ] == 3
         counted = {"all": True, "as_of": listed["at"]}
+        early = {"until": "2001-01-01T00:00:00-00:00"}
+        assert (await call("POST", "/discard", **counted, **early))["discarded"] == 0
         assert (await call("PATCH", json=PATCH, **counted))["edited"] == 3
         assert (await call("POST", "/retry", limit=1, wait=False, **counted))["selected"] == 3
         assert (await call("POST", "/discard", **counted))["discarded"] == 2

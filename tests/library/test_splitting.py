@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fanline.splitting import split, suspect_among
+from fanline.splitting import culprit_among, split
 from fanline.testing import make_event
 
 
@@ -33,7 +33,7 @@ def sift(handler, events, guess=True):
     try:
         handler(events)
     except ValueError as error:
-        suspect = suspect_among(events, error) if guess else None
+        suspect = culprit_among(events, error) if guess else None
         parts = split(events, suspect) if len(events) > 1 else []
         return [(events, False), *(call for part in parts for call in sift(handler, *part))]
     return [(events, True)]

@@ -3,7 +3,7 @@
 import pytest
 
 from fanline.amqp.publisher import Publisher
-from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.outbox_relay.batch import Cursors, publish_batch
 from tests.support.waiting import eventually
 
 TWO = """
@@ -101,7 +101,7 @@ async def test_returned_events_wait_and_hold_up_no_other(two, pipeline, db):
             await (await channel.get_exchange(f"{name}.lanes")).unbind("posts", "")
     await pipeline.emit("order.paid", *[{}] * 30)
     await pipeline.emit("order.paid", {}, target="shop")
-    marks = Marks()
+    marks = Cursors()
     async with Publisher(pipeline.settings) as publisher:
         for _ in range(2):
             await publish_batch(pipeline.settings, db, publisher, marks, 10, move_first=True)

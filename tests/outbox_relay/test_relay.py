@@ -6,7 +6,7 @@ import signal
 from fanline import emit_async
 from fanline.amqp.publisher import Publisher
 from fanline.event import MAX_PAYLOAD_BYTES
-from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.outbox_relay.batch import Cursors, publish_batch
 from fanline.postgres import database
 from tests.support.waiting import eventually
 
@@ -117,12 +117,12 @@ async def test_a_burst_after_idling_reads_only_its_batch(shop, pipeline, db):
     await db.execute("VACUUM ANALYZE fanline.outbox")
     async with Publisher(pipeline.settings) as publisher:
         for _ in range(15):  # Enough for a prepared statement to settle on a plan.
-            await publish_batch(pipeline.settings, db, publisher, Marks())
+            await publish_batch(pipeline.settings, db, publisher, Cursors())
         await pipeline.emit("order.paid", *[{}] * 20_000)
         rows_read = (
             "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'outbox'"
         )
-        assert (await publish_batch(pipeline.settings, db, publisher, Marks())).claimed == 1000
+        assert (await publish_batch(pipeline.settings, db, publisher, Cursors())).claimed == 1000
         await db.execute("SELECT pg_stat_force_next_flush()")
         await eventually(lambda: pipeline.value(rows_read))
         assert await pipeline.value(rows_read) < 5000

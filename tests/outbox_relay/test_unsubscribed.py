@@ -6,7 +6,7 @@ from fanline import Consumer
 from fanline.amqp.publisher import Publisher
 from fanline.maintenance.control import retire
 from fanline.maintenance.monitoring import read_status
-from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.outbox_relay.batch import Cursors, publish_batch
 from fanline.outbox_relay.repair import run_requested_repairs
 from fanline.store import unsubscribed
 from fanline.topology.declare import declare_app
@@ -109,7 +109,7 @@ async def test_a_pass_that_is_open_while_the_first_subscribes_loses_nothing(pipe
     async with Publisher(pipeline.settings) as publisher, pool.connection() as other:
         async with other.transaction():
             await other.execute("LOCK fanline.event_log IN SHARE MODE")
-            moving = asyncio.create_task(publish_batch(pipeline.settings, db, publisher, Marks()))
+            moving = asyncio.create_task(publish_batch(pipeline.settings, db, publisher, Cursors()))
             waiting = (
                 "SELECT count(*) FROM pg_stat_activity "
                 "WHERE datname = current_database() AND wait_event_type = 'Lock'"

@@ -15,7 +15,7 @@ import httpx
 from fanline import emit_many_async
 from fanline.amqp.publisher import Message, Publisher
 from fanline.app import load_consumers
-from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.outbox_relay.batch import Cursors, publish_batch
 from fanline.postgres import database
 from fanline.processes.environment import as_environment
 from fanline.topology.declare import declare_app
@@ -143,7 +143,7 @@ class Pipeline:
     async def relay_once(self):
         """Publishes all that is due, without the cost of a process."""
         async with database.connection(self.settings) as db, Publisher(self.settings) as publisher:
-            while (done := await publish_batch(self.settings, db, publisher, Marks())).claimed:
+            while (done := await publish_batch(self.settings, db, publisher, Cursors())).claimed:
                 assert not done.refused
 
     async def rows(self, query, parameters=None):

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from fanline.amqp.publisher import Publisher
-from fanline.outbox_relay.batch import Marks, publish_batch
+from fanline.outbox_relay.batch import Cursors, publish_batch
 from fanline.postgres import database
 from tests.support.waiting import eventually
 from tests.topology.installation import APP
@@ -19,7 +19,7 @@ async def test_an_event_is_not_published_while_nothing_is_bound(installation, pi
     ids = await pipeline.emit("post.created", {})
     settings = pipeline.settings
     async with database.connection(settings) as db, Publisher(settings) as publisher:
-        assert (await publish_batch(settings, db, publisher, Marks())).refused == 1
+        assert (await publish_batch(settings, db, publisher, Cursors())).refused == 1
     assert await pipeline.value("SELECT count(*) FROM fanline.event_log") == 0
 
     await pipeline.cli("topology", "declare")

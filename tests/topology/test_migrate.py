@@ -328,6 +328,15 @@ async def test_a_lost_holding_queue_starts_a_repair_and_a_persons_pause_stays(
     assert await pipeline.value("SELECT paused_by FROM fanline.consumers") == "ada"
 
 
+async def test_a_pause_during_a_migration_outlasts_it(installation, pipeline):
+    await installation.old_queue(LANE)
+    await declare_around(installation)
+    await interrupt(installation, "moving its messages there")
+    await pipeline.cli("consumers", "pause", LANE.partition(".")[0])
+    await migrate(installation)
+    assert "@" in await pipeline.value("SELECT paused_by FROM fanline.consumers")
+
+
 async def test_an_old_dead_letter_queue_is_replaced_by_one_of_two_migrations(
     installation, pipeline
 ):

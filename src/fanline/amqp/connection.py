@@ -108,9 +108,6 @@ class Broker:
     async def delete(self, entity: Entity, *, nowait: bool = False) -> None:
         await self.call(f"{entity.noun}_delete", entity.name, nowait=nowait)
 
-    async def purge(self, queue: str) -> int:
-        return int((await self.call("queue_purge", queue)).message_count)
-
     async def bind(self, *bindings: Binding) -> None:
         await self._change("bind", bindings)
 

@@ -79,10 +79,6 @@ class Child:
         return f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
 
     @property
-    def peak_memory(self) -> int:
-        return peak_memory(self.pid)
-
-    @property
     def last_words(self) -> str:
         """The last line of its log file."""
         assert self._log_file is not None

@@ -1,7 +1,7 @@
 """Finds the servers that a command works on: the user's own, or else the embedded ones."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 from fanline.embedded import Embedded
@@ -14,18 +14,19 @@ from fanline.settings import Settings
 def load_settings() -> Settings:
     """Settings with all the URLs filled in."""
     settings = Settings.load()
-    embedded = Embedded(settings.home)
     if not settings.database_url:
-        if not embedded.exists:
+        if not (embedded := Embedded(settings.home)).exists:
             raise FanlineError(
                 "There are no servers yet. Run `fanline embedded start`, or set "
                 "FANLINE_DATABASE_URL, FANLINE_AMQP_URL and FANLINE_REDIS_URL."
             )
         return on_embedded(settings, embedded)
-    if not settings.management_url and embedded.exists:
-        broker, ours = urlsplit(settings.amqp_urls[0]), urlsplit(embedded.urls.amqp)
-        if broker.netloc == ours.netloc:  # The URLs came from `fanline embedded env`.
-            return settings.model_copy(update={"management_url": embedded.urls.management})
+    with suppress(FanlineError):  # A home that is missing or damaged is not in use here.
+        ours = Embedded(settings.home).urls
+        if urlsplit(settings.amqp_urls[0]).netloc == urlsplit(ours.amqp).netloc:
+            # The URLs came from `fanline embedded env`.
+            api = settings.management_url or ours.management
+            return settings.model_copy(update={"management_url": api})
     return settings
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import structlog
 
@@ -27,6 +29,14 @@ def next_pause(last_pause: float, lived: float) -> float:
     return min(max(2 * last_pause, FIRST_PAUSE), LONGEST_PAUSE)
 
 
+@contextmanager
+def _tolerating_a_failed_start() -> Iterator[None]:
+    try:
+        yield
+    except FanlineError as error:  # Short of memory or pids, which may pass.
+        log.error("A process did not start", error=str(error))
+
+
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self.children: dict[Child, float] = {}
@@ -49,7 +59,8 @@ class Supervisor:
         # One that is waiting for its restart goes first, and then the youngest.
         workers = sorted(self.workers(consumer), key=lambda each: not each.running)
         for _ in range(len(workers), count):
-            self.add("consume", consumer)
+            with _tolerating_a_failed_start():
+                self.add("consume", consumer)
         self._leaving = {child: stop for child, stop in self._leaving.items() if not stop.done()}
         for worker in workers[count:]:
             del self.children[worker]
@@ -66,10 +77,8 @@ class Supervisor:
                 log.warning("A process ended and will be restarted", **ended, in_seconds=pause)
             elif now >= self._restart_at[child]:
                 del self._restart_at[child]
-                try:
+                with _tolerating_a_failed_start():
                     child.start()
-                except FanlineError as error:  # Short of memory or pids, which may pass.
-                    log.error("A process did not start", error=str(error))
 
     async def stop(self) -> None:
         try:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
+import structlog
+
 from fanline.apps import Consumers
 from fanline.lifecycle import in_background, repeat, wait_any
 from fanline.maintenance.alerts.webhook import AlertSettings, run_alerts
@@ -20,6 +22,8 @@ from fanline.processes.autoscaler import Autoscaler
 from fanline.processes.rule import AutoscaleSettings
 from fanline.processes.supervisor import FIRST_PAUSE, Supervisor
 from fanline.settings import Settings
+
+log = structlog.get_logger()
 
 _START_SECONDS = 60
 _WITH_HEARTBEAT = ("consume", "scheduler")
@@ -52,12 +56,16 @@ async def supervise(
                 supervisor.add("serve", "--host", address[0], "--port", str(address[1]))
                 for command in ("scheduler", "relay", "dlq archive"):
                     supervisor.add(*command.split())
+            names = [name + " (retired)" * (not supervisor.workers(name)) for name in consumers]
             for _ in range(10 * _START_SECONDS):
                 if stop.is_set() or await _is_ready(supervisor, db, began, address):
                     break
                 await wait_any(stop, timeout=0.1)
-        if not stop.is_set():
-            on_ready([name + " (retired)" * (not supervisor.workers(name)) for name in consumers])
+            else:
+                log.warning("Not every process is ready yet. `fanline doctor` may say why.")
+                names = []
+        if names and not stop.is_set():
+            on_ready(names)
         chores = [repeat(supervisor.restart_ended, FIRST_PAUSE), run_alerts(settings, stop)]
         if not address:  # Or else the scheduler runs it.
             chores.append(run_monitor(settings, stop))

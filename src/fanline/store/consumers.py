@@ -172,8 +172,9 @@ async def retire(db: Connection, name: str) -> None:
 
 
 async def pause(db: Connection, name: str, by: str) -> None:
-    """Somebody else's pause stays theirs."""
-    sql = f"{_SET} paused_at = now(), paused_by = %s WHERE name = %s AND paused_at IS NULL"
+    """A person's pause stays theirs, and replaces that of a command, which would end it."""
+    sql = f"""{_SET} paused_at = now(), paused_by = %s
+              WHERE name = %s AND (paused_at IS NULL OR starts_with(paused_by, 'fanline '))"""
     await db.execute(sql, [by, name])
 
 

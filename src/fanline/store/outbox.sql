@@ -15,7 +15,7 @@ END
 $$;
 
 -- Begins a relay's pass, and claims each lane's due rows from its mark on, as JSON arrays in the
--- order of the relay's `_Row`. SKIP LOCKED lets several relays share the table. Each lane has its
+-- order of the relay's `Row`. SKIP LOCKED lets several relays share the table. Each lane has its
 -- own limits, so neither starves, and its own targets to pass over, where '' stands for no target.
 -- Scans are ruled out, or a plan made for an empty outbox would meet a burst. The lock is
 -- `PUBLISHING_LOCK`, and the largest inline payload `MAX_INLINE_BYTES`.

@@ -17,7 +17,7 @@ from fanline.payload import encode_payload
 from fanline.postgres import drivers
 from fanline.retry_state import Reason, RetryState
 from fanline.settings import Settings
-from fanline.splitting import split, suspect_among
+from fanline.splitting import culprit_among, split
 from fanline.testing.events import savepoint
 
 # It fails if the handler has swallowed a database error, as the worker's commit would.
@@ -77,8 +77,8 @@ async def _run(consumer: Consumer, events: list[Event], db: object, plain: bool)
             [at] = batch
             results[at] = _result_of(error, consumer, events[at])
         elif error is not None:
-            suspect = suspect_among(list(batch.values()), error) if guess else None
-            for part, worth_a_guess in split(list(batch), suspect):
+            culprit = culprit_among(list(batch.values()), error) if guess else None
+            for part, worth_a_guess in split(list(batch), culprit):
                 await attempt(handler, part, worth_a_guess)
 
     for handler in dict.fromkeys(handlers):

@@ -38,9 +38,9 @@ class Lane(Subscription):
         """The events' ids by their tags, in order."""
         self.first_deliveries = 0
         self.arrivals: deque[tuple[str, float, float | None]] = deque(maxlen=_ARRIVALS_KEPT)
-        """The latest of them: the event, the monotonic time, and when it was due."""
+        """The latest first deliveries: the event's id, when it came, and when it was due."""
         self._depths: deque[tuple[float, int]] = deque(maxlen=_DEPTHS_KEPT)
-        """When each was read, and the `first_deliveries` by which all that it counted has left."""
+        """Readings of the depth: the time, and `first_deliveries` once that many more have come."""
         self._delayed: set[int] = set()
         self._timer: asyncio.TimerHandle | None = None
 

@@ -186,7 +186,7 @@ class Runner(ABC):
                     read(envelope.data),
                     delivery.state.attempt,
                     delivery.lane.vip,
-                    # An event from before the upgrade keeps its old follow-up ids.
+                    # Release 1 had no scope, and an event of its time must keep its follow-up ids.
                     name if since is None or since <= (envelope.occurred_at or _LONG_AGO) else "",
                 )
             except InvalidData as invalid:

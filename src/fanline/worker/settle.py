@@ -1,4 +1,4 @@
-"""Carries out each outcome, always in this order: record, publish, confirm, acknowledge.
+"""Carries out each outcome, in this order: record, publish, confirm, acknowledge.
 
 A crash anywhere in here causes a duplicate, never a loss.
 """
@@ -159,7 +159,7 @@ class Settler:
                 if not isinstance(error, Blocked) or self.stop.is_set():
                     next(iter(outgoing)).lane.give_up(error)
                     return []
-                # Giving the events back would only run them again, and at no attempt's cost.
+                # Given back, the events would run again and again, and no attempt would count.
                 log.warning("Waiting for a server", error=str(error))
                 await wait_any(self.stop, timeout=1)
                 continue

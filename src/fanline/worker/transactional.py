@@ -20,7 +20,7 @@ from fanline.errors import FanlineError, NotNow, ServerAway, TimeLimitExceeded
 from fanline.lifecycle import task_group
 from fanline.postgres.database import RelayHint, deadline
 from fanline.retry_state import summary
-from fanline.splitting import split, suspect_among
+from fanline.splitting import culprit_among, split
 from fanline.store import inbox
 from fanline.worker.breaker import RUN_THAT_OPENS
 from fanline.worker.delivery import Delivery, Failed, Results, ids_by_type
@@ -98,6 +98,7 @@ class Transactional(Runner):
                 await self._run_part(fresh, splitting)
             if apart := splitting.apart.failed:
                 if sum(each.delivery.state.is_untried for each in apart) >= RUN_THAT_OPENS:
+                    # Enough of them will run singly to show an outage, so this batch need not.
                     self.breaker.withdraw({delivery.event_id for delivery in fresh})
                 # Bad events often stand together, and the first few to run must not all be bad.
                 random.shuffle(apart)
@@ -185,9 +186,9 @@ class Transactional(Runner):
         else:
             if diagnosis.suggests_outage:
                 self.breaker.met_outage(summary(error), {})
-            held = suspect_among(list(tried.events.values()), error) if guess else None
-            suspect = None if held is None else part.index(list(tried.events)[held])
-            for smaller, worth_a_guess in split(part, suspect):
+            held = culprit_among(list(tried.events.values()), error) if guess else None
+            culprit = None if held is None else part.index(list(tried.events)[held])
+            for smaller, worth_a_guess in split(part, culprit):
                 is_late = time.monotonic() > min(splitting.until, splitting.in_vain_at)
                 if self.stop.is_set() or not self.heartbeat.may_consume:
                     self.marks.given_back(smaller)

@@ -83,7 +83,7 @@ async def test_one_zero_ends_no_level_and_an_idle_monitor_writes_nothing(pipelin
 
     async with connected(pipeline.settings) as broker:
         assert await sample_after(0) == 1
-        await broker.purge("timeline.worker")
+        await broker.call("queue_purge", "timeline.worker")
         assert [await sample_after(5), await sample_after(1), await sample_after(1)] == [1, 0, 0]
         assert [s.consumers["timeline"].backlog for s in await history(db)] == [2, 0, 0]
         await sample_after(3600)

@@ -46,8 +46,8 @@ class Filters(Parameters):
         if len({self.consumer, self.task_type} - {None}) > 1:
             raise UsageError("`task_type` is another name for `consumer`. Give only one.")
         given = vars(self) | ({} if self.task_type is None else {"consumer": self.task_type})
-        at = given.pop("until") if (self.until or "").endswith(_AT_ZONE) else None
-        at = at if self.as_of is None else self.as_of
+        is_an_at = self.as_of is None and (self.until or "").endswith(_AT_ZONE)
+        at = given.pop("until") if is_an_at else self.as_of
         named = {"ids": tuple(self.id), "event_ids": tuple(self.event_id)}
         return Selection.parse(state, given, as_of=now if at is None else moment(at), **named)
 
