@@ -80,8 +80,12 @@ async def test_a_slow_handlers_backlog_keeps_no_other_waiting(app, pipeline):
     orders = await app.queue_up("order.paid", *[{}] * 10)
     worker = app.work()
     await app.until_done(orders)
-    (status,) = (await pipeline.cli("status", "--json")).json["consumers"]
-    assert status["backlog"] + sum(each["in_flight"] for each in status["workers"]) == 3000
+
+    async def counted():  # A worker says once a second what it has in hand.
+        (status,) = (await pipeline.cli("status", "--json")).json["consumers"]
+        return status["backlog"] + sum(each["in_flight"] for each in status["workers"])
+
+    await eventually(counted, 3000)
 
     (pipeline.directory / "go").touch()
     await worker.terminate()
@@ -145,7 +149,7 @@ async def test_an_event_that_kills_its_worker_dies_alone_within_six(app, pipelin
                 {"os._exit(1)" if when == "handling" else "raise Deadly"}
     """)
     ids = [f"order-{n}" for n in range(999)]
-    twice = [*ids[:401], *ids[400:]]  # A second copy of it must not clear its marks.
+    twice = [*ids[:401], *ids[400:]]  # A second copy of it must not start over.
     await app.queue_up("order.paid", *[id_ == ids[400] for id_ in twice], event_ids=twice)
     workers = [app.work()]
 
@@ -155,9 +159,15 @@ async def test_an_event_that_kills_its_worker_dies_alone_within_six(app, pipelin
         return await pipeline.depth("posts.dlq")
 
     await eventually(restarted_until_dead, timeout=120)
-    assert await app.dead(1) == {ids.pop(400): ("crash", 1)}
-    assert len(workers) - 1 <= 6
+    assert await app.dead(2) == {ids.pop(400): ("crash", 1)}
     await app.until_done(ids)
+    assert len(workers) - 1 <= 6
+    assert workers[-1].running
+
+    marks = "SELECT count(*) > 0 FROM fanline.crash_marks WHERE event_id = 'order-400'"
+    assert await pipeline.value(marks)
+    await pipeline.cli("dlq", "replay", "--all", "--no-wait")
+    assert not await pipeline.value(marks)
 
 
 async def test_no_error_kills_the_worker_that_reports_it(app, pipeline):

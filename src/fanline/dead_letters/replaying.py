@@ -23,8 +23,8 @@ from fanline.pacing import IDLE_SECONDS, Pacer, check_rate
 from fanline.postgres import database
 from fanline.postgres.queries import fetch_by_index
 from fanline.settings import Settings
+from fanline.store import crash_marks, workers
 from fanline.store import dead_letters as store
-from fanline.store import workers
 from fanline.store.dead_letter_actions import Action
 from fanline.text import one_line
 
@@ -201,6 +201,7 @@ class _Run:
             self.result.skip(letter_id, f"The outbox refused it: {cause}. Edit it first.")
 
         if not self.options.dry_run:
+            await crash_marks.clear_letters(self.db, ids)
             ids = await store.in_parts(partial(store.replay, self.db, self.action), ids, refused)
             await database.hint_relay(self.db)
             self.pacer.sent(ids)

@@ -19,6 +19,11 @@ _CLEAR = """
         WHERE consumer = %s AND event_id = ANY(%s) AND (worker = %s OR event_id = ANY(%s))
         FOR UPDATE SKIP LOCKED))
 """
+_CLEAR_LETTERS = """
+    DELETE FROM fanline.crash_marks mark USING fanline.dead_letters letter
+    WHERE letter.id = ANY(%s)
+      AND (letter.consumer, letter.event_id) = (mark.consumer, mark.event_id)
+"""
 
 
 async def add(db: Connection, consumer: str, worker: str, ids: list[str], alone: bool) -> None:
@@ -30,3 +35,7 @@ async def clear(
 ) -> None:
     """Removes this worker's marks on `ids`, and every worker's on the innocent among them."""
     await db.execute(_CLEAR, [consumer, list(ids), worker, list(innocent)])
+
+
+async def clear_letters(db: Connection, letter_ids: list[int]) -> None:
+    await db.execute(_CLEAR_LETTERS, [letter_ids])

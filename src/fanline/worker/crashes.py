@@ -2,14 +2,14 @@
 
 A redelivered event is marked with the process until it is settled. Events that arrive with a dead
 process's mark run with nothing else in flight, in groups that shrink with each mark. One that has
-three marks, two of them from running alone, is a dead letter. Redeliveries without a mark stay in
-batches, since most only sat in a prefetch buffer.
+three marks, two of them from running alone, is a dead letter. It keeps them until a replay, so
+that a second copy of it does not start over. Redeliveries without a mark stay in batches, since
+most only sat in a prefetch buffer.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fanline.diagnosis import Kind
 from fanline.store import crash_marks, workers
 from fanline.worker.delivery import Delivery, Results
 from fanline.worker.pools import Pools
@@ -70,7 +70,7 @@ class Marks:
     def settled(self, results: Results) -> None:
         """Notes what `clear` is to remove."""
         self.given_back(failure.delivery for failure in results.failed)
-        ran = [f.delivery for f in results.failed if f.began or f.diagnosis.kind is Kind.HOPELESS]
+        ran = [failure.delivery for failure in results.failed if failure.began]
         self._innocent.update(*map(_suspects, (results.done, results.duplicate, ran)))
         self._settled |= self._innocent
 
