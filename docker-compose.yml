@@ -77,7 +77,7 @@ services:
 
   rabbitmq:
     <<: *service
-    image: ${FANLINE_RABBITMQ_IMAGE:-rabbitmq:4.2.5-management}
+    image: ${FANLINE_RABBITMQ_IMAGE:-rabbitmq:4.3.5-management}
     # It keeps its data under its host's name, so a new name would find the queues gone.
     hostname: rabbitmq
     environment:

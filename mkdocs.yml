@@ -11,7 +11,9 @@ nav:
   - index.md
   - tutorial.md
   - How-to guides:
+      - how-to/django.md
       - how-to/frameworks.md
+      - how-to/middleware.md
       - how-to/jobs.md
       - how-to/from-celery.md
       - how-to/running.md

@@ -30,9 +30,9 @@ _FILL = """
     FROM generate_series(%s::integer, %s::integer) n
 """
 _LOGGED = "SELECT n_tup_ins FROM pg_stat_user_tables WHERE relname = 'event_log'"
-_DONE = "SELECT sum(count)::bigint FROM fanline.outcome_counts WHERE outcome = 'done'"
+DONE = "SELECT sum(count)::bigint FROM fanline.outcome_counts WHERE outcome = 'done'"
 # From the first batch's end to the last one's, so that no process's start is in it.
-_DRAIN_RATE = """
+DRAIN_RATE = """
     SELECT (sum(cardinality(numbers)) - min(cardinality(numbers)) FILTER (WHERE at = first))
            / extract(epoch FROM max(at) - min(at))::float
     FROM applied, (SELECT min(at) AS first FROM applied) began
@@ -89,12 +89,12 @@ async def drain(events: int) -> tuple[float, list[Figure]]:
         await stage.until("Queued", _LOGGED, events)
         await stage.settle()
         stage.start("autoscale")
-        await stage.until("Started", _DONE, 1)
+        await stage.until("Started", DONE, 1)
         vips = _VIP_SAMPLES if events >= LARGE else 0
         latencies = [await vip_latency(stage, number + 1) for number in range(vips)]
         workers = await stage.value("SELECT count(*) FROM fanline.workers")
-        await stage.until("Applied", _DONE, events + vips)
-        rate = await stage.value(_DRAIN_RATE)
+        await stage.until("Applied", DONE, events + vips)
+        rate = await stage.value(DRAIN_RATE)
         figures = [
             Figure(f"drain of {events:,} by {workers} workers", rate, "events/s"),
             Figure("  not applied exactly once", await stage.value(_NOT_ONCE, events), at_most=0),

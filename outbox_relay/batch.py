@@ -8,21 +8,20 @@ from typing import NamedTuple
 
 import msgspec
 import psycopg
-import structlog
 
 from fanline.amqp.publisher import Answer, Message, Publisher
 from fanline.errors import FanlineError, ServerAway
 from fanline.event import MAX_PAYLOAD_BYTES, Envelope, PayloadReference, encode_envelope, flaw_of
+from fanline.logs import log
 from fanline.outbox_relay import refusals, telemetry
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection, deadline
+from fanline.postgres.queries import fetch_value
 from fanline.postgres.scripts import run_script
 from fanline.settings import Settings
 from fanline.store import consumers, event_log
 from fanline.text import one_line
 from fanline.topology.layout import VIP_KEY, Layout
-
-log = structlog.get_logger()
 
 LANE_ROWS = 1000
 STATEMENT_SECONDS = 30
@@ -37,6 +36,7 @@ _CLAIM = """
     SELECT fanline.claim_outbox(%(vip_mark)s, %(mark)s, %(rows)s, %(bytes)s,
                                 %(vip_skipped)s, %(skipped)s)
 """
+_FOLLOW_RENAME = "SELECT fanline.follow_rename(%s::tid)"
 _SET_ASIDE = """
     SELECT fanline.set_aside(outbox, %s), fanline.delete_claimed(ARRAY[ctid])
     FROM fanline.outbox WHERE ctid = %s::tid
@@ -209,7 +209,7 @@ async def _set_aside_unsendable(db: Connection, claimed: list[Row]) -> None:
     names = {consumer.name for consumer in await consumers.active(db)}
     for row in claimed:
         error = _flaw_in_payload(row) if row.target_subscribes else _flaw_in_target(row, names)
-        if error:
+        if error and not await fetch_value(db, _FOLLOW_RENAME, [row.place]):
             await db.execute(_SET_ASIDE, [error, row.place])
             log.error("An outbox row became a dead letter", event_id=row.event_id, error=error)
 

@@ -4,11 +4,10 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
-import structlog
-
 from fanline.amqp.full_queues import full_queues
 from fanline.amqp.publisher import Answer, Message, Publisher
 from fanline.errors import FanlineError
+from fanline.logs import log
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import BY_INDEX
 from fanline.settings import Settings
@@ -18,7 +17,6 @@ from fanline.topology.layout import Layout
 if TYPE_CHECKING:
     from fanline.outbox_relay.batch import Row
 
-log = structlog.get_logger()
 
 _BLOCKED_SECONDS = 1.0
 # A lane that took some messages is being worked off, and soon has room for more.

@@ -5,13 +5,12 @@ import time
 from contextlib import suppress
 from functools import partial
 
-import structlog
-
 from fanline.amqp.connection import connected
 from fanline.amqp.management import Management
 from fanline.amqp.publisher import Publisher
 from fanline.errors import ServerAway
 from fanline.lifecycle import in_background, keep_running, repeat, repeat_with, wait_any
+from fanline.logs import log
 from fanline.outbox_relay import batch
 from fanline.outbox_relay.accounting.check import Check
 from fanline.outbox_relay.refusals import report_full_queues
@@ -22,8 +21,6 @@ from fanline.settings import Settings
 from fanline.store import consumers, unsubscribed
 from fanline.topology.declare import declare, is_whole
 from fanline.topology.layout import Layout
-
-log = structlog.get_logger()
 
 _BUSY_POLL_SECONDS = 0.02
 _LISTENER_CHECK_SECONDS = 5

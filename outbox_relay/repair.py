@@ -4,14 +4,11 @@ The accounting proves each loss before it resends. A repair asks nobody and rese
 outstanding in one statement, which is several times faster.
 """
 
-import structlog
-
+from fanline.logs import log
 from fanline.outbox_relay.accounting.losses import RESENDING_LOCK
 from fanline.postgres.database import Connection, hint_relay
 from fanline.postgres.queries import fetch
 from fanline.store import consumers, event_log, outbox
-
-log = structlog.get_logger()
 
 _REQUESTED = """
     SELECT name, repair_until FROM fanline.consumers

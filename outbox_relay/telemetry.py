@@ -40,7 +40,7 @@ def start_spans(rows: list["Row"], messages: list[Message]) -> list["Span"]:
             f"{'replay' if REPLAY_HEADER in headers else 'send'} {row.event_type}",
             tracing.parent_in(headers),
             SpanKind.PRODUCER,
-            tracing.describe("send", row.event_id, row.event_type),
+            tracing.describe("send", message.exchange, row.event_id, row.event_type),
             start_time=max(round(row.available_at.timestamp() * 1e9), 1),
         )
         messages[index] = message._replace(headers=headers | tracing.headers_of(span))

@@ -14,6 +14,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from fanline import Consumer
 from fanline.embedded import Embedded
 from fanline.postgres import database
 from fanline.settings import Settings
@@ -117,6 +118,13 @@ async def db(database_settings):
 @pytest.fixture
 async def pool(database_settings):
     async with database.pool(database_settings, size=4) as connections:
+        yield connections
+
+
+@pytest.fixture
+async def lent_pool(database_settings):
+    """As a worker has it for its handlers."""
+    async with database.pool(database_settings, size=4, lent_to=Consumer("shop")) as connections:
         yield connections
 
 

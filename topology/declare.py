@@ -4,20 +4,17 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-import structlog
-
 from fanline import Consumer
 from fanline.amqp.connection import Broker, connected
 from fanline.amqp.entities import MIGRATE, Binding, Exchange, Mismatch
 from fanline.amqp.management import Management, NoAnswer
 from fanline.errors import FanlineError
+from fanline.logs import log
 from fanline.postgres.database import Connection, connection
 from fanline.settings import Settings
 from fanline.store import consumers, replacements
 from fanline.topology import identity
 from fanline.topology.layout import Layout, Part
-
-log = structlog.get_logger()
 
 
 async def declare_app(

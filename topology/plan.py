@@ -18,6 +18,7 @@ from fanline.topology import identity, policies
 from fanline.topology.layout import Layout, Part
 
 _DECLARE = "Run `fanline topology declare`."
+_HELD_BEFORE = 35  # The seconds for which a delivery may wait in a worker before it runs.
 _OWN_QUEUE = re.compile(r"([\w-]+)\.(?:vip|worker|retry\.\d+(?:ms|s|m))")
 
 _COLLECTIONS = ("exchanges", "queues", "policies", "operator-policies")
@@ -80,11 +81,17 @@ async def plan(
             found += await _arguments(broker, entity, [])
         return Plan(found, f"Bindings, policies and leftover queues were not checked. {error}")
 
+    held = {
+        layout.lane(each.name, vip=vip): max(h.timeout for h in each.handlers.values())
+        + _HELD_BEFORE
+        for each in app
+        for vip in (True, False)
+    }
     for entity in present:
         if described := listed[f"{entity.noun}s"].get(entity.name):
             if mismatches := Mismatch.from_api(entity, described):
                 found += await _arguments(broker, entity, mismatches)
-            found += _policies(entity, described, listed, broker.version, api.vhost)
+            found += _policies(entity, described, listed, broker.version, held.get(entity.name, 0))
     # A missing queue's bindings go without saying.
     for part in [part.without(absent) for part in parts]:
         found += [_missing("binding", str(each)) for each in part.bindings if each not in bound]
@@ -97,7 +104,7 @@ async def plan(
             name = layout.retry_queue(each.name, delay)
             problem = f"The queue {name} is left over from a delay that no handler uses."
             found.append(Difference("keep", "queue", name, problem, "It stays, for older workers."))
-    found += _left_over(layout, layout.parts(wanted), retired, listed, api.vhost)
+    found += _left_over(layout, layout.parts(wanted), retired, listed)
     return Plan(found, "")
 
 
@@ -139,14 +146,14 @@ async def _arguments(broker: Broker, entity: Entity, listed: list[Mismatch]) -> 
 
 
 def _policies(
-    entity: Entity, described: Mapping[str, Any], listed: _Listed, version: str, vhost: str
+    entity: Entity, described: Mapping[str, Any], listed: _Listed, version: str, held: float
 ) -> Iterator[Difference]:
     def definition(collection: str, field: str) -> Any:
         return listed[collection].get(described.get(field) or "", {}).get("definition", {})
 
     operators = definition("operator-policies", "operator_policy")
     effective = described.get("effective_policy_definition") or definition("policies", "policy")
-    for key, consequence in policies.harm(entity, effective, version).items():
+    for key, consequence in policies.harm(entity, effective, version, held).items():
         field = "operator_policy" if operators.get(key) == effective[key] else "policy"
         policy, value = str(described.get(field)), shown(effective[key])
         wanted = shown(entity.arguments.get(f"x-{key}"))
@@ -154,13 +161,12 @@ def _policies(
             f"The {field.replace('_', ' ')} {policy} gives the {entity.noun} {entity.name} {key} "
             f"{value}, {consequence}; fanline needs {'it unset' if wanted == 'unset' else wanted}."
         )
-        command = shlex.join(["rabbitmqctl", f"clear_{field}", "-p", vhost, policy])
-        remedy = f"Narrow its pattern, or run `{command}`."
+        remedy = f"Take {key} out of that policy, or narrow its pattern."
         yield Difference("change", *entity.key, problem, remedy, key, value, wanted)
 
 
 def _left_over(
-    layout: Layout, parts: list[Part], retired: set[str], listed: _Listed, vhost: str
+    layout: Layout, parts: list[Part], retired: set[str], listed: _Listed
 ) -> Iterator[Difference]:
     wanted = {queue.name for part in parts for queue in part.queues}
     for name in sorted(listed["queues"].keys() - wanted):
@@ -168,6 +174,5 @@ def _left_over(
         # Somebody else's `mail.worker` has neither a row nor an exchange of ours.
         if own and (own[1] in retired or layout.lanes(own[1]) in listed["exchanges"]):
             problem = f"The queue {name} is left over: no consumer needs it."
-            command = shlex.join(["rabbitmqctl", "delete_queue", "-p", vhost, name])
-            remedy = f"If its messages can go, run `{command}`."
+            remedy = "If its messages can go, delete it."
             yield Difference("keep", "queue", name, problem, remedy)

@@ -1,14 +1,25 @@
 """Which settings of a policy undo what a queue's or an exchange's own arguments promise."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from fanline.amqp.entities import Entity, Exchange
 
 
-def harm(entity: Entity, definition: Mapping[str, Any], version: str) -> dict[str, str]:
-    """Each harmful key of the effective policy, with its consequence."""
+def harm(
+    entity: Entity, definition: Mapping[str, Any], version: str, held_seconds: float = 0
+) -> dict[str, str]:
+    """Each harmful key of the effective policy, with its consequence.
+
+    held_seconds: for how long a worker may hold a message of this queue.
+    """
     found = {key: _consequence(entity, key, value, version) for key, value in definition.items()}
+    if definition.get("overflow", entity.arguments.get("x-overflow")) == "reject-publish":
+        # A full queue then refuses, and whoever sent the message keeps it.
+        found |= {"max-length": "", "max-length-bytes": ""}
+    if definition.get("consumer-timeout", math.inf) < held_seconds * 1000:
+        found["consumer-timeout"] = "so RabbitMQ takes back events that a handler still runs"
     return {key: consequence for key, consequence in found.items() if consequence}
 
 
@@ -26,7 +37,7 @@ def _consequence(entity: Entity, key: str, value: Any, version: str) -> str:
         case "expires":
             return "so RabbitMQ deletes the queue when it is idle"
         case "max-length" | "max-length-bytes":
-            return "so a backlog waits in the outbox or is dropped"
+            return "so the oldest of a backlog are dropped"
         case "overflow" if own not in (None, value):
             return "so dead-lettering can lose messages"
         case "delivery-limit" if value < own and (value >= 0 or version.startswith("3.")):

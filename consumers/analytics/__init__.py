@@ -10,7 +10,7 @@ from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
 from fanline.producers.ids import ErasedUser, WireId
 
-analytics = Consumer("analytics", importance="low")
+analytics = Consumer("analytics", importance="low", database_defaults=False)
 
 # Each type's column, and the field that says whose count it is.
 _COUNTED = {

@@ -11,7 +11,7 @@ from fanline.consumers.push.settings import PushSettings
 from fanline.postgres.database import Pool
 from fanline.producers.ids import ErasedUser
 
-push = Consumer("push", importance="normal")
+push = Consumer("push", importance="normal", database_defaults=False)
 push.transactional("post.created", "push.plan", data=Audience, batch_size=500)(deliveries.plan)
 push.transactional("user.erased", data=ErasedUser)(deliveries.purge)
 

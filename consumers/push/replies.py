@@ -25,6 +25,8 @@ class Kind(Enum):
     """Another try may help, and a person should look if none does."""
     CREDENTIALS = auto()
     """Our own key or configuration was refused, which says nothing about the device."""
+    MISMATCH = auto()
+    """The device and our configuration do not belong together. Either may be at fault."""
     REJECTED = auto()
     """This request will never pass."""
 

@@ -5,8 +5,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import assert_never
 
-import structlog
-
 from fanline import Permanent, RetryAfter, Unavailable
 from fanline.consumers.push.deliveries import Deliveries
 from fanline.consumers.push.destinations import Busy, Destinations, Pauses
@@ -14,10 +12,9 @@ from fanline.consumers.push.notification import Notification
 from fanline.consumers.push.providers import PROVIDERS, Provider
 from fanline.consumers.push.replies import Kind, NoReply, Verdict
 from fanline.consumers.push.settings import PushSettings
+from fanline.logs import log
 from fanline.postgres.database import Pool
 from fanline.producers.url_guard import ForbiddenUrl
-
-log = structlog.get_logger(__name__)
 
 MAX_BACKOFF_SECONDS = 600
 
@@ -32,6 +29,8 @@ class Sender:
         self._providers = providers
         self._destinations = Destinations()
         self._pauses = Pauses()
+        self._proven: set[tuple[str, str]] = set()
+        """The push services that have taken a notification with this worker's configuration."""
 
     async def send(self, post_id: int, device_id: int) -> None:
         if (checked := await self._deliveries.check((post_id, device_id))) is None:
@@ -67,8 +66,13 @@ class Sender:
     async def _settle(self, notification: Notification, origin: str, verdict: Verdict) -> None:
         post_id, device_id = notification.post_id, notification.device_id
         problem = f"{notification.provider} at {origin}: {verdict.detail}"
-        match verdict.kind:
+        kind, service = verdict.kind, (notification.provider, origin)
+        if kind is Kind.MISMATCH and service in self._proven:
+            kind = Kind.GONE
+        match kind:
             case Kind.DELIVERED:
+                if notification.provider in ("fcm", "apns"):  # Any other's origins are unbounded.
+                    self._proven.add(service)
                 await self._deliveries.record((post_id, device_id, None))
             case Kind.GONE:
                 since = min(verdict.gone_at or notification.checked_at, notification.checked_at)
@@ -83,14 +87,14 @@ class Sender:
                 raise RetryAfter(verdict.wait) from PushFailed(problem)
             case Kind.FAILED:
                 raise PushFailed(problem)
-            case Kind.CREDENTIALS:
+            case Kind.CREDENTIALS | Kind.MISMATCH:
                 remedy = f"Check {PROVIDERS[notification.provider].variables}."
                 log.error("A push service refused our credentials", reply=problem, remedy=remedy)
                 raise PushFailed(f"{problem}. It refused our credentials. {remedy}")
             case Kind.REJECTED:
                 raise Permanent(problem)
             case _:
-                assert_never(verdict.kind)
+                assert_never(kind)
 
 
 @asynccontextmanager

@@ -26,6 +26,8 @@ class PushSettings(EnvironmentSettings):
 
     push_apns_key_file: Path | None = None
     push_apns_key_id: str = ""
+    push_apns_sandbox_key_file: Path | None = None
+    push_apns_sandbox_key_id: str = ""
     push_apns_team_id: str = ""
     push_apns_topic: str = ""
     push_apns_url: HttpUrl = HttpUrl("https://api.push.apple.com")

@@ -13,7 +13,7 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
 from fanline.producers.ids import ErasedUser, WireId
 
-timeline = Consumer("timeline", importance="high")
+timeline = Consumer("timeline", importance="high", database_defaults=False)
 
 
 class Post(Struct):

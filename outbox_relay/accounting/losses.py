@@ -3,9 +3,8 @@
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-import structlog
-
 from fanline.event import MAX_BIGINT
+from fanline.logs import log
 from fanline.outbox_relay.accounting.locating import (
     GRACE,
     LONG_AGO,
@@ -19,8 +18,6 @@ from fanline.postgres.queries import read_committed
 from fanline.retry_state import RETRY_STATE_HEADER, read_retry_state
 from fanline.store import attempts, expected, outbox
 from fanline.store.event_log import Position
-
-log = structlog.get_logger()
 
 FIRST_STEP_ROWS = 2_000
 """Small, since behind a backlog every round reads the first step again."""

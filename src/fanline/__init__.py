@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Call",
     "Consumer",
     "Event",
     "JobRun",
@@ -26,13 +27,15 @@ if TYPE_CHECKING:
     from fanline.errors import Permanent, RetryAfter, Unavailable
     from fanline.event import Event
     from fanline.jobs import JobRun
+    from fanline.middleware import Call
     from fanline.retry import Retry
 else:
 
     def __getattr__(name):
         """Imports on first use, since every pytest run loads this package for its plugin."""
         if name in __all__:
-            for module in ("errors", "event", "retry", "emitting", "jobs", "consumer"):
+            modules = ("errors", "event", "middleware", "retry", "emitting", "jobs", "consumer")
+            for module in modules:
                 if value := getattr(import_module(f"fanline.{module}"), name, None):
                     return globals().setdefault(name, value)
         raise AttributeError(f"module 'fanline' has no attribute {name!r}")

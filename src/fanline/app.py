@@ -112,7 +112,9 @@ def _import_file(file: Path) -> ModuleType:
     parts = module.relative_to(root).parts
     if root != file.parent and all(map(str.isidentifier, parts)):
         return importlib.import_module(".".join(parts))
-    # A lone file may be named like any other module, so its path gives it a name.
+    if file.stem.isidentifier() and _origin_of(file.stem) == str(file):
+        return importlib.import_module(file.stem)  # As the app's other modules know it.
+    # It is named like some other module, so its path gives it a name.
     name = f"_fanline_app_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
@@ -124,3 +126,9 @@ def _import_file(file: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _origin_of(name: str) -> str | None:
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None)
+    return getattr(importlib.util.find_spec(name), "origin", None)

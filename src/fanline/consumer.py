@@ -9,15 +9,17 @@ from typing import Any, Literal, TypeVar, get_args
 
 from fanline.durations import Duration, to_seconds
 from fanline.errors import UsageError
-from fanline.event import check_consumer_name, check_event_type
+from fanline.event import check_consumer_name, check_event_type, is_name
 from fanline.handler import Handler, check_signature, data_type, is_async, name_of, runner
 from fanline.jobs import Job, Parent, define_job
+from fanline.middleware import Middleware, around, check_middleware
 from fanline.payload import payload_decoder
 from fanline.retry import Retry, RetryOption, rules_from
 from fanline.worker import transactions
 from fanline.worker.threads import Threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Lifespan = Callable[[Any], AbstractAsyncContextManager[None]]
 Importance = Literal["low", "normal", "high"]
 
 # RabbitMQ lets a quorum queue's consumer hold 2,000 deliveries, for 30 minutes each.
@@ -34,17 +36,34 @@ class Consumer:
 
     importance: when it is held back under overload. A `low` one pauses first, then a
         `normal` one, and a `high` one never. The first two also gather larger batches.
+    sensitive: names of fields and headers whose values are masked wherever fanline shows events.
+    database_defaults: False gives its connections fanline's own settings, such as read committed,
+        whatever defaults the database or the role has.
     """
 
-    def __init__(self, name: str, *, importance: Importance = "high") -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        importance: Importance = "high",
+        sensitive: Iterable[str] = (),
+        database_defaults: bool = True,
+    ) -> None:
         check_consumer_name(name)
         if importance not in get_args(Importance):
             raise UsageError(f"importance={importance!r} is unknown. Use low, normal or high.")
         self.name = name
         self.importance = importance
+        self.sensitive = [sensitive] if isinstance(sensitive, str) else list(sensitive)
+        if not all(is_name(each, 255) for each in self.sensitive):
+            raise UsageError('sensitive= takes names of fields and headers, as in ["iban"].')
+        self.database_defaults = database_defaults
+        self._middleware: list[Middleware] = []
         self.handlers: dict[str, Handler] = {}
         self.jobs: dict[str, Job] = {}
-        self.lifespans: list[Callable[[Any], AbstractAsyncContextManager[None]]] = []
+        self.lifespans: list[Lifespan] = []
+        self.own_lifespans: list[Lifespan] = []
+        """Those that get the worker's own pool, and not the one that it lends."""
 
     def __repr__(self) -> str:
         return f"Consumer({self.name!r})"
@@ -111,13 +130,22 @@ class Consumer:
                 raise UsageError(f"{self!r} has two jobs named {job.name}. Give one a name=.")
             if orm is not None and not job.transactional:
                 raise UsageError(f"orm= is for a transactional job. Write {job.name}(run, db).")
-            steps = Steps(job, seconds)
+            steps = Steps(job, seconds, around(self.name, job.name, self._middleware))
             self._add([job.event_type], steps.handler(rules), orm)
-            self.lifespans.append(steps.lifespan)
+            self.own_lifespans.append(steps.lifespan)
             self.jobs[job.name] = job
             return function
 
         return register
+
+    def middleware(self, function: Function) -> Function:
+        """Registers `def scope(call)`, which yields once around every call of a handler or job.
+
+        `yield` raises what the call raised. The first that is registered is the outermost.
+        """
+        check_middleware(function)
+        self._middleware.append(function)
+        return function
 
     def lifespan(self, function: Function) -> Function:
         """Registers `async def resources(pool)`, which yields once while a worker runs.
@@ -160,10 +188,20 @@ class Consumer:
         def register(function: Function) -> Function:
             check_signature(function, *(("events", "db") if transactional else ("event",)))
             threads = None if is_async(function) else Threads(name_of(function))
-            decode = payload_decoder(data_type(function, data))
-            limit = capacity or (THREADS_AT_ONCE if threads else TASKS_AT_ONCE)
-            run = runner(function, transactional, threads)
-            handler = Handler(function, transactional, limit, seconds, rules, decode, run, threads)
+            kind, name = data_type(function, data), name_of(function)
+            block = around(self.name, name, self._middleware)
+            handler = Handler(
+                function=function,
+                transactional=transactional,
+                capacity=capacity or (THREADS_AT_ONCE if threads else TASKS_AT_ONCE),
+                timeout=seconds,
+                retry=rules,
+                decode=payload_decoder(kind),
+                run=runner(function, transactional, threads, block),
+                around=block,
+                threads=threads,
+                data=kind,
+            )
             self._add(event_types, handler, orm)
             return function
 
@@ -182,9 +220,9 @@ class Consumer:
                 )
         self.handlers.update(dict.fromkeys(event_types, handler))
         if handler.threads:
-            self.lifespans.append(handler.threads.lifespan)
+            self.own_lifespans.append(handler.threads.lifespan)
         if orm is not None:
-            self.lifespans.append(partial(transactions.checked, chosen, handler.name))
+            self.own_lifespans.append(partial(transactions.checked, chosen, handler.name))
 
 
 def _check_capacity(option: str, value: int) -> None:

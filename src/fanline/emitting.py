@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from uuid import UUID
 
+import msgspec
 from uuid_utils import uuid7
 
 from fanline import tracing
 from fanline.durations import Duration, to_milliseconds
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_ID_BYTES, check_consumer_name, check_event_type, is_name
+from fanline.headers import checked
 from fanline.payload import encode_payload, is_model
 from fanline.postgres import drivers
 from fanline.store import outbox
@@ -27,6 +29,7 @@ def emit(
     target: str | None = None,
     vip: bool = False,
     delay: Duration = 0,
+    headers: Mapping[str, str] | None = None,
 ) -> str:
     """Adds an event to the open transaction of `conn`, and returns its id.
 
@@ -35,9 +38,19 @@ def emit(
     target: the only consumer to receive it. By default all that handle its type.
     vip: take the lane that overtakes a backlog.
     delay: hold it back this long.
+    headers: texts that travel with it, and that its handlers get as `event.headers`.
     """
     ids = None if event_id is None else [event_id]
-    [id_] = emit_many(conn, event_type, [data], event_ids=ids, target=target, vip=vip, delay=delay)
+    [id_] = emit_many(
+        conn,
+        event_type,
+        [data],
+        event_ids=ids,
+        target=target,
+        vip=vip,
+        delay=delay,
+        headers=headers,
+    )
     return id_
 
 
@@ -50,11 +63,19 @@ async def emit_async(
     target: str | None = None,
     vip: bool = False,
     delay: Duration = 0,
+    headers: Mapping[str, str] | None = None,
 ) -> str:
     """`emit` for psycopg's AsyncConnection, asyncpg, and asynchronous SQLAlchemy."""
     ids = None if event_id is None else [event_id]
     emitted = await emit_many_async(
-        conn, event_type, [data], event_ids=ids, target=target, vip=vip, delay=delay
+        conn,
+        event_type,
+        [data],
+        event_ids=ids,
+        target=target,
+        vip=vip,
+        delay=delay,
+        headers=headers,
     )
     return emitted[0]
 
@@ -68,9 +89,10 @@ def emit_many(
     target: str | None = None,
     vip: bool = False,
     delay: Duration = 0,
+    headers: Mapping[str, str] | None = None,
 ) -> list[str]:
     """`emit` for each item of `data`, in one statement."""
-    ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay)
+    ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay, headers)
     with _explaining_a_missing_schema():
         drivers.execute(conn, outbox.INSERT, parameters)
     return ids
@@ -85,9 +107,10 @@ async def emit_many_async(
     target: str | None = None,
     vip: bool = False,
     delay: Duration = 0,
+    headers: Mapping[str, str] | None = None,
 ) -> list[str]:
     """`emit_many` for an asynchronous connection."""
-    ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay)
+    ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay, headers)
     with _explaining_a_missing_schema():
         await drivers.execute_async(conn, outbox.INSERT, parameters)
     return ids
@@ -100,6 +123,7 @@ def _prepare(
     target: str | None,
     vip: bool,
     delay: Duration,
+    headers: Mapping[str, str] | None,
 ) -> tuple[list[str], drivers.Parameters]:
     """Checks all before any SQL runs, so that a refusal leaves the transaction usable."""
     check_event_type(event_type)
@@ -123,7 +147,8 @@ def _prepare(
         if len(ids) != len(payloads):
             raise UsageError(f"{len(payloads)} events came with {len(ids)} ids. Give one each.")
     options = {"target": target, "vip": bool(vip), "delay": to_milliseconds(delay)}
-    options["headers"] = tracing.current_trace()
+    sent = ({} if headers is None else checked(headers)) | tracing.current_headers()
+    options["headers"] = msgspec.json.encode(sent).decode() if sent else None
     return ids, {"type": event_type, "ids": ids, "payloads": payloads, **options}
 
 

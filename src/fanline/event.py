@@ -36,6 +36,7 @@ class Event(msgspec.Struct, Generic[Data], frozen=True):
     """Whether it came by the vip lane. Pass it on to what you emit in consequence."""
     id_scope: str = ""
     """Keeps the follow-up ids of one consumer apart from another's."""
+    headers: dict[str, str] = {}
 
     def follow_up_id(self, step: object) -> str:
         """An id for an event that this one causes: the same however often the handler runs."""

@@ -1,20 +1,26 @@
 """A user's function with its options, in the one form that the worker can run."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args, get_origin
+from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 import msgspec
 
 from fanline.django import connections as django_support
 from fanline.errors import UsageError
 from fanline.event import Event, InvalidData
+from fanline.middleware import Around
 from fanline.payload import PayloadDecoder
 from fanline.retry import RetryRules
+from fanline.worker import sqlalchemy_sessions
 from fanline.worker.threads import Threads
 from fanline.worker.transactions import NewTransaction
+
+if TYPE_CHECKING:
+    from fanline.worker.transactions.base import Transaction
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +34,17 @@ class Handler:
     decode: PayloadDecoder
     run: Callable[..., Awaitable[object]]
     """What the worker calls, with `(event)` or with `(events, transaction)`."""
+    around: Around
     threads: Threads | None = None
     """For a plain `def`."""
     new_transaction: NewTransaction | None = None
     has_orm: bool = False
     broadcast: bool = True
     """False if its events always name the consumer as their target."""
+    data: Any = Any
+    """The type of its events' data."""
+    before: Callable[[list[Event]], Awaitable[None]] | None = None
+    """What must be committed before a transactional handler's transaction takes its snapshot."""
 
     @property
     def name(self) -> str:
@@ -44,7 +55,12 @@ class Handler:
         try:
             return self.decode(payload)
         except Exception as error:  # A declared type's validators can raise anything.
-            raise InvalidData(f"The data does not fit {self.name}: {error}") from None
+            why = str(error)
+            # pydantic's own text quotes the input.
+            if type(error).__module__.startswith("pydantic_core") and hasattr(error, "errors"):
+                faults = error.errors(include_input=False)
+                why = "; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in faults)
+            raise InvalidData(f"The data does not fit {self.name}: {why}") from None
 
 
 def name_of(function: object) -> str:
@@ -98,17 +114,42 @@ def _is_class(kind: Any) -> bool:
 
 
 def runner(
-    function: Callable[..., Any], transactional: bool, threads: Threads | None
+    function: Callable[..., Any], transactional: bool, threads: Threads | None, around: Around
 ) -> Callable[..., Awaitable[object]]:
-    if threads:
-        function = _refusing_coroutines(function)
-    if transactional:
-        return lambda events, transaction: transaction.call(function, events)
-    if threads:
-        return partial(threads.call, function)
-    if django_support.is_set_up():
-        return partial(django_support.mending_connections, function)
-    return function
+    """Each call starts clean, and runs inside the middleware, in its own thread and context."""
+
+    @contextmanager
+    def plain_call(events: Sequence[Event], db: Any) -> Iterator[None]:
+        with sqlalchemy_sessions.ended_after_call(), around(events, db):
+            yield
+
+    def call_in_thread(event: Event) -> None:
+        with plain_call([event], None):
+            function(event)
+
+    async def call(first: Any, transaction: "Transaction | None" = None) -> None:
+        if transaction:
+            await transaction.call(
+                function, first, partial(plain_call if threads else around, first)
+            )
+        else:
+            with around([first], None):
+                await function(first)
+
+    async def call_and_tidy_up(*arguments: Any) -> None:
+        if not (django_support.is_set_up() or sqlalchemy_sessions.is_in_use()):
+            return await call(*arguments)
+        async with AsyncExitStack() as stack:
+            if django_support.is_set_up():
+                await stack.enter_async_context(django_support.like_an_async_request())
+            if sqlalchemy_sessions.is_in_use():
+                await stack.enter_async_context(sqlalchemy_sessions.ended_after_async_call())
+            return await call(*arguments)
+
+    if not threads:
+        return call_and_tidy_up
+    function = _refusing_coroutines(function)
+    return call if transactional else partial(threads.call, call_in_thread)
 
 
 def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., None]:

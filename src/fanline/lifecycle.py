@@ -6,11 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
-import structlog
-
 from fanline.errors import ServerAway
+from fanline.logs import log
 
-log = structlog.get_logger()
 Held = TypeVar("Held")
 _LONGEST_PAUSE = 2.0
 _HEALTHY_AFTER = 5.0
@@ -90,7 +88,9 @@ async def in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]
     """Runs the coroutines for as long as the block does. Their failure is the block's."""
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in work]
-        yield
-        # A cancel can get lost: Python 3.11's `wait_for` swallows one that comes with its result.
-        while cancelled := [task for task in tasks if task.cancel()]:
-            await asyncio.wait(cancelled, timeout=_CANCEL_AGAIN_SECONDS)
+        try:
+            yield
+        finally:
+            # A cancel can get lost: Python 3.11's `wait_for` swallows one that meets its result.
+            while cancelled := [task for task in tasks if task.cancel()]:
+                await asyncio.wait(cancelled, timeout=_CANCEL_AGAIN_SECONDS)

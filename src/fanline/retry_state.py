@@ -12,11 +12,14 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from fanline.logs import log
+from fanline.masking import Hide
 from fanline.text import clip, one_line
 
 RETRY_STATE_HEADER = "fanline-journey"
 DEATH_HEADER = "fanline-death"
 REPLAY_HEADER = "fanline-replay"
+MAX_VERSIONS = 8
 _HISTORY_LENGTH = 10
 _LIBRARY_PATHS = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
 
@@ -54,15 +57,17 @@ class RetryState(msgspec.Struct, frozen=True, omit_defaults=True):
     """The earliest that it can be back in its lane."""
     suspect: bool = False
     """It was redelivered and then parked, so it may still be what killed a process."""
+    failed_in: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_VERSIONS)] = ()
+    """The versions of its consumer's code that have given up on it, while others had not."""
     history: Annotated[tuple[Failure, ...], msgspec.Meta(max_length=_HISTORY_LENGTH)] = ()
 
     @property
     def is_untried(self) -> bool:
         return self.failed_at is None and self.attempt == 1
 
-    def history_with(self, error: BaseException) -> tuple[Failure, ...]:
+    def history_with(self, error: str) -> tuple[Failure, ...]:
         """The first failure and the latest ones."""
-        failure = Failure(self.attempt, datetime.now(UTC), _fit(summary(error), 120))
+        failure = Failure(self.attempt, datetime.now(UTC), _fit(error, 120))
         history = (*self.history, failure)
         return history if len(history) <= _HISTORY_LENGTH else history[:1] + history[2:]
 
@@ -78,17 +83,17 @@ class Death(msgspec.Struct, frozen=True):
     at: datetime
 
     @classmethod
-    def of(cls, consumer: str, reason: Reason, error: BaseException) -> "Death":
+    def of(cls, consumer: str, reason: Reason, error: BaseException, hide: Hide = str) -> "Death":
         error = _unwrapped(error)
         try:
-            place, trace = _place_and_traceback(error)
+            place, trace = _place_and_traceback(error, hide)
         except BaseException:  # Formatting runs the error's own code.
             place, trace = "", ""
         return cls(
             consumer=consumer,
             reason=reason,
             error_type=_fit(type(error).__name__, 100),
-            error=_fit(_message(error), 1000),
+            error=_fit(hide(_message(error)), 1000),
             place=_fit(place, 200, keep_end=True),
             traceback=_fit(trace, 3000, keep_end=True),
             at=datetime.now(UTC),
@@ -127,9 +132,9 @@ def replay_of(headers: Mapping[Any, Any] | None) -> int:
     return int(named) if isinstance(named, str) and re.fullmatch("[0-9]{1,18}", named) else 0
 
 
-def summary(error: BaseException) -> str:
-    error = _unwrapped(error)
-    return one_line(f"{type(error).__name__}: {_message(error)[:1000]}")
+def summary(error: BaseException, hide: Hide | None = None) -> str:
+    error, hide = _unwrapped(error), hide or log.masks.in_text
+    return one_line(f"{type(error).__name__}: {hide(_message(error))[:1000]}")
 
 
 def _unwrapped(error: BaseException) -> BaseException:
@@ -139,7 +144,7 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def _place_and_traceback(error: BaseException) -> tuple[str, str]:
+def _place_and_traceback(error: BaseException, hide: Hide) -> tuple[str, str]:
     """The nearest place in the user's code, and the traceback."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     if not frames:
@@ -147,7 +152,7 @@ def _place_and_traceback(error: BaseException) -> tuple[str, str]:
     own = [frame for frame in frames if not frame[0].co_filename.startswith(_LIBRARY_PATHS)]
     code, line = (own or frames)[-1]
     # Each part is cut alone, or a huge message would push the frames out.
-    trace = "".join(clip(part, 500) for part in traceback.format_exception(error))
+    trace = "".join(clip(hide(part), 500) for part in traceback.format_exception(error))
     return f"{code.co_filename}:{line} in {code.co_name}", trace
 
 

@@ -80,7 +80,11 @@ class Settings(AppSetting):
     def redis_client_url(self) -> str:
         """With FANLINE_CA_FILE in it, unless it names a file of its own."""
         url = urlsplit(self.redis_url)
-        if url.scheme != "rediss" or not self.ca_file or "ssl_ca_certs" in parse_qs(url.query):
+        if (
+            not url.scheme.startswith("rediss")
+            or not self.ca_file
+            or "ssl_ca_certs" in parse_qs(url.query)
+        ):
             return self.redis_url
         query = f"{url.query}&ssl_ca_certs={quote(str(self.ca_file))}"
         return url._replace(query=query.lstrip("&")).geturl()
@@ -128,7 +132,7 @@ class Settings(AppSetting):
             for url in self.amqp_urls:
                 _check_url("AMQP", url, ("amqp", "amqps"))
             if self.has_redis:
-                _check_url("REDIS", self.redis_url, ("redis", "rediss", "unix"))
+                _check_redis_url(self.redis_url)
         return self
 
     @property
@@ -145,3 +149,16 @@ def _check_url(name: str, url: str, schemes: tuple[str, ...]) -> None:
         f"FANLINE_{name}_URL must look like {schemes[0]}://user:password@host:port, with special "
         "characters in the password percent-encoded."
     )
+
+
+def _check_redis_url(url: str) -> None:
+    if not re.match(r"rediss?\+sentinel://", url):
+        return _check_url("REDIS", url, ("redis", "rediss", "unix"))
+    parts = urlsplit(url)
+    for host in parts.netloc.rpartition("@")[2].split(","):
+        _check_url("REDIS", f"redis://{host}", ("redis",))
+    if not re.fullmatch(r"/[^/]+(/[0-9]+)?", parts.path):
+        raise ValueError(
+            "FANLINE_REDIS_URL must look like redis+sentinel://:password@host,host:port/SERVICE."
+        )
+    return None

@@ -19,12 +19,17 @@ tracer: "Tracer | None" = None
 """Set in those of fanline's own processes that export spans."""
 
 
-def current_trace() -> str | None:
-    """The headers of the caller's current span as JSON, or None outside a trace."""
+def current_headers() -> dict[str, str]:
+    """Those of the caller's current span. There are none outside a trace."""
     if (trace := sys.modules.get("opentelemetry.trace")) is None:
-        return None
+        return {}
     span = trace.get_current_span()
-    return json.dumps(headers_of(span)) if span.get_span_context().is_valid else None
+    return headers_of(span) if span.get_span_context().is_valid else {}
+
+
+def current_trace() -> str | None:
+    """The same as JSON, for `PASS_ON`."""
+    return json.dumps(headers) if (headers := current_headers()) else None
 
 
 def headers_of(span: "Span") -> dict[str, str]:
@@ -44,11 +49,15 @@ def parent_in(headers: Mapping[Any, Any] | None) -> "Context":
     return TraceContextTextMapPropagator().extract(_usable(headers or {}), Context())
 
 
-def describe(operation: str, event_id: str, event_type: str) -> dict[str, str | int]:
+def describe(
+    operation: str, destination: str, event_id: str, event_type: str
+) -> dict[str, str | int]:
     """The attributes that all of an event's spans have."""
     return {
         "messaging.system": "rabbitmq",
         "messaging.operation.type": operation,
+        "messaging.operation.name": operation,
+        "messaging.destination.name": destination,
         "messaging.message.id": event_id,
         "fanline.event_type": event_type,
     }

@@ -39,8 +39,8 @@ def test_a_wrong_ca_file_is_named_at_the_start(monkeypatch, tmp_path, name, caus
         Settings.load()
 
 
-async def test_a_direct_connection_keeps_its_prepared_statements(db, pool):
+async def test_a_direct_connection_keeps_its_prepared_statements(db, lent_pool):
     assert not await database.is_pooled(db)
-    async with pool.connection() as pooled:
-        with database.connect_blocking(pool.kwargs) as blocking:
+    async with lent_pool.connection() as pooled:
+        with database.connect_blocking(lent_pool) as blocking:
             assert [each.prepare_threshold for each in (db, pooled, blocking)] == [5, 5, 5]

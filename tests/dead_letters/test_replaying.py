@@ -50,7 +50,7 @@ async def test_a_replay_is_the_same_event_for_that_consumer_alone(archive, send)
         "SELECT event_id, target, vip, occurred_at, payload::text, headers FROM fanline.outbox"
     ) == [
         ("a", "shop", True, datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC), data.decode(),
-         {"traceparent": "00-ab", "fanline-replay": "1"})
+         {"traceparent": "00-ab", "x": "y", "fanline-replay": "1"})
     ]  # fmt: skip
     assert await archive.states() == {"a": "replayed"}
 

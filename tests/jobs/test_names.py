@@ -28,13 +28,13 @@ APP = """
 
 
 @pytest.fixture
-async def deploy(db, pool):
+async def deploy(db, lent_pool):
     """Starts an app's scheduler and workers. Those of earlier calls go on."""
     await db.execute("CREATE TABLE ran (consumer text, what text)")
     async with AsyncExitStack() as stack:
 
         async def start(*consumers, now="00:00"):
-            app = await stack.enter_async_context(Jobs(db, pool))
+            app = await stack.enter_async_context(Jobs(db, lent_pool))
             await app.load(*consumers, now=now)
             return app
 

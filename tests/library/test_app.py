@@ -25,6 +25,7 @@ print(*load_consumers(sys.argv[1:]))
 def project(tmp_path, monkeypatch):
     """Writes files into the working directory, and undoes what importing them leaves."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "app", raising=False)  # Another test's.
     # pytest and other tests put folders on the path that have a `consumers` or an `app` too.
     others = [p for p in sys.path if not any(Path(p, n).exists() for n in ("consumers", "app.py"))]
     monkeypatch.setattr(sys, "path", others)

@@ -164,7 +164,7 @@ def test_jitter_spreads_over_three_queues():
 def test_headers_stay_small_whatever_the_error_says(text):
     error, state = ValueError(text * 20_000), RetryState()
     for attempt in range(1, 15):
-        state = RetryState(attempt, history=state.history_with(error))
+        state = RetryState(attempt, history=state.history_with(summary(error)))
     try:
         raise error from KeyError(text * 20_000)
     except ValueError:
@@ -175,7 +175,9 @@ def test_headers_stay_small_whatever_the_error_says(text):
 
 def test_a_password_in_an_error_stays_out_of_the_headers():
     error = OSError("cannot reach amqp://app:s3cret@broker/")
-    carried = as_header(Death.of("c", "exhausted", error)) + str(RetryState().history_with(error))
+    carried = as_header(Death.of("c", "exhausted", error)) + str(
+        RetryState().history_with(summary(error))
+    )
     assert "s3cret" not in carried
     assert "app:***@broker" in carried
 

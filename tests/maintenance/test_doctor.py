@@ -6,6 +6,7 @@ import pytest
 from fanline.maintenance.doctor import examine
 from fanline.maintenance.doctor.finding import supported
 from fanline.maintenance.doctor.postgres import judge_settings
+from fanline.maintenance.doctor.rabbitmq import has_cluster_faults
 from fanline.maintenance.doctor.redis import judge_info
 from tests.support import sandbox
 from tests.support.waiting import eventually
@@ -95,6 +96,22 @@ async def test_a_missing_queue_and_no_redis_for_an_external_handler(declared):
         "redis": "External handlers need it: those of mail. Set FANLINE_REDIS_URL.",
     }
     assert "policies" in (await found(declared, "warning"))["topology"]
+
+
+@pytest.mark.parametrize("right", ["read", "write"])
+async def test_a_right_that_a_worker_needs_on_the_broker(declared, right):
+    await declared.emit("order.paid", {})  # A worker without the right leaves a backlog.
+    await declared.relay_once()
+    user = urlsplit(declared.settings.amqp_url).username
+    rights = dict.fromkeys(("configure", "read", "write"), ".*") | {right: "^posts"}
+    async with declared.management() as api:
+        (await api.put(f"/api/permissions/{declared.vhost}/{user}", json=rights)).raise_for_status()
+    assert "rabbitmq.permissions" in await found(declared, "failed")
+
+
+def test_which_versions_can_stall_a_clusters_retries():
+    versions = ["3.13.7", "4.2.5", "4.2.7", "4.3.2", "4.3.3", "4.10.0"]
+    assert list(filter(has_cluster_faults, versions)) == ["3.13.7", "4.2.5", "4.3.2"]
 
 
 async def test_an_alarm_is_seen_with_and_without_the_api(declared, faults):

@@ -9,6 +9,7 @@ from fanline.app import app_entries, load_consumers
 from fanline.migrations import runner
 from fanline.postgres import database
 from fanline.store.consumers import register
+from tests.docs.manual import ROOT
 
 POSTS = tuple(f"fanline.consumers.{name}" for name in ("timeline", "push", "analytics"))
 OWN = """
@@ -88,7 +89,7 @@ async def test_migrate_and_its_script_choose_alike(blank, by_script):
         assert await migrate("billing.py", "fanline.consumers.push")
 
         # An app's newer files are applied wherever it is, whatever FANLINE_APP says.
-        newest = runner.shipped()[-1].name
+        newest = max(file.stem for file in (ROOT / "migrations/posts").glob("*.sql"))
         await db.execute("DELETE FROM fanline.migrations WHERE name = %s", [newest])
         assert [each.name for each in await runner.pending(db, ["billing.py"])] == [newest]
         assert await migrate("billing.py")

@@ -5,11 +5,12 @@ import subprocess
 import sys
 
 PROGRAM = """
-import logging, structlog
+import logging
+from fanline.logs import log
 from fanline.observability.logs import configure_logs
 configure_logs("info", "worker")
 for n in range(1000):
-    structlog.get_logger().warning("Waiting", error="amqp://u:s3cret@h \\x1b[2J", n=n)
+    log.warning("Waiting", error="amqp://u:s3cret@h \\x1b[2J", n=n)
 logging.getLogger("library").error("Cannot reach %s", "redis://:s3cret@h")
 """
 
@@ -24,7 +25,8 @@ def test_logs_are_json_without_floods_passwords_or_escapes():
 
 
 OUTAGE = """
-import logging, time, structlog
+import time, structlog
+from fanline.logs import log
 from fanline.observability.logs import configure_logs
 configure_logs("info", "worker")
 structlog.contextvars.bind_contextvars(consumer="shop", event_id="e\\x1b[2J", attempt=2)
@@ -32,15 +34,21 @@ real = time.monotonic
 for n in range(101):
     time.monotonic = lambda: real() + 60 * (n == 100)
     cause = [OSError("redis://:s3cret@h")]
-    logging.getLogger("shop").warning(f"Order {n} failed", extra={"cause": cause})
+    log.warning("An order failed", cause=cause)
 """
 
 
-def test_a_handlers_own_flood_is_held_back_and_counted():
+def test_a_flood_is_held_back_and_counted():
     logged = subprocess.run([sys.executable, "-c", OUTAGE], capture_output=True, text=True).stderr
     *first, later = map(json.loads, logged.splitlines())
     assert (len(first), later["suppressed"], later["consumer"]) == (5, 95, "shop")
     assert later["cause"] == ["OSError('redis://:***@h')"]
+
+
+def test_every_error_reaches_the_apps_handlers_but_no_flood_of_them_reaches_ours():
+    for setup, lines in (("", 5), ("import logging; logging.basicConfig()", 1000)):
+        program = [sys.executable, "-c", setup + PROGRAM.replace("log.warning", "log.error")]
+        assert subprocess.run(program, capture_output=True).stderr.count(b"Waiting") == lines
 
 
 def test_a_terminal_gets_plain_lines():
@@ -50,5 +58,5 @@ def test_a_terminal_gets_plain_lines():
     shown = os.read(screen, 4096).decode()
     os.close(screen)
     os.close(terminal)
-    assert "Order 0 failed" in shown and "attempt=2" in shown and "consumer=shop" in shown
+    assert "An order failed" in shown and "attempt=2" in shown and "consumer=shop" in shown
     assert "\x1b" not in shown and "s3cret" not in shown and "{" not in shown

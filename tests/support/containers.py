@@ -11,7 +11,7 @@ from fanline.embedded.state import DATABASE, USER, new_secret
 
 IMAGES = {
     "postgres": "postgres:18.1",
-    "rabbitmq": "rabbitmq:4.2.5-management",
+    "rabbitmq": "rabbitmq:4.3.5-management",
     "redis": "redis:8.2",
 }
 """The same as in docker-compose.yml, and overridden by the same variables."""

@@ -42,7 +42,7 @@ class Jobs(AsyncExitStack):
         await register(self.db, consumers, revive=True)
         self.graph = await register_app(self.db, job_graph(consumers))
         for consumer in consumers:
-            for lifespan in consumer.lifespans:
+            for lifespan in (*consumer.own_lifespans, *consumer.lifespans):
                 await self.enter_async_context(lifespan(self.pool))
 
     async def set_clock(self, now):
@@ -76,6 +76,7 @@ class Jobs(AsyncExitStack):
             return
         transaction = handler.new_transaction(self.pool)
         try:
+            await handler.before([event])
             await transaction.begin("SELECT WHERE false", {})
             await handler.run([event], transaction)
             await transaction.commit("SELECT true")

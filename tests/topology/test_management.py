@@ -57,10 +57,10 @@ async def test_a_monitoring_user_can_check_everything(installation, pipeline):
         try:
             await installation.http("PUT", "permissions", user, configure="", write="", read=".*")
             await installation.http(
-                "PUT", "policies", "p", pattern="vip", definition={"max-length": 1}
+                "PUT", "policies", "p", pattern="vip", definition={"expires": 10**8}
             )
             pipeline.configure(management_url=f"http://{user}:{user}@{address.rpartition('@')[2]}")
             plan = await installation.plan()
         finally:
             await api.delete(f"/api/users/{user}")
-    assert (plan.unchecked, [fault.argument for fault in plan.faults]) == ("", ["max-length"])
+    assert (plan.unchecked, [fault.argument for fault in plan.faults]) == ("", ["expires"])

@@ -81,20 +81,22 @@ async def test_policies_and_operator_policies(installation, pipeline):
     found = {each.argument: each for each in (await installation.plan()).faults}
     assert found.keys() == {"overflow", "expires", "alternate-exchange"}
     assert (found["overflow"].found, found["overflow"].wanted) == ("drop-head", "reject-publish")
-    assert f"clear_policy -p {pipeline.vhost} mine" in found["overflow"].remedy
-    assert f"clear_operator_policy -p {pipeline.vhost} ops" in found["expires"].remedy
+    assert "policy mine" in found["overflow"].problem
+    assert "operator policy ops" in found["expires"].problem
 
 
 @pytest.mark.parametrize(
     ("queue", "key", "value", "version", "harmful"),
     [
+        ("c.worker", "consumer-timeout", 60_000, "4.2.5", True),
+        ("c.worker", "consumer-timeout", 1_800_000, "4.2.5", False),
         ("c.worker", "message-ttl", 10**9, "4.2", True),
         ("c.retry.1s", "message-ttl", 999, "4.2", True),
         ("c.retry.1s", "message-ttl", 1000, "4.2", False),
         ("c.worker", "delivery-limit", 20, "4.2", True),
         ("c.worker", "delivery-limit", -1, "4.2", False),
         ("c.worker", "delivery-limit", -1, "3.13.7", True),
-        ("c.worker", "max-length", 10, "4.2", True),
+        ("c.worker", "max-length", 10, "4.2", False),
         ("c.worker", "overflow", "reject-publish", "4.2", False),
         ("c.worker", "dead-letter-exchange", "other", "4.2", False),
         ("c.retry.1s", "dead-letter-routing-key", "other", "4.2", True),
@@ -102,7 +104,7 @@ async def test_policies_and_operator_policies(installation, pipeline):
 )
 def test_which_policies_do_harm(queue, key, value, version, harmful):
     queues = {each.name: each for each in Layout().of("c", [1000]).queues}
-    assert (key in harm(queues[queue], {key: value}, version)) == harmful
+    assert (key in harm(queues[queue], {key: value}, version, held_seconds=95)) == harmful
 
 
 async def test_leftovers_are_shown_but_are_no_fault(installation, pipeline):

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from fanline.retry_state import read_death
 from tests.support.waiting import eventually
@@ -135,7 +137,8 @@ async def test_every_process_outlasts_each_server(shop, pipeline, faults):
 
 
 async def test_a_lock_timeout_in_its_own_statements_ends_no_process(shop, pipeline, db):
-    await db.execute(f"ALTER DATABASE {db.info.dbname} SET lock_timeout = '50ms'")
+    limited = make_conninfo(pipeline.settings.database_url, options="-c lock_timeout=50ms")
+    pipeline.configure(database_url=limited)
     worker = await shop.open()
     await worker.logged("Consuming")
     async with db.transaction():
@@ -171,3 +174,24 @@ async def test_a_handler_loses_no_time_to_neighbours_that_block_the_loop(shop, p
     pipeline.start("consume", "shop")
     await pipeline.until("SELECT count(*) FROM fanline.inbox", len(ids))
     assert [call.attempt for batch in shop.batches() for call in batch] == [1] * len(ids)
+
+
+async def test_a_fatal_error_ends_the_worker_though_a_task_misses_its_cancel(shop, pipeline):
+    await shop.declare()
+    source = Path(pipeline.settings.app[0])
+    source.write_text(f"""{source.read_text()}
+import asyncio, contextlib
+from fanline.errors import FanlineError
+from fanline.worker import holding, triage
+
+async def deaf(self, *arguments, run=triage.Triage.run):
+    with contextlib.suppress(asyncio.CancelledError):
+        await asyncio.Future()
+    await run(self, *arguments)
+
+async def fatal(*_):
+    raise FanlineError("It cannot go on.")
+
+triage.Triage.run, holding.Holding.run = deaf, fatal
+""")
+    assert "cannot go on" in (await pipeline.cli("consume", "shop", code=1)).err

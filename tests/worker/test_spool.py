@@ -2,13 +2,12 @@ import tempfile
 
 import pytest
 
-from fanline.errors import ServerAway
 from fanline.worker import spool
 
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(spool, "_MEMORY_BYTES", 10)
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 10)
     monkeypatch.setattr(spool, "_FILE_BYTES", 10)
     return spool.Spool()
 
@@ -21,7 +20,9 @@ def test_bodies_beyond_the_memory_wait_on_disk_and_come_back_in_any_order(small)
     assert small.put(b"room again") == b"room again"
 
 
-def test_a_directory_that_cannot_be_written_names_the_remedy(small, monkeypatch, tmp_path):
+def test_a_directory_that_cannot_be_written_loses_no_body(small, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    with pytest.raises(ServerAway, match="Make room in TMPDIR"):
-        small.put(b"more than ten bytes")
+    kept = [small.put(body) for body in (b"12345678", b"abcdefgh")]
+    assert small.is_full
+    assert [small.take(each) for each in kept] == [b"12345678", b"abcdefgh"]
+    assert not small.is_full

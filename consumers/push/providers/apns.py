@@ -28,13 +28,15 @@ _STATUSES = {
     Kind.LATER: (429, *range(500, 1000)),
     Kind.REJECTED: (400, 404, 405, 413),  # A 404 is a bad path, and no word about the device.
 }
-_WRONG_TOPIC = ("BadTopic", "MissingTopic", "TopicDisallowed", "DeviceTokenNotForTopic")
+_WRONG_TOPIC = ("BadTopic", "MissingTopic", "TopicDisallowed")
 
 
 class Apns(Provider):
     def __post_init__(self) -> None:
-        self._key = p256_key(self.settings, "push_apns_key_file")
-        self._token = Token(self._mint, renewal_gap=_RENEWAL_GAP_SECONDS)
+        self._token = self._sandbox_token = self._token_of("push_apns_key")
+        # Apple can limit a key to the sandbox or to production.
+        if self.settings.has_all("apns_sandbox_key_file", "apns_sandbox_key_id"):
+            self._sandbox_token = self._token_of("push_apns_sandbox_key")
         self._client = httpx.AsyncClient(
             http1=False,
             http2=True,
@@ -79,12 +81,18 @@ class Apns(Provider):
                 raise NoReply(f"no reply ({type(error).__name__})") from None
             return judge(Reply(response.status_code, response.headers, response.content))
 
-        return await self._token.use(request)
+        sandbox = notification.options.get("environment") == "sandbox"
+        return await (self._sandbox_token if sandbox else self._token).use(request)
 
-    async def _mint(self) -> tuple[str, float]:
-        claims = {"iss": self.settings.push_apns_team_id, "iat": int(time.time())}
-        headers = {"kid": self.settings.push_apns_key_id}
-        return jwt.encode(claims, self._key, "ES256", headers=headers), _TOKEN_SECONDS
+    def _token_of(self, setting: str) -> Token:
+        key = p256_key(self.settings, f"{setting}_file")
+        headers = {"kid": getattr(self.settings, f"{setting}_id")}
+
+        async def mint() -> tuple[str, float]:
+            claims = {"iss": self.settings.push_apns_team_id, "iat": int(time.time())}
+            return jwt.encode(claims, key, "ES256", headers=headers), _TOKEN_SECONDS
+
+        return Token(mint, renewal_gap=_RENEWAL_GAP_SECONDS)
 
 
 def judge(reply: Reply) -> Verdict:
@@ -94,6 +102,8 @@ def judge(reply: Reply) -> Verdict:
         kind = Kind.GONE
     elif reason in _WRONG_TOPIC:
         kind = Kind.CREDENTIALS
+    elif reason == "DeviceTokenNotForTopic":
+        kind = Kind.MISMATCH
     elif reason == "IdleTimeout":
         kind = Kind.LATER
     wait = _SERVER_ERROR_WAIT_SECONDS if reply.status >= 500 else 0

@@ -22,7 +22,7 @@ _LEAST_WAIT_SECONDS = 10
 _STATUSES = {
     Kind.CREDENTIALS: (401, 403, 404),  # A 404 other than UNREGISTERED is about the project.
     Kind.LATER: OUTAGES,
-    Kind.REJECTED: (400, 413),  # INVALID_ARGUMENT may blame the payload, so the device stays.
+    Kind.REJECTED: (400, 413),
 }
 
 
@@ -62,7 +62,13 @@ class Fcm(Provider):
                 "ttl": f"{notification.ttl}s",
                 "notification": {"tag": notification.collapse_key},
             },
-            "apns": {"headers": {"apns-collapse-id": notification.collapse_key}},
+            "apns": {
+                "headers": {
+                    "apns-collapse-id": notification.collapse_key,
+                    "apns-expiration": str(int(time.time()) + notification.ttl),
+                }
+            },
+            "webpush": {"headers": {"TTL": str(notification.ttl)}},
         }
         body = notification.as_json(
             MAX_BYTES,
@@ -94,14 +100,18 @@ class Fcm(Provider):
 
 def judge(reply: Reply) -> Verdict:
     kind, code = reply.kind(_STATUSES), reply.json("error", "status")
-    details = reply.json("error", "details")
-    for detail in details if isinstance(details, list) else ():
-        if isinstance(detail, dict) and "errorCode" in detail:
-            code = detail["errorCode"]
+    given = reply.json("error", "details")
+    details = [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+    own_code = next((each["errorCode"] for each in details if "errorCode" in each), None)
+    blames_payload = any(str(each.get("@type")).endswith("rpc.BadRequest") for each in details)
+    code = own_code or code
     if kind is Kind.LATER:
         wait = 60 if reply.status == 429 else 0
         return reply.means(kind, code, default_wait=wait, least_wait=_LEAST_WAIT_SECONDS)
-    return reply.means(Kind.GONE if (reply.status, code) == (404, "UNREGISTERED") else kind, code)
+    is_bad_token = (reply.status, own_code, blames_payload) == (400, "INVALID_ARGUMENT", False)
+    if is_bad_token or (reply.status, code) == (404, "UNREGISTERED"):
+        kind = Kind.GONE
+    return reply.means(Kind.MISMATCH if code == "SENDER_ID_MISMATCH" else kind, code)
 
 
 def _read_account(content: bytes) -> tuple[_ServiceAccount, RSAPrivateKey]:

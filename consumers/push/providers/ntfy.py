@@ -5,14 +5,16 @@ import re
 
 from fanline.consumers.push.notification import TITLE, Notification, fit
 from fanline.consumers.push.providers import Options, Provider
-from fanline.consumers.push.replies import OUTAGES, Kind, Reply, Verdict
+from fanline.consumers.push.replies import MAX_RETRY_AFTER_SECONDS, OUTAGES, Kind, Reply, Verdict
 from fanline.errors import UsageError
 from fanline.producers.url_guard import Allowlist, check_url
 
 MAX_BYTES = 4095  # One byte more, and the server takes it for an attachment.
 _REFILL_SECONDS = 5  # Its default rate limit, of which a 429 says nothing.
-# 401 and 403 are ordinary failures: the token is that device's, and not ours.
-_STATUSES = {Kind.LATER: OUTAGES, Kind.REJECTED: (400, 413)}
+_DAILY_LIMIT = 42908  # Its code for that.
+# A refused token is that device's. It is not tried again, since after 30 refusals the server
+# blocks every login from our address.
+_STATUSES = {Kind.GONE: (401, 403), Kind.LATER: OUTAGES, Kind.REJECTED: (400, 413)}
 
 
 class Ntfy(Provider):
@@ -44,11 +46,12 @@ class Ntfy(Provider):
             headers["authorization"] = f"Bearer {token}"
         # The server turns an empty message into the word "triggered".
         body = fit(notification.text.strip() or TITLE, MAX_BYTES, str.encode)
-        reply = await self.transport.post(notification.address, headers, body)
-        # Anonymous requests share one rate limit, that of our address.
-        return judge(reply)._replace(whole_destination=reply.status == 429 and not token)
+        return judge(await self.transport.post(notification.address, headers, body))
 
 
 def judge(reply: Reply) -> Verdict:
-    wait = _REFILL_SECONDS if reply.status == 429 else 0
-    return reply.means(reply.kind(_STATUSES), default_wait=wait)
+    if reply.status != 429:
+        return reply.means(reply.kind(_STATUSES))
+    wait = MAX_RETRY_AFTER_SECONDS if reply.json("code") == _DAILY_LIMIT else _REFILL_SECONDS
+    # The limits are those of our address, with or without a token.
+    return reply.means(Kind.LATER, default_wait=wait)._replace(whole_destination=True)

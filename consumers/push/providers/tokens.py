@@ -21,7 +21,7 @@ class NoToken(Exception):
 
 
 class Token:
-    """One token for all sends. A refusal renews it, but only once in `renewal_gap` seconds."""
+    """One token for all sends. A refusal renews it, once it is `renewal_gap` seconds old."""
 
     def __init__(self, mint: Callable[[], Awaitable[tuple[str, float]]], renewal_gap: int) -> None:
         """`mint` gives a new token, and for how many seconds to use it."""
@@ -40,7 +40,7 @@ class Token:
             if verdict.kind is not Kind.CREDENTIALS:
                 return verdict
             if token == self._value and time.time() >= self._renewable_at:
-                self._stale_at, self._renewable_at = 0, time.time() + self._renewal_gap
+                self._stale_at = 0
             renewed = await self._current()
         except NoToken as refusal:
             return refusal.verdict
@@ -56,7 +56,7 @@ class Token:
 
     async def _renew(self) -> None:
         self._value, seconds = await self._mint()
-        self._stale_at = time.time() + seconds
+        self._stale_at, self._renewable_at = time.time() + seconds, time.time() + self._renewal_gap
 
 
 def private_key(content: bytes) -> object:

@@ -16,7 +16,7 @@ from fanline.consumers.push.replies import OUTAGES, Kind, Reply, Verdict
 from fanline.errors import UsageError
 from fanline.producers.url_guard import Allowlist, check_url
 
-MAX_BYTES = 3993  # Encrypted, that is 4,096.
+MAX_BYTES = 2600  # Firefox on a phone may take only 2,744 once it is encrypted.
 _TOKEN_SECONDS = 12 * 3600  # Half the most that is allowed, which leaves room for a wrong clock.
 _STATUSES = {
     Kind.GONE: (404, 410),

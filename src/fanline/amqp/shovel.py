@@ -24,7 +24,7 @@ class Shovel:
     outgoing: Channel
     exchange: str
     lanes: Sequence[str]
-    """If given, the messages are retries, whose key must name one of them; the first by default."""
+    """If given, each message's key is to name one of them: the normal lane, or the vip one."""
     moved: int = 0
     returned: bool = False
 
@@ -34,8 +34,8 @@ class Shovel:
         received, outgoing, room = self.source.received, self.outgoing.raw, _COMMIT_BYTES
         while received and room > 0 and outgoing.is_open:
             last, key, properties, body = received.popleft()
-            if self.lanes and key not in self.lanes:
-                key = self.lanes[0]
+            if self.lanes:
+                key = self.lanes[-1 if key.endswith(".vip") else 0]
             carried = properties.for_republishing(dropped)
             outgoing.basic_publish(self.exchange, key, body, carried, mandatory=True)
             room -= len(body)

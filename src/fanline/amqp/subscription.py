@@ -68,17 +68,27 @@ class Subscription:
         cancelled = ServerAway(f"RabbitMQ cancelled the consumer of {self.queue}.")
         channel.raw.add_on_cancel_callback(lambda _: self.fail(cancelled))
         channel.ended.add_done_callback(lambda ended: self.fail(ended.result()))
-        await channel.set_prefetch(self.prefetch)
         if on_delivery:
             channel.deliver_fast(on_delivery)
-        reply = await channel.call(channel.raw.basic_consume, self.queue, on_general_path)
+        self._on_message = on_general_path
+        await self.consume(self.prefetch)
+
+    async def consume(self, prefetch: int) -> None:
+        """After `start` and `stop`, it goes on with this prefetch."""
+        channel, self.prefetch = self.channel, prefetch
+        await channel.set_prefetch(prefetch)
+        reply = await channel.call(channel.raw.basic_consume, self.queue, self._on_message)
         self._consumer_tag = reply.consumer_tag
 
     async def stop(self) -> None:
         """Its reply proves that the broker has processed the acknowledgements before it."""
         if self.failure:
             raise self.failure
-        await self.channel.call(self.channel.raw.basic_cancel, self._consumer_tag)
+        if tag := self._consumer_tag:
+            self._consumer_tag = ""
+            await self.channel.call(self.channel.raw.basic_cancel, tag)
+        else:
+            await self.channel.set_prefetch(self.prefetch)
 
     async def wait(self, seconds: float) -> bool:
         """Whether `received` has a message within that time."""

@@ -7,16 +7,15 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import pika.channel
-import structlog
 from pika import URLParameters
 from pika.exceptions import ChannelClosedByBroker
 
 from fanline.amqp.pika_internals import FastConnection, OnDelivery, Outgoing
 from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
+from fanline.logs import log
 from fanline.settings import Settings
 from fanline.text import one_line
 
-log = structlog.get_logger()
 Result = TypeVar("Result")
 
 CONNECT_SECONDS = 5

@@ -99,9 +99,9 @@ def _options(
     pass
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None, name: str = "fanline") -> None:
     try:
-        app(prog_name="fanline")
+        app(arguments, prog_name=name)
     except FanlineError as error:
         complain(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)

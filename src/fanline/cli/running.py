@@ -6,13 +6,13 @@ import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-import structlog
 import uvloop
 
 from fanline import Consumer
 from fanline.app import app_entries, load_consumers
 from fanline.errors import UsageError
-from fanline.observability.logs import configure_logs
+from fanline.logs import log
+from fanline.observability.logs import configure_logs, log_as_a_last_resort
 from fanline.postgres.database import Connection
 from fanline.processes.environment import load_settings, migrated_database
 from fanline.settings import Settings
@@ -21,8 +21,7 @@ Result = TypeVar("Result")
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
-    if not structlog.is_configured():  # Its default would write among the results.
-        configure_logs("warning", "cli")
+    log_as_a_last_resort()
     return uvloop.run(work)
 
 
@@ -63,7 +62,7 @@ def run_process(name: str, serve: Callable[[Settings, asyncio.Event], Awaitable[
         async with migrated_database(settings) as db:
             await identity.check_unless_away(settings, db)
         await serve(settings, stop)
-        structlog.get_logger().info("Stopped")
+        log.info("Stopped")
 
     settings = load_settings()
     configure_logs(settings.log_level, name)

@@ -10,15 +10,16 @@ from functools import partial
 
 import msgspec
 import psycopg
-import structlog
 
 from fanline.amqp.connection import Broker, connected
 from fanline.amqp.management import Management
 from fanline.amqp.subscription import Received, Subscription
+from fanline.amqp.throttle import Throttle
 from fanline.dead_letters.arrivals import Arrival, arrival_of
 from fanline.dead_letters.resolving import mark_done
 from fanline.errors import ServerAway
 from fanline.lifecycle import keep_running, repeat, wait_any
+from fanline.logs import log
 from fanline.postgres.database import Connection, connection, deadline
 from fanline.settings import Settings
 from fanline.store import dead_letters as store
@@ -27,9 +28,7 @@ from fanline.text import one_line
 from fanline.topology import identity
 from fanline.topology.declare import declare
 from fanline.topology.layout import Layout
-from fanline.worker.spool import OnDisk, Spool
-
-log = structlog.get_logger()
+from fanline.worker.spool import MEMORY_BYTES, OnDisk, Spool
 
 _PREFETCH = 1000
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -51,18 +50,17 @@ class _Intake:
         self._layout = Layout(settings.prefix)
         self._db = db
         self._spool = Spool()
+        self._throttle = Throttle(queue, MEMORY_BYTES)
         # Each message's tag, its size in bytes, its row as JSON, and its body.
         self._waiting: deque[tuple[int, int, bytes | OnDisk, bytes | OnDisk]] = deque()
 
     def receive(self, message: Received) -> None:
+        if self._throttle.refuses(message.tag, len(message.body), has_room=not self._spool.is_full):
+            return
         arrival = arrival_of(self._layout, message.key, message.properties, message.body)
         row, put = msgspec.json.encode(arrival), self._spool.put
         size = len(row) + len(message.body) + arrival.referenced_bytes
-        try:
-            self._waiting.append((message.tag, size, put(row), put(message.body)))
-        except ServerAway as error:
-            # After a gap, an acknowledgement of "all up to here" would drop the missing message.
-            self.queue.fail(error)
+        self._waiting.append((message.tag, size, put(row), put(message.body)))
 
     async def store_batch(self, *stop: asyncio.Event) -> int:
         """Waits a moment for messages, stores and acknowledges some, and returns how many."""

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,6 +12,7 @@ from fanline.dead_letters.selection import Selection, UnknownLetter, by_size, sc
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
 from fanline.postgres.database import Connection
+from fanline.store import consumers
 from fanline.store.dead_letters import INBOX_ROW, IS_OPEN, NEEDS_NEW_ID, STATE, fetch
 
 MAX_PAGE = 5000
@@ -54,6 +55,8 @@ class Details(Letter):
     original_body_bytes: int | None
     head: bytes
     """The body's first 1.5 MB."""
+    is_whole: bool
+    """Whether that is all of it."""
     history: msgspec.Raw
     headers: msgspec.Raw
     properties: msgspec.Raw
@@ -62,8 +65,8 @@ class Details(Letter):
     def for_json(self) -> dict[str, Any]:
         """In place of `head` it has `body`, which is None unless the body is short UTF-8 text."""
         fields = msgspec.structs.asdict(self)
-        head = fields.pop("head")
-        return fields | {"body": text_of(head) if len(head) == self.body_bytes else None}
+        head, is_whole = fields.pop("head"), fields.pop("is_whole")
+        return fields | {"body": text_of(head) if is_whole else None}
 
 
 class Group(msgspec.Struct):
@@ -81,6 +84,8 @@ class Group(msgspec.Struct):
     error: str
 
 
+Row = TypeVar("Row", Letter, Group)
+
 _LETTER = f"""
     id, event_id, event_type, consumer, reason, error_type, error, attempts, dead_at, {STATE},
     replays, group_id
@@ -90,7 +95,7 @@ _DETAILS = f"""
            (SELECT done_at FROM {INBOX_ROW} AND NOT discarded),
            coalesce(flaw, CASE WHEN {IS_OPEN} AND {NEEDS_NEW_ID} THEN '{GIVE_NEW_ID}' END),
            length(body), length(original_body), substring(body FOR {_HEAD_BYTES}),
-           history::text, headers::text, properties::text,
+           length(body) <= {_HEAD_BYTES}, history::text, headers::text, properties::text,
            CASE WHEN action_ids = '{{}}' THEN '[]' ELSE to_jsonb(ARRAY(
                SELECT jsonb_build_object('action', action, 'actor', actor, 'at', at, 'note', note)
                FROM fanline.dead_letter_actions WHERE id = ANY(action_ids) ORDER BY id))::text END
@@ -119,7 +124,8 @@ async def page(
     """Newest first. For the next page, pass the last letter's id as `before`."""
     values = _limited(selection, limit) | {"before": MAX_BIGINT if before is None else before}
     query = f"SELECT {_LETTER} FROM {selection.sql} AND id < %(before)s ORDER BY id DESC"
-    return [Letter(*row) for row in await fetch(db, f"{query} LIMIT %(limit)s", values)]
+    rows = await fetch(db, f"{query} LIMIT %(limit)s", values)
+    return await _with_masked_errors(db, [Letter(*row) for row in rows])
 
 
 async def pages(
@@ -148,7 +154,7 @@ async def open_by_consumer(db: Connection) -> dict[str | None, int]:
 async def groups(db: Connection, selection: Selection, *, limit: int = 100) -> list[Group]:
     """By consumer, error type and the place in the code. The largest comes first."""
     rows = await fetch(db, _GROUPS.format(letters=selection.bulk_sql), _limited(selection, limit))
-    return [Group(*row) for row in rows]
+    return await _with_masked_errors(db, [Group(*row) for row in rows])
 
 
 async def require_open(db: Connection, letter_id: int) -> None:
@@ -191,6 +197,14 @@ async def body_chunks(
     for offset in range(start, size, _CHUNK_BYTES):
         for (chunk,) in await fetch(db, _CHUNK, [original, offset + 1, letter.id]):
             yield chunk
+
+
+async def _with_masked_errors(db: Connection, rows: list[Row]) -> list[Row]:
+    """A worker masks an error as it records it, but by the names that were known then."""
+    masks = await consumers.masks(db)
+    for row in rows:
+        row.error = masks.in_text(row.error)
+    return rows
 
 
 def _limited(selection: Selection, limit: int) -> dict[str, Any]:

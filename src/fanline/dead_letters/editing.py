@@ -10,10 +10,13 @@ import psycopg
 
 from fanline.dead_letters.bodies import PREVIEW_BYTES, apply_patch, indented, read_patch, shape_of
 from fanline.dead_letters.browse import require_open
+from fanline.dead_letters.masked import shown_body
 from fanline.dead_letters.selection import Selection, Skipping, by_size, pinned, scan
 from fanline.errors import FanlineError
 from fanline.event import MAX_PAYLOAD_BYTES
+from fanline.masking import Masks
 from fanline.postgres.database import Connection
+from fanline.store import consumers
 from fanline.store import dead_letters as store
 from fanline.store.dead_letter_actions import Action, ActionOptions
 from fanline.text import clip, one_line
@@ -76,7 +79,8 @@ async def edit(
     letter = await _read_open(db, letter_id)
     if based_on is not None and based_on != letter.body:
         raise FanlineError(_CHANGED)
-    if body == letter.body:
+    masks = await consumers.masks(db)
+    if (body := masks.restore(body, letter.body or b"")) == letter.body:
         return Edits(unchanged=1)
     row = await _checked_row(db, letter, body)
     return await _save_one(db, Action("edit", str(letter_id), **options), letter, row)
@@ -97,14 +101,16 @@ async def patch(
     """Applies an RFC 6902 patch to each open letter's envelope, and skips those it does not fit."""
     operations, selection = read_patch(document), await pinned(db, replace(selection, state="open"))
     action, result = Action("edit", str(selection), selection.as_of, **options), Edits()
+    masks = await consumers.masks(db)
     async for sizes in scan(db, selection, "id, length(body)"):
         for ids in by_size(sizes):
             rows = []
             for letter in map(_Stored._make, await store.fetch(db, _READ, [ids])):
                 try:
-                    if body := apply_patch(_editable(letter.body), operations):
+                    if body := apply_patch(stored := _editable(letter.body), operations):
+                        body = masks.restore(body, stored)
                         rows.append(await _checked_row(db, letter, body))
-                        _preview(result, letter, body)
+                        _preview(result, letter, body, masks)
                     else:
                         result.unchanged += 1
                 except FanlineError as error:
@@ -162,7 +168,7 @@ async def _save_one(db: Connection, action: Action, letter: _Stored, row: dict[s
     if result.skips:
         raise FanlineError(result.skips[0].why)
     if action.dry_run:
-        _preview(result, letter, row["body"])
+        _preview(result, letter, row["body"], await consumers.masks(db))
     return result
 
 
@@ -184,10 +190,12 @@ async def _save(db: Connection, action: Action, rows: list[dict[str, Any]], resu
         result.skip(letter_id, unsaved[letter_id])
 
 
-def _preview(result: Edits, letter: _Stored, new: bytes) -> None:
+def _preview(result: Edits, letter: _Stored, new: bytes, masks: Masks) -> None:
     if len(result.previews) < _PREVIEWS:
         before, after = (
-            indented(body)[:PREVIEW_BYTES].decode(errors="backslashreplace").splitlines()
+            indented(shown_body(body, masks))[:PREVIEW_BYTES]
+            .decode(errors="backslashreplace")
+            .splitlines()
             for body in (_editable(letter.body), new)
         )
         lines = difflib.unified_diff(before, after, "before", "after", lineterm="")

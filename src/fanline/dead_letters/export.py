@@ -5,14 +5,17 @@ import csv
 import io
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from datetime import UTC, datetime
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import msgspec
 
 from fanline.dead_letters.browse import Details, Letter, body_chunks, details, snapshot
+from fanline.dead_letters.masked import masked
 from fanline.dead_letters.selection import Selection
 from fanline.errors import UsageError
+from fanline.masking import Masks
 from fanline.postgres.database import Connection
+from fanline.store import consumers
 from fanline.store.dead_letter_actions import Action, ActionOptions
 from fanline.text import printable
 
@@ -34,9 +37,11 @@ async def export(
         buffer += b"\xef\xbb\xbf" + _csv_line([*_CSV_FIELDS, "body"])
     try:
         async with snapshot(db):
+            masks = await consumers.masks(db)
             async for letter in details(db, selection):
                 total += 1
-                async for piece in _as_csv(letter) if form == "csv" else as_json(db, letter, b"\n"):
+                pieces = _as_csv(letter, masks) if form == "csv" else as_json(db, letter, b"\n")
+                async for piece in pieces:
                     buffer += piece
                     if len(buffer) > _PIECE_BYTES:
                         yield bytes(buffer)
@@ -49,9 +54,11 @@ async def export(
     action.progress(total)
 
 
-async def as_json(db: Connection, letter: Details, end: bytes = b"") -> AsyncIterator[bytes]:
+async def as_json(
+    db: Connection, letter: Details, end: bytes = b"", fields: dict[str, Any] | None = None
+) -> AsyncIterator[bytes]:
     """One JSON object in pieces, with the exact bodies in base64."""
-    yield msgspec.json.encode(letter.for_json()).removesuffix(b"}") + b',"body_base64":"'
+    yield msgspec.json.encode(fields or letter.for_json()).removesuffix(b"}") + b',"body_base64":"'
     async for chunk in body_chunks(db, letter):
         yield base64.b64encode(chunk)
     if letter.original_body_bytes is None:
@@ -63,7 +70,28 @@ async def as_json(db: Connection, letter: Details, end: bytes = b"") -> AsyncIte
     yield b'"}' + end
 
 
-async def _as_csv(letter: Details) -> AsyncIterator[bytes]:
+async def as_masked_json(db: Connection, letter: Details, masks: Masks) -> AsyncIterator[bytes]:
+    """`as_json`, with null in place of the exact bodies if those have a sensitive field."""
+    shown = masked(letter, masks).for_json()
+    if await _has_sensitive_field(db, letter, masks):
+        yield msgspec.json.encode(shown | {"body_base64": None, "original_body_base64": None})
+        return
+    async for piece in as_json(db, letter, fields=shown):
+        yield piece
+
+
+async def _has_sensitive_field(db: Connection, letter: Details, masks: Masks) -> bool:
+    for original in {False, letter.original_body_bytes is not None}:
+        before = b""
+        async for chunk in body_chunks(db, letter, original=original):
+            if masks.names_one(before[-1100:] + chunk):
+                return True
+            before = chunk
+    return False
+
+
+async def _as_csv(letter: Details, masks: Masks) -> AsyncIterator[bytes]:
+    letter = masked(letter, masks)
     body = letter.head[: 4 * _CELL_CHARACTERS + 4].decode(errors="backslashreplace")
     yield _csv_line([*(getattr(letter, name) for name in _CSV_FIELDS), body])
 

@@ -6,14 +6,13 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-import structlog
-
 from fanline import Consumer
 from fanline.dead_letters import catch_up
 from fanline.errors import FanlineError
 from fanline.jobs.graph import Graph, ancestors, job_graph
 from fanline.jobs.names import Directory
 from fanline.lifecycle import keep_running, repeat_with, task_group
+from fanline.logs import log
 from fanline.maintenance.alerts import run_alerts
 from fanline.maintenance.housekeeping import HOUSEKEEPING
 from fanline.maintenance.monitoring import run_monitor
@@ -24,8 +23,6 @@ from fanline.settings import Settings
 from fanline.store import jobs
 from fanline.topology.declare import declare_app
 from fanline.worker.worker import run_worker
-
-log = structlog.get_logger()
 
 UPKEEP_SECONDS = 10
 _STATEMENT_SECONDS = 60

@@ -15,8 +15,10 @@ from fanline.errors import NotNow, Permanent
 from fanline.event import Event
 from fanline.handler import Handler, is_async, name_of, runner
 from fanline.jobs import Job, JobRun, checkpoint_json
+from fanline.middleware import Around
 from fanline.payload import payload_decoder
 from fanline.postgres.database import Pool, hint_relay
+from fanline.postgres.queries import fetch
 from fanline.retry import RetryRules
 from fanline.retry_state import summary
 from fanline.store import jobs
@@ -25,7 +27,9 @@ from fanline.worker.transactions.base import Transaction
 
 # Well within the time that the worker gives a cancelled handler to end.
 _REPORT_SECONDS = 3
+_MOST_STARTED = 100
 _START = "SELECT * FROM fanline.start_job_step(%s, %s, %s)"
+_RESTORE_ROLE = "SELECT set_config('role', %(role)s, true)"
 _FINISH = "SELECT fanline.finish_job_step(%(event_id)s, %(checkpoint)s::json, %(continues)s)"
 
 
@@ -34,7 +38,10 @@ class Steps:
 
     _pool: Pool
 
-    def __init__(self, job: Job, timeout: float) -> None:
+    def __init__(self, job: Job, timeout: float, around: Around) -> None:
+        self._around = around
+        self._started: dict[str, Any] = {}
+        """The row of `_START`, by event, until its step runs."""
         self._job = job
         self._timeout = timeout
         self._threads = None if is_async(job.function) else Threads(name_of(job.function))
@@ -46,8 +53,9 @@ class Steps:
 
     def handler(self, retry: RetryRules) -> Handler:
         async def step(given: Any, transaction: Transaction | None = None) -> None:
-            for event in given if transaction else [given]:  # A transactional handler gets a list.
-                await self._run(event, transaction)
+            if not transaction:
+                await self._start([given])
+            await self._run(given[0] if transaction else given, transaction)
 
         step.__qualname__ = self._job.name  # For the worker's messages.
         return Handler(
@@ -58,15 +66,23 @@ class Steps:
             retry=retry,
             decode=payload_decoder(Any),
             run=step,
+            around=self._around,
+            before=self._start,
             threads=self._threads,
             broadcast=False,
         )
 
-    async def _run(self, event: Event, transaction: Transaction | None) -> None:
-        # Outside the transaction: others must see that it runs, and a rollback must not undo that.
+    async def _start(self, events: list[Event]) -> None:
+        """Outside the transaction: others must see that it runs, and no rollback may undo that."""
+        [event] = events
         async with self._pool.connection() as own:
-            cursor = await own.execute(_START, [event.event_id, socket.gethostname(), os.getpid()])
-            [(verdict, tick, step, attempts, checkpoint)] = await cursor.fetchall()
+            [row] = await fetch(own, _START, [event.event_id, socket.gethostname(), os.getpid()])
+        if len(self._started) > _MOST_STARTED:  # Those whose transaction did not begin.
+            del self._started[next(iter(self._started))]
+        self._started[event.event_id] = row
+
+    async def _run(self, event: Event, transaction: Transaction | None) -> None:
+        verdict, tick, step, attempts, checkpoint = self._started.pop(event.event_id)
         if verdict == "over":
             return
         if verdict == "busy":
@@ -89,11 +105,16 @@ class Steps:
             return saving
 
         run = JobRun(self._job.name, tick.astimezone(UTC), checkpoint, event.attempt, step, save)
-        call = runner(self._job.function, self._job.transactional, self._threads)
+        job = self._job
+        call = runner(
+            job.function, job.transactional, self._threads, lambda _, db: self._around([event], db)
+        )
         try:
             if transaction:
+                [(role,)] = await transaction.execute("SHOW role", {})
                 await call(run, transaction)
                 await _check_commit(transaction)
+                await transaction.execute(_RESTORE_ROLE, {"role": role})
                 await transaction.execute(_FINISH, _ending(event, run))
             else:
                 await call(run)

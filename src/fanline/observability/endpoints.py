@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import structlog
 import uvicorn
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router, request_response
@@ -21,6 +20,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fanline.amqp.connection import connected
 from fanline.errors import FanlineError, UsageError
+from fanline.logs import log
 from fanline.loopback import is_loopback
 from fanline.observability.process import MetricsSettings
 from fanline.observability.routes import scrape
@@ -110,7 +110,7 @@ def listening(
     server, port = uvicorn.Server(config), listener.getsockname()[1]
     thread = threading.Thread(target=server.run, args=[[listener]], name="endpoints", daemon=True)
     thread.start()
-    structlog.get_logger().info("Serving health and metrics", host=host, port=port)
+    log.info("Serving health and metrics", host=host, port=port)
     try:
         yield port
     finally:

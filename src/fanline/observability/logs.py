@@ -1,98 +1,83 @@
-"""Structured logs on standard error: readable on a terminal, JSON elsewhere, never a flood."""
+"""Where logs go if the app does not say: to standard error, as text on a terminal, or as JSON."""
 
 import logging
 import os
 import sys
-import time
-from itertools import islice
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from fanline.text import clip
-
-_BURST = 5
-_WINDOW_SECONDS = 30.0
-_MAX_KINDS = 1000
-_MAX_DEPTH = 3
-_MAX_ITEMS = 100
+from fanline.logs import FIELDS, LOGGER, FloodGate, log
 
 
-class FloodGate(logging.Filter):
-    """Lets a few lines of each kind through per window; the next one says how many it held."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._windows: dict[tuple[str, str], tuple[float, int]] = {}
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno < logging.WARNING:
-            return True
-        # structlog's messages are constant. Others may hold a value, so their place names them.
-        message = record.msg.get("event") if isinstance(record.msg, dict) else record.lineno
-        kind, now = (record.pathname, str(message)[:200]), time.monotonic()
-        ends, lines = self._windows.get(kind, (now, 0))
-        if now >= ends:
-            if lines > _BURST:
-                record.suppressed = lines - _BURST
-            if len(self._windows) >= _MAX_KINDS:
-                self._windows.clear()
-            ends, lines = now + _WINDOW_SECONDS, 0
-        self._windows[kind] = ends, lines + 1
-        return lines < _BURST
-
-
-def _clean(_logger: WrappedLogger, _level: str, line: EventDict) -> EventDict:
-    # uvicorn's copy of its message, and what structlog notes on a record for its own use.
-    for key in ("color_message", "_logger", "_name"):
-        line.pop(key, None)
-    return {key: _safe(value) for key, value in line.items()}
-
-
-def _safe(value: object, depth: int = 0) -> object:
-    """Bounded, printable and without a URL's password, also inside an error or a collection."""
-    if value is None or isinstance(value, int | float):
-        return value
-    if depth < _MAX_DEPTH and isinstance(value, dict):
-        items = islice(value.items(), _MAX_ITEMS)
-        return {clip(str(key), 200): _safe(item, depth + 1) for key, item in items}
-    if depth < _MAX_DEPTH and isinstance(value, list | tuple):
-        return [_safe(item, depth + 1) for item in value[:_MAX_ITEMS]]
-    return clip(repr(value) if isinstance(value, Exception) else str(value), 8000, keep_end=True)
+def log_as_a_last_resort() -> None:
+    """Leaves the root logger alone, so that an app which is yet to load can set it up."""
+    if not isinstance(logging.lastResort, _Handler):
+        logging.lastResort = _Handler("cli")
+        logging.lastResort.setLevel(logging.WARNING)
+    # httpx logs every URL, which can hold a token.
+    for name in ("httpx", "httpcore", "hpack", "watchfiles"):
+        if not logging.getLogger(name).level:
+            logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def configure_logs(level: str, process: str) -> None:
-    renderer: Processor = structlog.processors.JSONRenderer()
-    stamp = structlog.processors.TimeStamper("iso")
-    if sys.stderr.isatty():
-        stamp = structlog.processors.TimeStamper("%H:%M:%S", utc=False)
-        renderer = structlog.dev.ConsoleRenderer(
-            colors=not os.environ.get("NO_COLOR"), exception_formatter=structlog.dev.plain_traceback
+    """Call it once the app has loaded. It keeps whatever that has set up."""
+    log_as_a_last_resort()
+    LOGGER.setLevel(level.upper())
+    LOGGER.disabled = False  # `dictConfig` disables the loggers that it does not name.
+    if not logging.root.handlers:
+        logging.basicConfig(handlers=[_Handler(process)], level=level.upper())
+        logging.captureWarnings(True)
+    if not structlog.is_configured():
+        structlog.configure(
+            processors=[structlog.stdlib.render_to_log_kwargs],
+            wrapper_class=structlog.stdlib.BoundLogger,
+            logger_factory=structlog.stdlib.LoggerFactory(),
         )
-    formatter = structlog.stdlib.ProcessorFormatter(
-        processors=[
+    gate = FloodGate()  # Anybody who reaches a port can make uvicorn complain.
+    logging.getLogger("uvicorn.error").addFilter(lambda line: gate.admit(line.lineno) is not None)
+
+
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._gate = FloodGate()
+        renderer: Processor = structlog.processors.JSONRenderer()
+        stamp = structlog.processors.TimeStamper("iso")
+        if sys.stderr.isatty():
+            stamp = structlog.processors.TimeStamper("%H:%M:%S", utc=False)
+            renderer = structlog.dev.ConsoleRenderer(
+                colors=not os.environ.get("NO_COLOR"),
+                exception_formatter=structlog.dev.plain_traceback,
+            )
+        processors: list[Processor] = [
             structlog.contextvars.merge_contextvars,
-            structlog.stdlib.ExtraAdder(),  # With the flood gate's count.
+            structlog.stdlib.ExtraAdder(),
+            _as_fanline_wrote_it,
             lambda _logger, _level, line: {**line, "process": process},
             structlog.processors.add_log_level,
             stamp,
             structlog.processors.format_exc_info,
             structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-            _clean,
+            lambda _logger, _level, line: log.cleaned(dict(line)),
             renderer,
         ]
-    )
-    handler = logging.StreamHandler()
-    handler.addFilter(FloodGate())
-    handler.setFormatter(formatter)
-    logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
-    structlog.configure(
-        processors=[structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.stdlib.LoggerFactory(),
-        cache_logger_on_first_use=True,
-    )
-    logging.captureWarnings(True)
-    # httpx logs every URL, which can hold a token.
-    for name in ("httpx", "httpcore", "hpack"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+        self.setFormatter(structlog.stdlib.ProcessorFormatter(processors=processors))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == LOGGER.name and record.levelno == logging.ERROR:
+            raised = record.exc_info and type(record.exc_info[1]).__name__
+            if (added := self._gate.admit((record.msg, raised))) is None:
+                return
+            vars(record).update(added)
+        super().emit(record)
+
+
+def _as_fanline_wrote_it(_logger: WrappedLogger, _level: str, line: EventDict) -> EventDict:
+    line.pop("color_message", None)  # uvicorn's copy of its message.
+    if (record := line["_record"]).name == LOGGER.name:
+        line["event"] = record.msg.removesuffix(FIELDS)
+        if line.pop("exc_info", None):
+            line["exception"] = record.exc_text
+    return line

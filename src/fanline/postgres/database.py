@@ -6,8 +6,9 @@ import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import certifi
 import psycopg
@@ -16,9 +17,14 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import AsyncConnectionPool
 
 from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
-from fanline.postgres.pool_connection import PoolConnection
+from fanline.postgres.pool_connection import LendingPool, PoolConnection
+from fanline.postgres.scripts import run_script
+from fanline.postgres.sessions import OWN_SETTINGS
 from fanline.settings import Settings
 from fanline.text import one_line
+
+if TYPE_CHECKING:
+    from fanline import Consumer
 
 Connection = AsyncConnection[Any]
 Pool = AsyncConnectionPool[Connection]
@@ -26,8 +32,8 @@ Pool = AsyncConnectionPool[Connection]
 OUTBOX_CHANNEL = "fanline_outbox"
 """A notification here wakes the relays before their next poll."""
 
-# Connection failures, exhausted resources, a server that shuts down, a standby, an idle limit.
-_AWAY_SQLSTATES = ("08", "53100", "53300", "57P", "58030", "25006", "25P03")
+# Connection failures, exhausted resources, a server that shuts down, a standby, a time limit.
+_AWAY_SQLSTATES = ("08", "53100", "53300", "57P", "58030", "25006", "25P03", "25P04")
 # A statement or lock timeout, a cancel, no memory, a conflict: the same statement may work later.
 _GIVEN_UP_SQLSTATES = ("57014", "55P03", "53200", "40001", "40P01")
 _CONNECTION_DEFAULTS = {
@@ -48,19 +54,20 @@ async def connect(settings: Settings) -> Connection:
         db = await AsyncConnection.connect(**_options(settings))
     try:
         async with deadline(settings, _FIRST_ANSWER_SECONDS):
-            await _adapt_to_pooler(db)
+            await _set_up(_own_session(settings), db)
     except BaseException:
         await db.close()
         raise
     return db
 
 
-def connect_blocking(options: dict[str, Any]) -> psycopg.Connection[Any]:
-    """For a handler's thread, with a pool's options. It alone is not in autocommit."""
-    db = psycopg.Connection.connect(**options)
+def connect_blocking(like: LendingPool) -> psycopg.Connection[Any]:
+    """For a handler's thread. It alone is not in autocommit."""
+    db = psycopg.Connection.connect(**cast(dict[str, Any], like.kwargs))
     try:
         if db.execute(_BACKEND_PID).fetchone() != (db.info.backend_pid,):
             db.prepare_threshold = None
+        db.execute(like.reset_for(db), prepare=False)
         db.autocommit = False
     except BaseException:
         db.close()
@@ -74,9 +81,22 @@ async def is_pooled(db: Connection) -> bool:
     return await cursor.fetchone() != (db.info.backend_pid,)
 
 
-async def _adapt_to_pooler(db: Connection) -> None:
-    if await is_pooled(db):
+def _own_session(settings: Settings) -> str:
+    """Sets `OWN_SETTINGS`, but for those that the URL has. Behind a pooler it must set nothing."""
+    given = str(_options(settings).get("options", "")).lower()
+    rows = (f"('{name}', '{v}')" for name, v in OWN_SETTINGS.items() if name.lower() not in given)
+    return f"""
+        SELECT set_config(name, wanted, false) FROM (VALUES {", ".join(rows)}) own (name, wanted)
+        WHERE current_setting(name, true) <> wanted AND pg_backend_pid() = %(pid)s
+    """
+
+
+async def _set_up(own_session: str, db: Connection) -> None:
+    pid = db.info.backend_pid
+    answer, *_ = await run_script(db, f"{_BACKEND_PID}; {own_session}", {"pid": pid})
+    if answer != [b"%d" % pid]:
         db.prepare_threshold = None
+        await db.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED if own_session else None)
 
 
 @asynccontextmanager
@@ -92,26 +112,35 @@ async def connection(settings: Settings) -> AsyncIterator[Connection]:
 
 @asynccontextmanager
 async def pool(
-    settings: Settings, *, size: int, writable: bool = False, keep_idle: bool = True
+    settings: Settings,
+    *,
+    size: int,
+    writable: bool = False,
+    keep_idle: bool = True,
+    lent_to: "Consumer | None" = None,
 ) -> AsyncIterator[Pool]:
     """Opens at once, also while the server is away; it grows to `size` on demand.
 
     writable: refuse a session that begins read-only, since it would stay so for ever.
     keep_idle: whether connections stay open between uses.
+    lent_to: its code uses the connections, so each is reset when it comes back.
     """
+    own_session = "" if lent_to and lent_to.database_defaults else _own_session(settings)
     # The pool would log every failed attempt. Its users report an outage once.
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
-    opened: Pool = AsyncConnectionPool(
+    opened: Pool = (LendingPool if lent_to else AsyncConnectionPool)(
         connection_class=PoolConnection,
         kwargs=({"target_session_attrs": "read-write"} if writable else {}) | _options(settings),
-        configure=_adapt_to_pooler,
-        min_size=1 if keep_idle else 0,
+        configure=partial(_set_up, own_session),
+        min_size=1 if keep_idle and not lent_to else 0,
         max_idle=600 if keep_idle else 2,
         max_size=size,
         timeout=5,
         reconnect_timeout=2,  # Its backoff has no cap, so begin anew often.
         open=False,
     )
+    if isinstance(opened, LendingPool):
+        opened.own_session = own_session
     await opened.open()
     try:
         yield opened
@@ -208,6 +237,8 @@ def _options(settings: Settings) -> dict[str, Any]:
     prepare_threshold = 5 if settings.prepare_statements else None
     return {
         **_CONNECTION_DEFAULTS,
+        # Of several hosts, libpq would take the first that answers, even if it is a standby.
+        **({"target_session_attrs": "read-write"} if "," in str(given.get("host")) else {}),
         **given,
         **tls_options(given, settings.ca_file),
         "autocommit": True,

@@ -1,16 +1,30 @@
-"""The connections in fanline's pools, which a worker lends to its handlers."""
+"""The connections that a worker lends to its handlers, and the pool that they come back to."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from psycopg import AsyncConnection, AsyncTransaction, ProgrammingError
+from psycopg import (
+    AsyncConnection,
+    AsyncCursor,
+    AsyncTransaction,
+    BaseConnection,
+    Error,
+    ProgrammingError,
+)
 from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+from psycopg_pool import AsyncConnectionPool
+
+from fanline.postgres.scripts import run_script
+from fanline.postgres.sessions import RESET
 
 
 class PoolConnection(AsyncConnection[Any]):
     lent = False
     """A handler has it, inside a transaction that only the worker may end."""
+    is_reset = False
+    """Nothing has used its session since that was reset."""
 
     async def commit(self) -> None:
         self._refuse_if_lent("call commit()")
@@ -36,3 +50,29 @@ class PoolConnection(AsyncConnection[Any]):
                 f"A transactional handler must not {action}. fanline commits when the "
                 "handler returns, and rolls back when it raises."
             )
+
+
+class LendingPool(AsyncConnectionPool[AsyncConnection[Any]]):
+    """Resets each connection that comes back, so that no call's session state reaches another."""
+
+    own_session = ""
+    """The statement that follows a reset, if any. It takes the backend's `pid`."""
+
+    def reset_for(self, db: BaseConnection[Any]) -> bytes:
+        return f"{RESET}; {self.own_session % {'pid': db.info.backend_pid}}".encode()
+
+    async def putconn(self, conn: AsyncConnection[Any]) -> None:
+        assert isinstance(conn, PoolConnection)
+        is_reset, conn.is_reset = conn.is_reset, False
+        conn.row_factory, conn.cursor_factory = tuple_row, AsyncCursor
+        try:
+            if not conn.closed:
+                await conn.set_autocommit(True)
+                await conn.set_isolation_level(None)
+                await conn.set_read_only(None)
+                if not is_reset:
+                    await run_script(conn, self.reset_for(conn).decode(), {})
+        except Error:
+            await conn.close()
+        finally:
+            await super().putconn(conn)

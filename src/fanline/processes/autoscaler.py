@@ -6,10 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from time import monotonic
 
-import structlog
-
 from fanline.apps import Consumers
 from fanline.lifecycle import repeat_with
+from fanline.logs import log
 from fanline.maintenance.monitoring.depths import ConsumerDepths, Servers, both_servers, read_depths
 from fanline.postgres import database
 from fanline.processes import capacity
@@ -17,8 +16,6 @@ from fanline.processes.rule import LOW_READINGS, AutoscaleSettings, Rule
 from fanline.processes.supervisor import Supervisor
 from fanline.settings import Settings
 from fanline.topology.layout import Layout
-
-log = structlog.get_logger()
 
 _READ_SECONDS = 3.0
 _DEADLINE_SECONDS = 30
@@ -48,6 +45,14 @@ class Autoscaler:
         ranked = sorted(consumers.values(), key=lambda each: _FIRST_SERVED.index(each.importance))
         self._costs = {consumer.name: capacity.connections_of(consumer) for consumer in ranked}
         self._rules: dict[str, Rule] = defaultdict(lambda: Rule(self._tuning))
+
+    def adopt(self, names: list[str]) -> None:
+        """The app has these consumers now. A new one counts as the costliest."""
+        assert self._supervisor is not None
+        before, costliest = self._costs, max(self._costs.values())
+        self._costs = {name: before.get(name, costliest) for name in names}
+        for name in before.keys() ^ set(names):
+            self._supervisor.scale(name, int(name in names))
 
     async def run(self) -> None:
         """Until it is cancelled. While a server is away, the workers stay as they are."""

@@ -12,12 +12,9 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-import structlog
-
 from fanline.errors import FanlineError
+from fanline.logs import log
 from fanline.text import one_line
-
-log = structlog.get_logger()
 
 GRACE_SECONDS = 90
 """Longer than a handler's default time limit, so that a worker can finish its batch."""

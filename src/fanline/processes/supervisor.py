@@ -6,14 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import structlog
-
 from fanline.errors import FanlineError
+from fanline.logs import log
 from fanline.processes.children import Child
 from fanline.processes.environment import as_environment
 from fanline.settings import Settings
-
-log = structlog.get_logger()
 
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
@@ -61,11 +58,21 @@ class Supervisor:
         for _ in range(len(workers), count):
             with _tolerating_a_failed_start():
                 self.add("consume", consumer)
-        self._leaving = {child: stop for child, stop in self._leaving.items() if not stop.done()}
         for worker in workers[count:]:
-            del self.children[worker]
-            self._restart_at.pop(worker, None)
-            self._leaving[worker] = asyncio.create_task(worker.stop())
+            self._dismiss(worker)
+
+    def replace(self, start: str) -> None:
+        """Starts each such child anew at once, while the old one finishes what it has in hand."""
+        for child in self.named(start):
+            self._dismiss(child)
+            with _tolerating_a_failed_start():
+                self.add(*child.name.split())
+
+    def _dismiss(self, child: Child) -> None:
+        del self.children[child]
+        self._restart_at.pop(child, None)
+        self._leaving = {each: stop for each, stop in self._leaving.items() if not stop.done()}
+        self._leaving[child] = asyncio.create_task(child.stop())
 
     async def restart_ended(self) -> None:
         now = time.monotonic()

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
-import structlog
-
 from fanline.apps import Consumers
 from fanline.lifecycle import in_background, repeat, wait_any
+from fanline.logs import log
 from fanline.maintenance.alerts.webhook import AlertSettings, run_alerts
 from fanline.maintenance.monitoring import run_monitor
 from fanline.maintenance.monitoring.depths import both_servers
@@ -22,8 +21,6 @@ from fanline.processes.autoscaler import Autoscaler
 from fanline.processes.rule import AutoscaleSettings
 from fanline.processes.supervisor import FIRST_PAUSE, Supervisor
 from fanline.settings import Settings
-
-log = structlog.get_logger()
 
 _START_SECONDS = 60
 _WITH_HEARTBEAT = ("consume", "scheduler")
@@ -42,10 +39,14 @@ async def supervise(
     stop: asyncio.Event,
     *,
     address: tuple[str, int] | None = None,
+    reloading: tuple[str, ...] = (),
     on_ready: Callable[[list[str]], None] = lambda _: None,
     on_stop: Callable[[], None] = lambda: None,
 ) -> None:
-    """Runs autoscaled workers until `stop` is set. With an `address` to serve, it runs all else."""
+    """Runs autoscaled workers until `stop` is set. With an `address` to serve, it runs all else.
+
+    reloading: the entries of FANLINE_APP, if a change of their code is to restart them.
+    """
     supervisor = Supervisor(settings)
     autoscaler = Autoscaler(settings, consumers, supervisor)
     try:
@@ -69,6 +70,10 @@ async def supervise(
         chores = [repeat(supervisor.restart_ended, FIRST_PAUSE), run_alerts(settings, stop)]
         if not address:  # Or else the scheduler runs it.
             chores.append(run_monitor(settings, stop))
+        if reloading:
+            from fanline.processes.reloading import keep_reloading
+
+            chores.append(keep_reloading(reloading, supervisor, autoscaler))
         async with in_background(autoscaler.run(), *chores):
             await stop.wait()
         on_stop()

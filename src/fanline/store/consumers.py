@@ -9,24 +9,24 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-import structlog
-
 from fanline import Consumer
+from fanline.errors import FanlineError
+from fanline.logs import log
+from fanline.masking import Masks
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.retry import Retry
 from fanline.store.unsubscribed import END_SUBSCRIBED
 
-log = structlog.get_logger()
-
 _SET = "UPDATE fanline.consumers SET"
 _UNPAUSED = "paused_at = NULL, paused_by = NULL"
 _CLOSED = "breaker_open_until = NULL, breaker_opened_at = NULL"
 _REGISTER = """
-    INSERT INTO fanline.consumers AS known (name, retry_tiers_ms, importance, broadcast)
-    VALUES (%s, '{}', %s, %s)
+    INSERT INTO fanline.consumers AS known (name, retry_tiers_ms, importance, broadcast, sensitive)
+    VALUES (%s, '{}', %s, %s, %s)
     ON CONFLICT (name) DO UPDATE
     SET importance = excluded.importance,
+        sensitive = ARRAY(SELECT DISTINCT unnest(known.sensitive || excluded.sensitive)),
         broadcast = known.broadcast OR excluded.broadcast,
         -- It is subscribed a moment before it is bound.
         repair_until = CASE WHEN excluded.broadcast AND NOT known.broadcast THEN 'infinity'
@@ -65,7 +65,29 @@ _ADD_TIERS = f"""
 """
 _RETIRE = f"""
     WITH unsubscribed AS (DELETE FROM fanline.subscriptions WHERE consumer = %(name)s)
-    {_SET} retired_at = coalesce(retired_at, now()), {_UNPAUSED}, {_CLOSED} WHERE name = %(name)s
+    {_SET} retired_at = coalesce(retired_at, now()), renamed_to = NULL, {_UNPAUSED}, {_CLOSED}
+    WHERE name = %(name)s
+"""
+# The new name takes no event until it has the old one's inbox. A person's pause passes to it.
+_PREPARE_RENAME = """
+    INSERT INTO fanline.consumers AS known
+        (name, retry_tiers_ms, importance, broadcast, sensitive, paused_at, paused_by)
+    SELECT %(new)s, retry_tiers_ms, importance, broadcast, sensitive, paused_at, paused_by
+    FROM fanline.consumers WHERE name = %(old)s
+    ON CONFLICT (name) DO UPDATE
+    SET retry_tiers_ms = ARRAY(
+            SELECT DISTINCT unnest(known.retry_tiers_ms || excluded.retry_tiers_ms)),
+        broadcast = known.broadcast OR excluded.broadcast, retired_at = NULL, renamed_to = NULL,
+        paused_at = coalesce(known.paused_at, excluded.paused_at),
+        paused_by = coalesce(known.paused_by, excluded.paused_by)
+"""
+_FINISH_RENAME = f"""
+    WITH earlier AS ({_SET} renamed_to = %(new)s WHERE %(old)s IN (name, renamed_to))
+    {_SET} (id_scope, scoped_ids_since) = (
+            SELECT coalesce(id_scope, name), scoped_ids_since FROM fanline.consumers
+            WHERE name = %(old)s),
+        generation = generation + 1, gave_back_at = clock_timestamp()
+    WHERE name = %(new)s
 """
 _SHOW_BREAKER = f"""
     {_SET} breaker_opened_at = to_timestamp(%(since)s), breaker_probes = coalesce(%(probes)s, 0),
@@ -114,6 +136,12 @@ async def retired(db: Connection) -> set[str]:
     return {name async for (name,) in rows}
 
 
+async def masks(db: Connection) -> Masks:
+    """With the names of all consumers, since any of them may get an event that has the field."""
+    rows = await db.execute("SELECT unnest(sensitive) FROM fanline.consumers")
+    return Masks([name async for (name,) in rows])
+
+
 async def subscriptions(db: Connection) -> dict[str, set[str]]:
     """Each consumer's event types."""
     sql = "SELECT consumer, array_agg(event_type) FROM fanline.subscriptions GROUP BY consumer"
@@ -136,8 +164,17 @@ def combined(
 async def register(db: Connection, consumers: Iterable[Consumer], *, revive: bool) -> None:
     """All at once, so that no event is published when only some of them are subscribed."""
     async with db.transaction():
+        renamed = await renames(db) if revive else {}
         for consumer in sorted(consumers, key=lambda consumer: consumer.name):
-            row = [consumer.name, consumer.importance, _broadcast(consumer), revive]
+            if new := renamed.get(consumer.name):  # It would do all its work a second time.
+                raise renamed_error(consumer.name, new)
+            row = [
+                consumer.name,
+                consumer.importance,
+                _broadcast(consumer),
+                consumer.sensitive,
+                revive,
+            ]
             if await fetch_value(db, _REGISTER, row):
                 await db.execute(_SUBSCRIBE, [consumer.name, sorted(consumer.handlers)])
     await hand_to_first_subscribers(db)
@@ -169,6 +206,30 @@ async def unsubscribe(db: Connection, name: str, event_type: str) -> None:
 
 async def retire(db: Connection, name: str) -> None:
     await db.execute(_RETIRE, {"name": name})
+
+
+async def renames(db: Connection) -> dict[str, str]:
+    """Each name that has been given up, and the one in its place."""
+    query = "SELECT name, renamed_to FROM fanline.consumers WHERE renamed_to IS NOT NULL"
+    return dict(await fetch(db, query))
+
+
+def renamed_error(old: str, new: str) -> FanlineError:
+    return FanlineError(
+        f"The consumer {old} has been renamed to {new}. Give it that name in the code. To use the "
+        f"old name for a new consumer, first run `fanline consumers retire {old}`."
+    )
+
+
+async def prepare_rename(db: Connection, old: str, new: str, by: str) -> None:
+    async with db.transaction():
+        await pause(db, old, by)
+        await db.execute(_PREPARE_RENAME, {"old": old, "new": new})
+
+
+async def finish_rename(db: Connection, old: str, new: str) -> None:
+    await retire(db, old)
+    await db.execute(_FINISH_RENAME, {"old": old, "new": new})
 
 
 async def pause(db: Connection, name: str, by: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 import psycopg
 
+from fanline.headers import RESERVED
 from fanline.postgres import queries
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import read_committed
@@ -114,15 +115,18 @@ _MARK_DONE = f"""
     SET (state, resolved_at) = (SELECT {_RESOLUTION}, done_at FROM {INBOX_ROW})
     WHERE id = ANY(%s::bigint[]) AND state = 'open' AND EXISTS (SELECT FROM {INBOX_ROW})
 """
+# The outbox takes 8,192 bytes of headers, and the replay's own needs 52 of them. Another
+# publisher's may not all fit, and the largest are left out then.
 _REPLAYED_EVENTS = f"""
     SELECT event_id, event_type, coalesce(occurred_at, first_dead_at) AS occurred_at,
            convert_from(substring(body FROM data_from FOR data_bytes), 'UTF8')::json AS payload,
-           consumer AS target, vip, jsonb_strip_nulls(jsonb_build_object(
-               '{REPLAY_HEADER}', replay_id::text,
-               'traceparent', CASE WHEN octet_length(headers ->> 'traceparent') <= 200
-                                   THEN headers -> 'traceparent' END,
-               'tracestate', CASE WHEN octet_length(headers ->> 'tracestate') <= 512
-                                  THEN headers -> 'tracestate' END)) AS headers
+           consumer AS target, vip, jsonb_build_object('{REPLAY_HEADER}', replay_id::text) || (
+               SELECT coalesce(jsonb_object_agg(key, value), '{{}}') FROM (
+                   SELECT *, sum(size) OVER (ORDER BY size, key) AS total
+                   FROM jsonb_each(headers),
+                        octet_length(concat(to_json(key), ': ', value, ', ')) size
+                   WHERE key !~ '{RESERVED}' AND jsonb_typeof(value) NOT IN ('object', 'array')
+               ) carried WHERE total <= 8140) AS headers
     FROM replayed ORDER BY id
 """
 # The change of state and the outbox row are one statement, so nothing is sent twice or dropped.

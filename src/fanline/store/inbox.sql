@@ -6,7 +6,7 @@ CREATE OR REPLACE FUNCTION fanline.add_to_inbox(
 ) RETURNS SETOF text
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
-    types jsonb := other_types::jsonb;
+    types jsonb := nullif(other_types, '{}')::jsonb;
     ids text[] COLLATE "C" := ARRAY(
         SELECT id FROM json_array_elements_text(id_list::json) id ORDER BY id COLLATE "C");
 BEGIN
@@ -38,19 +38,13 @@ $$;
 CREATE OR REPLACE FUNCTION fanline.open_batch(
     of_consumer text, id_list text, of_type text, other_types text, idle_limit text
 ) RETURNS SETOF text LANGUAGE plpgsql AS $$
+DECLARE
+    unused text;  -- An assignment is quicker than PERFORM.
 BEGIN
-    idle_limit := set_config('idle_in_transaction_session_timeout', idle_limit, true);
+    unused := set_config('idle_in_transaction_session_timeout', idle_limit, true);
+    -- For the last statement, whose role may not be able to look the table up.
+    unused := set_config('fanline.outbox', 'fanline.outbox'::regclass::oid::text, true);
     EXECUTE 'DECLARE fanline_guard CURSOR WITH HOLD FOR SELECT fanline.refuse_commit()';
     RETURN QUERY SELECT fanline.add_to_inbox(of_consumer, id_list, of_type, other_types);
-END
-$$;
-
--- The last statement. Returns whether the handler may have emitted an event.
-CREATE OR REPLACE FUNCTION fanline.close_batch() RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    guard refcursor := 'fanline_guard';
-BEGIN
-    CLOSE guard;
-    RETURN pg_stat_get_xact_tuples_inserted('fanline.outbox'::regclass) > 0;
 END
 $$;

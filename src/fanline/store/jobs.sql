@@ -136,7 +136,9 @@ DECLARE
 BEGIN
     PERFORM fanline.lock_jobs();
     SELECT * INTO run FROM fanline.job_runs WHERE event_id = of_event AND status <> 'succeeded';
-    IF NOT FOUND THEN
+    IF NOT FOUND OR EXISTS (
+        SELECT FROM fanline.inbox WHERE consumer = run.consumer AND event_id = of_event
+    ) THEN
         verdict := 'over';
     ELSIF EXISTS (
         SELECT FROM fanline.job_runs WHERE job = run.job AND has_turn AND tick <> run.tick
@@ -246,6 +248,10 @@ BEGIN
     LOOP
         PERFORM fanline.advance_jobs(run.tick);
     END LOOP;
+
+    -- A job at repeatable read ends without seeing the runs that began or ended meanwhile.
+    PERFORM fanline.advance_jobs(tick)
+    FROM (SELECT min(tick) FROM fanline.job_runs WHERE status = 'waiting' GROUP BY job) oldest (tick);
 
     -- 75 s is `workers.LONGEST_SILENCE`: a handler may block its worker's heartbeat for a minute.
     UPDATE fanline.job_runs orphaned

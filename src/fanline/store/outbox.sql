@@ -33,8 +33,8 @@ BEGIN
         place, id, event_id, event_type, occurred_at, available_at, target, vip, bytes,
         CASE WHEN bytes <= 1048576 THEN payload::text END,
         CASE WHEN headers IS NOT NULL THEN (
-            SELECT json_object_agg(key, value) FROM jsonb_each(headers)
-            WHERE jsonb_typeof(value) = 'string') END,
+            SELECT json_object_agg(key, value) FROM jsonb_each_text(headers)
+            WHERE value IS NOT NULL) END,
         target IS NULL OR (target, event_type) IN (SELECT * FROM fanline.active_subscriptions())
     )), '[]')
     FROM (VALUES (true, vip_mark, vip_skipped), (false, normal_mark, normal_skipped))
@@ -50,6 +50,16 @@ BEGIN
         ) locked
     ) due
     WHERE bytes_before < lane_bytes;
+END
+$$;
+
+-- For a claimed row whose target has been renamed. Returns whether that was so.
+CREATE OR REPLACE FUNCTION fanline.follow_rename(place tid) RETURNS boolean LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    UPDATE fanline.outbox SET target = renamed_to FROM fanline.consumers
+    WHERE outbox.ctid = place AND name = target AND renamed_to IS NOT NULL;
+    RETURN FOUND;
 END
 $$;
 

@@ -23,8 +23,8 @@ expire = old_rows("workers", _LONG_DEAD)
 # The last column: a lost heartbeat is not worth a flush to disk.
 _BEAT = """
     WITH seen AS (
-        INSERT INTO fanline.workers (id, consumer, host, pid, in_flight)
-        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(in_flight)s)
+        INSERT INTO fanline.workers (id, consumer, host, pid, version, in_flight)
+        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(in_flight)s)
         ON CONFLICT (id) DO UPDATE SET seen_at = now(), in_flight = excluded.in_flight
     ), counted AS (
         INSERT INTO fanline.outcome_counts AS total (consumer, outcome, count)
@@ -36,7 +36,7 @@ _BEAT = """
            concat_ws(':', current_database(), extract(epoch FROM pg_postmaster_start_time()),
                      (SELECT oid FROM pg_database WHERE datname = current_database()),
                      pg_relation_filenode('fanline.inbox'), generation),
-           scoped_ids_since, roll_call_at, fanline.held_types(name),
+           coalesce(id_scope, name), scoped_ids_since, roll_call_at, fanline.held_types(name),
            extract(epoch FROM clock_timestamp())::float,
            (SELECT coalesce(json_object_agg(handler, state), '{}')::text FROM fanline.breakers
             WHERE consumer = name),
@@ -58,6 +58,7 @@ class ConsumerRow(NamedTuple):
     paused: bool
     inbox_stamp: str
     """Changes when the inbox may have lost rows: a restart, a restore, a TRUNCATE."""
+    id_scope: str
     scoped_ids_since: datetime | None
     report_asked_at: datetime | None
     held_types: list[str]
@@ -93,13 +94,23 @@ class LaneReport(msgspec.Struct, frozen=True):
 
 
 async def beat(
-    db: Connection, worker: str, consumer: str, in_flight: int, counts: Mapping[str, int]
+    db: Connection,
+    worker: str,
+    consumer: str,
+    version: str,
+    in_flight: int,
+    counts: Mapping[str, int],
 ) -> ConsumerRow | None:
     """Marks the worker as live, and adds its counts by outcome. None if the consumer is gone."""
     values = {"id": worker, "name": consumer, "host": gethostname(), "pid": getpid()}
     counted = {"in_flight": in_flight, "outcomes": list(counts), "counts": list(counts.values())}
-    row = await (await db.execute(_BEAT, values | counted)).fetchone()
+    row = await (await db.execute(_BEAT, values | counted | {"version": version})).fetchone()
     return None if row is None else ConsumerRow(*row[:-1])
+
+
+async def versions(db: Connection, consumer: str) -> set[str]:
+    query = f"SELECT version FROM fanline.workers WHERE consumer = %s AND {LIVE}"
+    return {version async for (version,) in await db.execute(query, [consumer]) if version}
 
 
 async def report(

@@ -1,7 +1,7 @@
 """Events that a test makes up, and those that its code has emitted."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,10 +9,11 @@ import msgspec
 from uuid_utils import uuid7
 
 from fanline.event import Event, check_event_type
+from fanline.headers import checked, of_the_app
 from fanline.postgres import drivers
 
 _OUTBOX = """
-    SELECT event_id, event_type, payload::text, target, vip, available_at
+    SELECT event_id, event_type, payload::text, target, vip, available_at, headers::text
     FROM fanline.outbox ORDER BY id
 """
 
@@ -26,10 +27,13 @@ class Emitted:
     target: str | None
     vip: bool
     available_at: datetime
+    headers: dict[str, str] = field(default_factory=dict)
 
     def as_event(self) -> Event:
         """To run a handler on."""
-        return make_event(self.event_type, self.data, event_id=self.event_id, vip=self.vip)
+        return make_event(
+            self.event_type, self.data, event_id=self.event_id, vip=self.vip, headers=self.headers
+        )
 
 
 def make_event(
@@ -40,11 +44,20 @@ def make_event(
     occurred_at: datetime | None = None,
     attempt: int = 1,
     vip: bool = False,
+    headers: dict[str, str] | None = None,
 ) -> Event:
     """`data` is whatever `emit` takes."""
     check_event_type(event_type)
     when = occurred_at or datetime.now(UTC)
-    return Event(event_id or str(uuid7()), event_type, when, data, attempt, vip)
+    return Event(
+        event_id or str(uuid7()),
+        event_type,
+        when,
+        data,
+        attempt,
+        vip,
+        headers=checked(headers or {}),
+    )
 
 
 def emitted(db: object) -> list[Emitted]:
@@ -69,7 +82,16 @@ def savepoint(db: Any) -> Any:
 
 
 def _from_rows(rows: drivers.Rows) -> list[Emitted]:
+    decode = msgspec.json.decode
     return [
-        Emitted(event_id, event_type, msgspec.json.decode(payload), *options)
-        for event_id, event_type, payload, *options in rows
+        Emitted(
+            event_id,
+            event_type,
+            decode(payload),
+            target,
+            vip,
+            at,
+            of_the_app(decode(given or "{}")),
+        )
+        for event_id, event_type, payload, target, vip, at, given in rows
     ]

@@ -93,16 +93,19 @@ async def _call(handler: Handler, batch: list[Event], db: object) -> Exception |
     try:
         if handler.transactional and handler.threads:
             with savepoint(db):
-                handler.function(batch, db)
+                with handler.around(batch, db):
+                    handler.function(batch, db)
                 drivers.execute(db, _IS_INTACT, {})
         elif handler.transactional:
             async with savepoint(db):
-                await handler.function(batch, db)
+                with handler.around(batch, db):
+                    await handler.function(batch, db)
                 await drivers.execute_async(db, _IS_INTACT, {})
-        elif handler.threads:
-            handler.function(*batch)
         else:
-            await handler.function(*batch)
+            with handler.around(batch, None):
+                called = handler.function(*batch)
+                if not handler.threads:
+                    await called
     except Exception as error:
         return error
     return None

@@ -5,7 +5,6 @@ from http import HTTPStatus
 from typing import Any
 
 import psycopg
-import structlog
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -14,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from fanline.errors import FanlineError, ServerAway
+from fanline.logs import log
 from fanline.postgres import database
 from fanline.text import one_line
 from fanline.web.routing import Problem
@@ -45,8 +45,6 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request is refused.", "content": _CONTENT},
     503: {"description": "PostgreSQL is away or busy. Try again.", "content": _CONTENT},
 }
-
-log = structlog.get_logger()
 
 
 def problem_response(problem: Problem, **extensions: object) -> Response:

@@ -6,18 +6,16 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import structlog
 import uvicorn
 
 from fanline.errors import FanlineError, UsageError
 from fanline.lifecycle import wait_any
+from fanline.logs import log
 from fanline.loopback import is_loopback
 from fanline.migrations import runner
 from fanline.postgres import database
 from fanline.settings import Settings
 from fanline.web.app import create_app
-
-log = structlog.get_logger()
 
 
 class _Server(uvicorn.Server):

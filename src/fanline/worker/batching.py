@@ -15,7 +15,7 @@ from fanline.worker.spool import OnDisk, Spool
 from fanline.worker.threads import POLL_SECONDS
 
 # The prefetch alone bounds the memory of bodies up to this size.
-_SMALL_BYTES = 2048
+SMALL_BYTES = 2048
 _VIP_TURNS = 4
 _REST_SECONDS: dict[Importance, float] = {"high": 0, "normal": 0.05, "low": 0.1}
 _STREAM_EVENTS = 10
@@ -54,7 +54,7 @@ class Waiting:
         return len(self._vip) + len(self._normal)
 
     def put(self, delivery: Delivery) -> None:
-        if len(delivery.body) > _SMALL_BYTES:
+        if len(delivery.body) > SMALL_BYTES:
             delivery.spooled = self._spool.put(delivery.body)
             if isinstance(delivery.spooled, OnDisk):  # The envelope's data refers to the body.
                 delivery.body = b""
@@ -189,16 +189,16 @@ class Batcher:
         await self.worker_lock.enter(alone=self.runner.slots.mode.alone_in_worker)
         batch = self.waiting.take(min(at_most, max(self._room(), 1)))
         self.runner.slots.occupy(batch)
-        return len(batch), self._running.create_task(self._run(batch))
+        running = self._running.create_task(self._run(batch))
+        # Callbacks, since a task that is cancelled before it starts runs no `finally`.
+        running.add_done_callback(lambda _: self.worker_lock.leave())
+        running.add_done_callback(lambda _: self.handler_lock.leave())
+        return len(batch), running
 
     async def _run(self, batch: list[Delivery]) -> None:
-        try:
-            if batch:
-                self.runner.batch_size.observe(len(batch))
-                await self.runner.run(batch)
-        finally:
-            self.worker_lock.leave()
-            self.handler_lock.leave()
+        if batch:
+            self.runner.batch_size.observe(len(batch))
+            await self.runner.run(batch)
 
     async def _probe(self) -> None:
         waiting, breaker = self.waiting, self.runner.breaker

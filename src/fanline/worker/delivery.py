@@ -1,26 +1,26 @@
 """A message from its arrival until it is acknowledged, and what can become of it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from fanline.diagnosis import Diagnosis, diagnose
 from fanline.event import Envelope
-from fanline.retry_state import DEATH_HEADER, RETRY_STATE_HEADER, RetryState, as_header
-from fanline.topology.layout import TIER_HEADER
+from fanline.headers import is_reserved
+from fanline.logs import log
+from fanline.masking import Hide
+from fanline.retry_state import REPLAY_HEADER, RETRY_STATE_HEADER, RetryState, as_header
 from fanline.worker.lane import Lane
 from fanline.worker.spool import OnDisk
 
 BATCH_BYTES = 4 * 1024 * 1024
-_FOREIGN_HEADER_BYTES = 1200
-# RabbitMQ acts on CC, BCC and its own x- headers. The others are written anew.
-_NOT_CARRIED = ("CC", "BCC", TIER_HEADER, RETRY_STATE_HEADER, DEATH_HEADER)
-_BROKER_PREFIXES = ("x-death", "x-first-death", "x-last-death", "x-delivery", "x-acquired")
+# Above all that the outbox takes. With fanline's own they fit in the broker's usual frame.
+_CARRIED_BYTES = 24 * 1024
 
 
-@dataclass(slots=True, eq=False)
-class Delivery:
+class Delivery(msgspec.Struct, eq=False, gc=False):
     lane: Lane
     tag: int
     body: bytes
@@ -39,7 +39,7 @@ class Delivery:
     def headers_with(self, state: RetryState) -> dict[str, Any]:
         """For its next copy: the publisher's simple headers, as far as they fit. Trace first."""
         carried: dict[str, Any] = {}
-        room = _FOREIGN_HEADER_BYTES
+        room = _CARRIED_BYTES
         for name, value in sorted(
             (self.headers or {}).items(), key=lambda h: h[0] != "traceparent"
         ):
@@ -76,11 +76,16 @@ class Results:
             self.failed += [Failed(delivery, error, diagnosis, None) for delivery in deliveries]
 
 
-def ids_by_type(deliveries: Iterable[Delivery]) -> dict[str, list[str]]:
-    grouped: defaultdict[str, list[str]] = defaultdict(list)
-    for delivery in deliveries:
-        grouped[delivery.envelope.event_type].append(delivery.event_id)
-    return grouped
+def ids_by_type(deliveries: Collection[Delivery]) -> dict[str, list[str]]:
+    return {
+        kind: [each.event_id for each in deliveries if each.envelope.event_type == kind]
+        for kind in {each.envelope.event_type for each in deliveries}
+    }
+
+
+def hiding(deliveries: Iterable[Delivery]) -> Hide:
+    """Masks what an error quotes of these events."""
+    return log.masks.hiding((bytes(each.envelope.data), each.headers) for each in deliveries)
 
 
 def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
@@ -90,6 +95,6 @@ def acknowledge(deliveries: list[Delivery], *, at_once: bool = False) -> None:
 
 
 def _is_carried(name: object, value: object) -> bool:
-    if not isinstance(name, str) or name in _NOT_CARRIED or name.startswith(_BROKER_PREFIXES):
+    if not isinstance(name, str) or (is_reserved(name) and name != REPLAY_HEADER):
         return False
-    return isinstance(value, str | bytes) or (isinstance(value, int) and abs(value) < 2**63)
+    return isinstance(value, str | bytes | float) or (isinstance(value, int) and abs(value) < 2**63)

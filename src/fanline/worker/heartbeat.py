@@ -11,19 +11,18 @@ from contextlib import suppress
 from datetime import datetime
 
 import msgspec
-import structlog
 
 from fanline import Consumer
 from fanline.errors import ServerAway
 from fanline.handler import Handler
 from fanline.lifecycle import keep_running, wait_any
+from fanline.logs import log
 from fanline.postgres import database
 from fanline.store import breakers, consumers, workers
 from fanline.worker.breaker import Breaker, BreakerState, Opening
 from fanline.worker.lane import Lane
 from fanline.worker.pools import Pools
-
-log = structlog.get_logger()
+from fanline.worker.versions import version_of
 
 _BEAT_SECONDS = 1
 _DEADLINE_SECONDS = 15
@@ -33,7 +32,9 @@ _PROMPT_SECONDS = 0.25
 class Heartbeat:
     def __init__(self, consumer: Consumer, pools: Pools) -> None:
         self.worker_id = secrets.token_hex(8)
-        self._consumer = consumer.name
+        self.version = version_of(consumer)
+        self._versions, self._versions_read_at = {self.version}, 0.0
+        self._consumer = self.id_scope = consumer.name
         self._pools = pools
         self._hurry = asyncio.Event()
         # A breaker is stored under its handler's first type, which outlasts a renamed function.
@@ -81,8 +82,21 @@ class Heartbeat:
         """For how long no handler can take an event, so that the backlog is best left queued."""
         return min(each.seconds_to_probe * each.is_idle for each in self.breakers.values())
 
+    async def live_versions(self) -> set[str]:
+        """Of the consumer's workers, as they are now: a new one may have started a moment ago."""
+        if self.connected and time.monotonic() > self._versions_read_at + _PROMPT_SECONDS:
+            with suppress(ServerAway):
+                async with self._pools.connection() as db:
+                    self._versions = await workers.versions(db, self._consumer)
+            self._versions_read_at = time.monotonic()
+        return self._versions
+
     def note_giving_back(self) -> None:
-        self.lanes, self._gave_back = [], True
+        self.lanes = []
+        self.note_requeue()
+
+    def note_requeue(self) -> None:
+        self._gave_back = True
         self._hurry.set()
 
     async def run(self) -> None:
@@ -127,12 +141,14 @@ class Heartbeat:
             await consumers.note_requeue(db, self._consumer)
             self._gave_back = False
         asked, in_flight = time.monotonic(), sum(len(lane.unacked) for lane in self.lanes)
-        row = await workers.beat(db, self.worker_id, self._consumer, in_flight, counts)
+        row = await workers.beat(
+            db, self.worker_id, self._consumer, self.version, in_flight, counts
+        )
         self.counts.subtract(counts)
         self.retired = row is None or row.retired
         if row:
             self._paused, self.scoped_ids_since = row.paused, row.scoped_ids_since
-            self.held_types = set(row.held_types)
+            self.held_types, self.id_scope = set(row.held_types), row.id_scope
             # A slow answer says little about the time.
             if (took := time.monotonic() - asked) < max(self._clock_error, _PROMPT_SECONDS):
                 self._clock_offset, self._clock_error = row.now - (asked + took), took

@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection
 from itertools import takewhile
 
 from fanline.amqp.subscription import Subscription
+from fanline.amqp.throttle import Throttle
 from fanline.amqp.transport import Channel
 from fanline.errors import FanlineError
 from fanline.store.workers import Arrival, LaneReport
+from fanline.worker.spool import MEMORY_BYTES
 
 _DELAY_SECONDS = 0.25
 _ARRIVALS_KEPT = 50
@@ -36,6 +38,7 @@ class Lane(Subscription):
         """Ends the session, which returns all that is unacknowledged to its queue."""
         self.unacked: dict[int, str] = {}
         """The events' ids by their tags, in order."""
+        self.throttle = Throttle(self, MEMORY_BYTES, self.give_back)
         self.first_deliveries = 0
         self.arrivals: deque[tuple[str, float, float | None]] = deque(maxlen=_ARRIVALS_KEPT)
         """The latest first deliveries: the event's id, when it came, and when it was due."""

@@ -15,6 +15,9 @@ OWN_SECONDS = 30
 class Pools:
     settings: Settings
     main: database.Pool
+    """For the worker's own statements."""
+    lent: database.Pool
+    """For the handlers' transactions, and for the lifespans."""
     side: database.Pool
     """For the events of a failed batch, while they run side by side."""
 

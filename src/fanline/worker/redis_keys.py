@@ -5,20 +5,17 @@ import hashlib
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import redis
-import redis.asyncio
-import structlog
+from redis import ResponseError
 
 from fanline.errors import NotNow, ServerAway, UsageError, connection_remedy
+from fanline.logs import log
 from fanline.settings import Settings
 from fanline.text import one_line
 from fanline.worker import meters
-
-log = structlog.get_logger()
+from fanline.worker.redis_link import FAILURES, RedisLink
 
 PROCESSED_SECONDS = 3600
 LEASE_MS = 5000
@@ -27,64 +24,51 @@ _GATHER_SECONDS = 0.1
 _KEYS_AT_ONCE = 3000  # Lua passes at most 8,000 arguments.
 _MOST_UNWRITTEN = 100_000
 _REST_AFTER_FAILURE_SECONDS = 5
-_CLIENT_OPTIONS: dict[str, Any] = {"socket_timeout": 2, "socket_connect_timeout": 2}
 
-# Each script takes a whole batch. The keys come joined by NUL, which no event id holds: a thousand
-# arguments would cost the client more than all the rest of the work.
-_EACH_KEY = (
-    "local n = 0 for id in string.gmatch(ARGV[2], '%Z+') do local key = ARGV[1] .. id n = n + 1"
-)
-_MATCHING = f"""
-    local found = {{}}
-    {_EACH_KEY} if redis.call('GET', key) == ARGV[3] then found[#found + 1] = n end end
+# Each script takes a whole batch.
+_MATCHING = """
+    local found = {}
+    for n, key in ipairs(KEYS) do
+        if redis.call('GET', key) == ARGV[1] then found[#found + 1] = n end
+    end
     return found
 """
 # MSETEX takes two thirds of the time, and Redis has it from 8.4.
 _SET = f"""
-    local words = {{}}
-    {_EACH_KEY} words[2 * n - 1], words[2 * n] = key, ARGV[3] end
+    local words, n = {{}}, #KEYS
+    for i, key in ipairs(KEYS) do words[2 * i - 1], words[2 * i] = key, ARGV[1] end
     words[2 * n + 1], words[2 * n + 2] = 'EX', '{PROCESSED_SECONDS}'
     if type(redis.pcall('MSETEX', n, unpack(words))) == 'table' then
-        for i = 1, n do redis.call('SET', words[2 * i - 1], ARGV[3], 'EX', {PROCESSED_SECONDS}) end
+        for _, key in ipairs(KEYS) do redis.call('SET', key, ARGV[1], 'EX', {PROCESSED_SECONDS}) end
     end
 """
-_ACQUIRE = f"""
-    local won = {{}}
-    {_EACH_KEY}
-        if redis.call('SET', key, ARGV[3], 'NX', 'PX', ARGV[4]) then won[#won + 1] = n end
+_ACQUIRE = """
+    local won = {}
+    for n, key in ipairs(KEYS) do
+        if redis.call('SET', key, ARGV[1], 'NX', 'PX', ARGV[2]) then won[#won + 1] = n end
     end
     return won
 """
-# A lease that a flush or a restart took away is taken again, unless somebody else has it by now.
-_RENEW = f"""{_EACH_KEY}
-    local holder = redis.call('GET', key)
-    if not holder or holder == ARGV[3] then redis.call('SET', key, ARGV[3], 'PX', ARGV[4]) end
-end"""
-_RELEASE = f"{_EACH_KEY} if redis.call('GET', key) == ARGV[3] then redis.call('DEL', key) end end"
-
-
-@asynccontextmanager
-async def redis_client(settings: Settings) -> AsyncIterator[redis.asyncio.Redis | None]:
-    if not settings.has_redis:
-        yield None
-        return
-    async with redis.asyncio.Redis.from_url(settings.redis_client_url, **_CLIENT_OPTIONS) as client:
-        yield client
-
-
-def _run(client: Any, script: str, prefix: str, ids: Iterable[str], value: str) -> Any:
-    """With a plain client or an async one."""
-    return client.eval(script, 0, prefix, "\0".join(ids), value, LEASE_MS)
+# A lease that a flush or a failover took away is taken again, unless somebody else has it by now.
+_RENEW = """
+    for _, key in ipairs(KEYS) do
+        local holder = redis.call('GET', key)
+        if not holder or holder == ARGV[1] then redis.call('SET', key, ARGV[1], 'PX', ARGV[2]) end
+    end
+"""
+_RELEASE = """
+    for _, key in ipairs(KEYS) do
+        if redis.call('GET', key) == ARGV[1] then redis.call('DEL', key) end
+    end
+"""
 
 
 class ProcessedKeys:
     """`processed:{consumer}:{event_id}`. While Redis is away, the inbox alone decides."""
 
-    def __init__(
-        self, client: redis.asyncio.Redis | None, prefix: str, stamp: Callable[[], str]
-    ) -> None:
-        self._client = client
-        self._prefix = prefix
+    def __init__(self, link: RedisLink | None, consumer: str, stamp: Callable[[], str]) -> None:
+        self._link = link
+        self._consumer = consumer
         self._stamp = stamp
         self._resting_until = 0.0
         self._unwritten: dict[str, list[str]] = {}
@@ -123,11 +107,11 @@ class ProcessedKeys:
         )
 
     async def _try(self, script: str, ids: Sequence[str], value: str) -> Any:
-        if not (self._client and ids and value) or time.monotonic() < self._resting_until:
+        if not (self._link and ids and value) or time.monotonic() < self._resting_until:
             return None
         try:
-            return await _run(self._client, script, self._prefix, ids, value)
-        except redis.RedisError as error:
+            return await self._link.run(script, "processed", self._consumer, ids, value)
+        except FAILURES as error:
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_SECONDS
             log.warning("Going on without Redis", error=one_line(error))
             return None
@@ -136,38 +120,42 @@ class ProcessedKeys:
 class Leases:
     """Keeps two workers from running an external handler on one event at the same time."""
 
-    def __init__(self, settings: Settings, client: redis.asyncio.Redis, consumer: str) -> None:
-        self._url = settings.redis_client_url
-        self._client = client
-        self._prefix = f"{settings.prefix}lease:{consumer}:"
+    def __init__(self, settings: Settings, link: RedisLink, consumer: str) -> None:
+        self._settings = settings
+        self._link = link
+        self._consumer = consumer
         self._token = secrets.token_hex(8)
         self._seconds = meters.LEASE_SECONDS.labels(consumer)
         self._held: dict[str, float] = {}
         """Since when."""
 
     @classmethod
-    async def connect(
-        cls, settings: Settings, client: redis.asyncio.Redis | None, name: str
-    ) -> Self:
-        if client is None:
+    async def connect(cls, settings: Settings, link: RedisLink | None, name: str) -> Self:
+        """Proves that it can take a lease."""
+        if link is None:
             raise UsageError(
                 f"The consumer {name} has an external handler, which needs Redis for its leases. "
                 "Set FANLINE_REDIS_URL."
             )
+        self, trial = cls(settings, link, name), [f"trial-{secrets.token_hex(8)}", "trial"]
         try:
-            await client.ping()
-        except redis.RedisError as error:
+            for script in (_ACQUIRE, _RENEW, _RELEASE):
+                await self._run(link, script, trial)
+        except (*FAILURES, ValueError, TypeError) as error:  # The last two: a wrong URL option.
+            what = (
+                "Redis gives no lease" if isinstance(error, ResponseError) else "Cannot reach Redis"
+            )
             raise ServerAway(
-                f"Cannot reach Redis: {one_line(error).rstrip('.')}. "
+                f"{what}: {one_line(error).rstrip('.')}. "
                 + connection_remedy(error, "FANLINE_REDIS_URL")
             ) from error
-        return cls(settings, client, name)
+        return self
 
     async def acquire(self, ids: Sequence[str]) -> set[str]:
         """The events whose lease it got. Raises `NotNow` if Redis is away."""
         try:
-            won = await _run(self._client, _ACQUIRE, self._prefix, ids, self._token)
-        except redis.RedisError as error:
+            won = await self._run(self._link, _ACQUIRE, ids)
+        except FAILURES as error:
             log.warning("No lease can be had without Redis", error=one_line(error))
             await asyncio.sleep(0.5)  # Or the whole backlog would race through the retry queues.
             raise NotNow("Redis is away.") from error
@@ -180,24 +168,26 @@ class Leases:
         now = time.monotonic()
         self._seconds.observe(now - min((self._held.pop(each, now) for each in ids), default=now))
         try:
-            await _run(self._client, _RELEASE, self._prefix, ids, self._token)
-        except redis.RedisError as error:
+            await self._run(self._link, _RELEASE, ids)
+        except FAILURES as error:
             log.warning("Leases are left to expire", error=one_line(error))
 
     async def keep_renewed(self) -> None:
         """In a thread, so that a handler that blocks the event loop loses nobody's lease."""
         ended = threading.Event()
-        threading.Thread(target=self._renew_until, args=[ended], daemon=True).start()
+        threading.Thread(target=asyncio.run, args=[self._renew_until(ended)], daemon=True).start()
         try:
             await asyncio.Future()
         finally:
             ended.set()
 
-    def _renew_until(self, ended: threading.Event) -> None:
-        with redis.Redis.from_url(self._url, **_CLIENT_OPTIONS) as client:
+    async def _renew_until(self, ended: threading.Event) -> None:
+        async with RedisLink(self._settings) as link:
             while not ended.wait(_RENEW_SECONDS):
-                if held := self._held.copy():
-                    try:
-                        _run(client, _RENEW, self._prefix, held, self._token)
-                    except redis.RedisError as error:
-                        log.warning("Leases could not be renewed", error=one_line(error))
+                try:
+                    await self._run(link, _RENEW, list(self._held.copy()))
+                except FAILURES as error:
+                    log.warning("Leases could not be renewed", error=one_line(error))
+
+    async def _run(self, link: RedisLink, script: str, ids: Sequence[str]) -> Any:
+        return ids and await link.run(script, "lease", self._consumer, ids, self._token, LEASE_MS)

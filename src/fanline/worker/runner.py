@@ -17,12 +17,13 @@ from fanline.diagnosis import Diagnosis, Kind
 from fanline.errors import IdReused, NotNow, ServerAway
 from fanline.event import InvalidData, Malformed
 from fanline.handler import Handler
+from fanline.headers import of_the_app
 from fanline.postgres.queries import fetch
 from fanline.retry_state import summary
 from fanline.store import inbox
 from fanline.worker import meters
 from fanline.worker.crashes import Marks
-from fanline.worker.delivery import BATCH_BYTES, Delivery, Failed, Results, ids_by_type
+from fanline.worker.delivery import BATCH_BYTES, Delivery, Failed, Results, hiding, ids_by_type
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.pools import Pools
 from fanline.worker.redis_keys import ProcessedKeys
@@ -174,7 +175,7 @@ class Runner(ABC):
 
     def decode(self, batch: list[Delivery], results: Results) -> dict[Delivery, Event]:
         """New objects on each call, since a handler that failed may have changed the last ones."""
-        events, read, name = {}, self.handler.read, self.consumer
+        events, read, name = {}, self.handler.read, self.heartbeat.id_scope
         now, since = datetime.now(UTC), self.heartbeat.scoped_ids_since
         for delivery in batch:
             envelope = delivery.envelope
@@ -188,6 +189,7 @@ class Runner(ABC):
                     delivery.lane.vip,
                     # Release 1 had no scope, and an event of its time must keep its follow-up ids.
                     name if since is None or since <= (envelope.occurred_at or _LONG_AGO) else "",
+                    of_the_app(delivery.headers) if delivery.headers else {},
                 )
             except InvalidData as invalid:
                 results.fail([delivery], invalid)
@@ -220,7 +222,7 @@ class Runner(ABC):
         if diagnosis.suggests_outage:
             # Only a first failure is evidence, or a few bad events could keep the breaker open.
             first = {delivery.event_id: state.batch_began or began} if state.is_untried else {}
-            self.breaker.met_outage(summary(error), first)
+            self.breaker.met_outage(summary(error, hiding([delivery])), first)
         elif diagnosis.kind in (Kind.ORDINARY, Kind.HOPELESS):
             self.breaker.met_fault()
         return Failed(delivery, error, diagnosis, began)

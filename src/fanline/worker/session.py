@@ -20,7 +20,7 @@ from fanline.handler import Handler
 from fanline.lifecycle import in_background, repeat, task_group, wait_any
 from fanline.retry_state import FIRST_DELIVERY, read_retry_state
 from fanline.topology.layout import Layout
-from fanline.worker.batching import Batcher, ReadWriteLock, Waiting
+from fanline.worker.batching import SMALL_BYTES, Batcher, ReadWriteLock, Waiting
 from fanline.worker.delivery import Delivery
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.holding import Holding
@@ -60,16 +60,10 @@ class Session:
         tending = repeat(lambda: self._guarded(self._tend(connection)), _PING_SECONDS)
         try:
             async with in_background(tending), task_group() as self._work:
-                self._usual = {
-                    event_type: self._queue_of(handler, RunMode.usual(self.consumer, handler))
-                    for event_type, handler in self.consumer.handlers.items()
-                }
-                self._start(self.triage.run(self._unusual, self._queue_of))
-                for vip in (True, False):
-                    await self._guarded(self._subscribe(connection, vip))
-                self._start(self.holding.run(self._ending))
-                await self._until_ending()
-                self._end()
+                try:
+                    await self._consume(connection)
+                finally:  # After a failure too, since a task that misses its cancel would wait on.
+                    self._end()
             for lane in self.heartbeat.lanes:
                 lane.flush()
             if self._failure:
@@ -78,6 +72,17 @@ class Session:
                 await lane.stop()
         finally:
             self.heartbeat.note_giving_back()
+
+    async def _consume(self, connection: Connection) -> None:
+        self._usual = {
+            event_type: self._queue_of(handler, RunMode.usual(self.consumer, handler))
+            for event_type, handler in self.consumer.handlers.items()
+        }
+        self._start(self.triage.run(self._unusual, self._queue_of))
+        for vip in (True, False):
+            await self._guarded(self._subscribe(connection, vip))
+        self._start(self.holding.run(self._ending))
+        await self._until_ending()
 
     async def _subscribe(self, connection: Connection, vip: bool) -> None:
         # Twice the capacity, so that the next batch arrives while this one runs.
@@ -99,17 +104,19 @@ class Session:
         event_id, now, suspect = envelope.event_id, time.monotonic(), again or state.suspect
         size = len(body) + (envelope.data_ref.bytes if envelope.data_ref else 0)
         lane.unacked[tag] = event_id
+        if (len(body) > SMALL_BYTES or lane.throttle.is_active) and lane.throttle.refuses(
+            tag, len(body), has_room=not self._spool.is_full
+        ):
+            self.heartbeat.note_requeue()
+            return
         if not again:
             lane.first_deliveries += 1
             lane.arrivals.append((event_id, now, state.due))
         delivery = Delivery(lane, tag, body, headers, state, suspect, envelope, event_id, size, now)
-        try:
-            if suspect or state.runs_singly:
-                self._unusual.put(delivery)
-            else:
-                self._usual.get(envelope.event_type, self._unusual).put(delivery)
-        except ServerAway as no_room_on_disk:
-            self._give_up(no_room_on_disk)
+        if suspect or state.runs_singly or state.failed_in:
+            self._unusual.put(delivery)
+        else:
+            self._usual.get(envelope.event_type, self._unusual).put(delivery)
         if len(lane.unacked) >= lane.prefetch:  # No more will come, so no batch can grow.
             for queue in self._queues.values():
                 queue.hurry()

@@ -6,13 +6,13 @@ A crash anywhere in here causes a duplicate, never a loss.
 import asyncio
 import random
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 import psycopg
-import structlog
 from msgspec.structs import replace
 from psycopg.types.json import Jsonb
 
@@ -20,13 +20,15 @@ from fanline import Consumer
 from fanline.amqp.publisher import Blocked, Message, Publisher
 from fanline.diagnosis import Kind
 from fanline.durations import spell
-from fanline.errors import ServerAway, TimeLimitExceeded
+from fanline.errors import NotNow, ServerAway, TimeLimitExceeded
 from fanline.handler import Handler
 from fanline.lifecycle import wait_any
+from fanline.logs import log
+from fanline.masking import Hide
 from fanline.outcome import Again, Dead, Others, Outcome, Park, Policy, decide
 from fanline.retry_state import (
     DEATH_HEADER,
-    RETRY_STATE_HEADER,
+    MAX_VERSIONS,
     Death,
     RetryState,
     as_header,
@@ -37,17 +39,17 @@ from fanline.store import attempts, expected, outbox
 from fanline.topology.layout import TIER_HEADER, Layout
 from fanline.worker import meters
 from fanline.worker.crashes import Marks
-from fanline.worker.delivery import Delivery, Failed, Results, acknowledge
+from fanline.worker.delivery import Delivery, Failed, Results, acknowledge, hiding
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.pools import Pools
 
-log = structlog.get_logger()
-
 _MOST_UNRECORDED = 20_000
-_REPORTS: dict[type[Outcome], tuple[Literal["retried", "parked", "dead"], str, str]] = {
-    Again: ("retried", "warning", "An event failed and will be retried"),
-    Park: ("parked", "warning", "An event is parked"),
-    Dead: ("dead", "error", "An event is dead"),
+_REPORTS: dict[
+    type[Outcome], tuple[Literal["retried", "parked", "dead"], Callable[..., None], str]
+] = {
+    Again: ("retried", log.warning, "An event failed and will be retried"),
+    Park: ("parked", log.warning, "An event is parked"),
+    Dead: ("dead", log.error, "An event is dead"),
 }
 # From here on its outbox row accounts for it.
 _DEFER = f"WITH forgotten AS ({expected.DROP_EVENT})" + outbox.requeue(
@@ -119,17 +121,22 @@ class Settler:
         for failure in failed:
             delivery, others = failure.delivery, self._others(failure, handler)
             outcome = decide(failure.diagnosis, delivery.state, policy, others, random.random())
-            state = _next_state(failure, outcome, now)
+            if await self._awaits_version(delivery, outcome):
+                outcome = Park(policy.parking(0, random.random()))
+            hide = hiding([delivery])
+            error = summary(failure.error, hide).removeprefix("NotNow: ")
+            state = _next_state(failure, outcome, error, now)
             headers = delivery.headers_with(state)
             if isinstance(outcome, Dead):
-                headers[DEATH_HEADER] = as_header(Death.of(name, outcome.reason, failure.error))
+                death = Death.of(name, outcome.reason, failure.error, hide)
+                headers[DEATH_HEADER] = as_header(death)
                 exchange = self._layout.dead
             else:
                 if outcome.delay_ms > longest_ms:
                     deferred[delivery] = _outbox_row(name, delivery, headers, outcome.delay_ms)
                 headers[TIER_HEADER] = spell(min(outcome.delay_ms, longest_ms))
                 exchange = self._layout.retry(name)
-            self._report(failure, outcome, now, state.due, headers[RETRY_STATE_HEADER])
+            self._report(failure, outcome, error, hide, now, state)
             outgoing[delivery] = Message(exchange, delivery.lane.queue, delivery.body, headers)
         await self.catch_up()
         # The outbox is for waits longer than any queue's. Without it, the longest queue has to do.
@@ -141,6 +148,18 @@ class Settler:
                 acknowledge(list(deferred), at_once=True)  # An alarm may hold the others up.
                 outgoing = {each: sent for each, sent in outgoing.items() if each not in deferred}
         return await self._confirmed(outgoing)
+
+    async def _awaits_version(self, delivery: Delivery, outcome: Outcome) -> bool:
+        """Whether a worker with other code, as in a rolling upgrade, has yet to try the event."""
+        # A handler that allows no retry must not run a second time.
+        has_spent_retries = outcome == Dead("exhausted") and delivery.state.attempt > 1
+        if not (has_spent_retries or outcome == Dead("invalid_data")):
+            return False
+        failed_in = tuple({*delivery.state.failed_in, self.heartbeat.version})
+        if len(failed_in) > MAX_VERSIONS or await self.heartbeat.live_versions() <= {*failed_in}:
+            return False
+        delivery.state = replace(delivery.state, failed_in=failed_in)
+        return True
 
     def _others(self, failure: Failed, handler: Handler | None) -> Others:
         if not self.heartbeat.connected:  # Then nothing is known of the other workers' events.
@@ -174,16 +193,22 @@ class Settler:
             meters.DELIVERIES.labels(self.consumer.name, outcome).inc(deliveries)
 
     def _report(
-        self, failure: Failed, outcome: Outcome, now: float, due: float | None, state: str
+        self,
+        failure: Failed,
+        outcome: Outcome,
+        error: str,
+        hide: Hide,
+        now: float,
+        next_: RetryState,
     ) -> None:
-        delivery, error = failure.delivery, summary(failure.error).removeprefix("NotNow: ")
-        name, event_id, attempt = self.consumer.name, delivery.event_id, delivery.state.attempt
-        label, level, message = _REPORTS[type(outcome)]
+        delivery, (label, write, message) = failure.delivery, _REPORTS[type(outcome)]
+        event_id, attempt = delivery.event_id, delivery.state.attempt
         self._count(label, 1)
-        getattr(log, level)(message, consumer=name, event_id=event_id, attempt=attempt, error=error)
+        raised = None if isinstance(failure.error, NotNow) else failure.error
+        write(message, event_id=event_id, attempt=attempt, error=error, raised=raised, hide=hide)
         if event_id:
-            vip, replay = delivery.lane.vip, replay_of(delivery.headers)
-            row = attempts.Attempt(event_id, vip, replay, attempt, label, error, now, due, state)
+            event = event_id, delivery.lane.vip, replay_of(delivery.headers)
+            row = attempts.Attempt(*event, attempt, label, error, now, next_.due, as_header(next_))
             self._unrecorded.append(row)
 
 
@@ -200,7 +225,7 @@ def _outbox_row(name: str, delivery: Delivery, headers: dict[str, Any], ms: int)
     }
 
 
-def _next_state(failure: Failed, outcome: Outcome, now: float) -> RetryState:
+def _next_state(failure: Failed, outcome: Outcome, error: str, now: float) -> RetryState:
     state, diagnosis = failure.delivery.state, failure.diagnosis
     has_run = failure.began is not None and diagnosis.kind is not Kind.NOT_NOW
     if has_run:
@@ -223,5 +248,5 @@ def _next_state(failure: Failed, outcome: Outcome, now: float) -> RetryState:
         parks=0,
         suspect=False,
         due=now + outcome.delay_ms / 1000 if isinstance(outcome, Again) else None,
-        history=state.history_with(failure.error),
+        history=state.history_with(error),
     )

@@ -30,7 +30,7 @@ class Thread:
     """Runs calls one after another. Cancelling one interrupts it, and spoils the thread."""
 
     def __init__(self) -> None:
-        self.spoiled = False
+        self.spoiled = self.has_failed = False
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._interruptible = False
         self._lock = threading.Lock()
@@ -121,6 +121,9 @@ class Threads:
         thread = self.take()
         try:
             return await thread.call(django_support.like_a_request, function, *arguments)
+        except Exception:
+            thread.has_failed = True
+            raise
         finally:
             self.give_back(thread)
 
@@ -131,6 +134,8 @@ class Threads:
         if thread.spoiled:
             thread.finish(if_spoiled)
             self._overdue.append(thread)
+        elif thread.has_failed:  # Whatever it keeps for itself may be broken.
+            thread.finish()
         else:
             self._idle.append(thread)
 

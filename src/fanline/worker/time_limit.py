@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from types import FrameType, TracebackType
 
 from fanline.errors import TimeLimitExceeded
+from fanline.worker import signals
 
 LONGEST_BLOCK_SECONDS = 60
 """However long the handler's limit: beyond this the broker would miss the heartbeats."""
@@ -91,12 +92,14 @@ class TimeLimit:
     async def watch(self) -> None:
         """Keeps putting the alarms off. Runs in the main thread."""
         previous = signal.signal(signal.SIGALRM, self._on_stall)
+        restore_signals = signals.snapshot()
         try:
             with self._last_resort:
                 while True:
                     if self._blocker:  # For the time since the last alarm.
                         self._charge_stall(self._blocker)
                         self._blocker = None
+                    restore_signals()
                     self._last_resort.put_off()
                     self._loop_seen = self._accounted = time.monotonic()
                     self._next_tick = self._loop_seen + _TICK_SECONDS

@@ -11,25 +11,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import psycopg
-import structlog
 from msgspec.structs import replace
 
 from fanline import Event
 from fanline.diagnosis import Diagnosis, Kind, diagnose
 from fanline.errors import FanlineError, NotNow, ServerAway, TimeLimitExceeded
 from fanline.lifecycle import task_group
+from fanline.logs import log
 from fanline.postgres.database import RelayHint, deadline
 from fanline.retry_state import summary
 from fanline.splitting import culprit_among, split
 from fanline.store import inbox
 from fanline.worker.breaker import RUN_THAT_OPENS
-from fanline.worker.delivery import Delivery, Failed, Results, ids_by_type
+from fanline.worker.delivery import Delivery, Failed, Results, hiding, ids_by_type
 from fanline.worker.pools import OWN_SECONDS
 from fanline.worker.runner import Runner
 from fanline.worker.time_limit import Abandoned
 from fanline.worker.transactions.base import BrokenTransaction
-
-log = structlog.get_logger()
 
 # A deadlock, and a serialisation failure.
 _CONFLICTS = ("40P01", "40001")
@@ -70,7 +68,7 @@ class _Splitting:
         for delivery in part:
             began = delivery.state.batch_began or self.began
             delivery.state = replace(delivery.state, runs_singly=True, batch_began=began)
-        self.apart.fail(part, NotNow(f"It is to run alone, after {summary(error)}"))
+        self.apart.fail(part, NotNow(f"It is to run alone, after {summary(error, hiding(part))}"))
 
 
 @dataclass
@@ -117,12 +115,14 @@ class Transactional(Runner):
         if not events:
             return tried
         assert handler.new_transaction is not None
-        transaction = handler.new_transaction(self.pools.side if side_by_side else self.pools.main)
+        transaction = handler.new_transaction(self.pools.side if side_by_side else self.pools.lent)
         # It may have to wait for another worker that is running a copy of an event.
         seconds = handler.timeout + OWN_SECONDS
         rows = inbox.rows(self.consumer, ids_by_type(events)) | {"idle_limit": f"{seconds:.3f}s"}
         try:
             async with deadline(settings, seconds):
+                if handler.before:
+                    await handler.before(list(events.values()))
                 known = set(await transaction.begin(inbox.OPEN_BATCH, rows))
                 if side_by_side:  # One that hangs may hold a lock, and must not fail the others.
                     wait = min(handler.timeout / 4, _LONGEST_LOCK_WAIT_SECONDS)
@@ -142,12 +142,14 @@ class Transactional(Runner):
                             self.relay_hint.nudge()
                 except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction):
                     error = _left_broken(handler.name)
-                except FanlineError:
+                except ServerAway:
                     raise
+                except FanlineError as explained:  # A deferred trigger that lacks a right, say.
+                    error = explained.__cause__ or explained
                 except Exception as refusal:  # A deferred constraint, or an ORM's listener.
                     error = refusal
             if transaction.hooks:
-                await self._run_hooks(transaction.hooks)
+                await self._run_hooks(transaction.hooks, batch)
         except ServerAway as away:
             tried.reached_handler = getattr(away.__cause__, "sqlstate", None) in _CONFLICTS
             error = away.__cause__ if tried.reached_handler else away
@@ -185,7 +187,7 @@ class Transactional(Runner):
             splitting.settling.create_task(self.settle(Results(failed=[failure])))
         else:
             if diagnosis.suggests_outage:
-                self.breaker.met_outage(summary(error), {})
+                self.breaker.met_outage(summary(error, hiding(part)), {})
             held = culprit_among(list(tried.events.values()), error) if guess else None
             culprit = None if held is None else part.index(list(tried.events)[held])
             for smaller, worth_a_guess in split(part, culprit):
@@ -206,13 +208,18 @@ class Transactional(Runner):
             self.learn_from(results)
         await self.settle(results)
 
-    async def _run_hooks(self, hooks: Sequence[Callable[[], object]]) -> None:
+    async def _run_hooks(
+        self, hooks: Sequence[Callable[[], object]], batch: list[Delivery]
+    ) -> None:
         """The events are done, so a hook's failure can only be logged."""
         handler = self.handler
         assert handler.threads is not None
 
         def report(error: BaseException) -> None:
-            log.error("An on_commit hook failed", handler=handler.name, error=summary(error))
+            why = summary(error, hide := hiding(batch))
+            log.error(
+                "An on_commit hook failed", handler=handler.name, error=why, raised=error, hide=hide
+            )
 
         def run_all() -> None:
             for hook in hooks:

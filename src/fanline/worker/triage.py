@@ -65,6 +65,8 @@ class Triage:
                 suspicion = suspicions.get(delivery.event_id)
                 if suspicion and suspicion.is_fatal:
                     results.fail([delivery], self._verdict(suspicion))
+                elif await self._is_for_another_version(delivery):
+                    results.fail([delivery], NotNow("A worker with other code is to try it."))
                 elif not unusual.closed.is_set():
                     handler = handlers[delivery.envelope.event_type]
                     queue_of(handler, self._mode(handler, delivery, suspicion)).put(delivery)
@@ -78,6 +80,10 @@ class Triage:
                 results.fail([delivery], NotNow(f"This worker has no handler for {event_type}."))
             else:
                 results.ignored.append(delivery)
+
+    async def _is_for_another_version(self, delivery: Delivery) -> bool:
+        failed_in, heartbeat = set(delivery.state.failed_in), self.heartbeat
+        return heartbeat.version in failed_in and bool(await heartbeat.live_versions() - failed_in)
 
     def _mode(self, handler: Handler, delivery: Delivery, suspicion: Suspicion | None) -> RunMode:
         mode, state = RunMode.usual(self.consumer, handler), delivery.state

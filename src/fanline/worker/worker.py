@@ -16,18 +16,21 @@ from fanline.amqp.transport import open_connection
 from fanline.errors import FanlineError
 from fanline.handler import Handler
 from fanline.lifecycle import in_background, keep_running, repeat, wait_any
+from fanline.logs import log
 from fanline.postgres import database
 from fanline.settings import Settings
+from fanline.store import consumers
 from fanline.topology import identity
 from fanline.topology.declare import declare, declare_app
 from fanline.topology.layout import Layout
-from fanline.worker import meters
+from fanline.worker import meters, signals
 from fanline.worker.crashes import Marks
 from fanline.worker.external import External
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.holding import Holding
 from fanline.worker.pools import Pools
-from fanline.worker.redis_keys import Leases, ProcessedKeys, redis_client
+from fanline.worker.redis_keys import Leases, ProcessedKeys
+from fanline.worker.redis_link import RedisLink
 from fanline.worker.runner import Runner, Slots
 from fanline.worker.session import Session
 from fanline.worker.settle import Settler
@@ -35,14 +38,17 @@ from fanline.worker.time_limit import LONGEST_BLOCK_SECONDS, TimeLimit
 from fanline.worker.transactional import Transactional
 from fanline.worker.triage import MOST_SIDE_BY_SIDE, Triage
 
-log = structlog.get_logger()
-
-# Beside one for each handler: the worker's own statements, and the consumer's lifespans.
-_SPARE_CONNECTIONS = 4
+_OWN_CONNECTIONS = 3
+_FOR_LIFESPANS = 4
 
 
 def pool_size(consumer: Consumer) -> int:
-    return len(set(consumer.handlers.values())) + _SPARE_CONNECTIONS
+    return _OWN_CONNECTIONS + _lent_connections(consumer)
+
+
+def _lent_connections(consumer: Consumer) -> int:
+    transactional = {handler for handler in consumer.handlers.values() if handler.transactional}
+    return len(transactional) + (_FOR_LIFESPANS if consumer.lifespans else 1)
 
 
 async def run_worker(
@@ -56,25 +62,27 @@ async def run_worker(
     amqp_heartbeat = max(15, min(math.ceil(longest_timeout), LONGEST_BLOCK_SECONDS))
     structlog.contextvars.bind_contextvars(consumer=name)
     meters.create_series(consumer)
+    signals.reset_in_forks()
 
     async with AsyncExitStack() as stack:
         enter, new_pool = stack.enter_async_context, partial(database.pool, settings, writable=True)
-        redis, leases = await enter(redis_client(settings)), None
+        redis, leases = await enter(RedisLink(settings)) if settings.has_redis else None, None
         if not all(handler.transactional for handler in handlers):
             leases = await Leases.connect(settings, redis, name)
         # All of the app is subscribed, or the first worker to start would get the only copy.
         await declare_app(settings, app.values(), only=name, revive=False)
+        lend = partial(new_pool, lent_to=consumer)
         pools = Pools(
             settings,
-            main=await enter(new_pool(size=pool_size(consumer))),
-            side=await enter(new_pool(size=MOST_SIDE_BY_SIDE * len(handlers), keep_idle=False)),
+            main=await enter(new_pool(size=_OWN_CONNECTIONS)),
+            lent=await enter(lend(size=_lent_connections(consumer))),
+            side=await enter(lend(size=MOST_SIDE_BY_SIDE * len(handlers), keep_idle=False)),
         )
         publisher = await enter(Publisher(settings, heartbeat=amqp_heartbeat))
         heartbeat = Heartbeat(consumer, pools)
         marks = Marks(name, heartbeat.worker_id, pools)
         settler = Settler(consumer, pools, publisher, heartbeat, marks, stop)
-        prefix = f"{settings.prefix}processed:{name}:"
-        processed = ProcessedKeys(redis, prefix, lambda: heartbeat.inbox_stamp)
+        processed = ProcessedKeys(redis, name, lambda: heartbeat.inbox_stamp)
         relay_hint, time_limit = database.RelayHint(pools.main), TimeLimit(longest_timeout)
 
         def new_runner(handler: Handler, slots: Slots) -> Runner:
@@ -85,9 +93,10 @@ async def run_worker(
             return External(*shared, handler, slots, leases)
 
         async def consume() -> None:
-            while await _until_it_may_consume(name, heartbeat, stop):
+            while await _until_it_may_consume(name, pools, heartbeat, stop):
                 async with connected(settings) as broker, pools.connection() as db:
                     tiers = {name: consumer.retry_tiers_ms(settings.default_retry)}
+                    log.masks = await consumers.masks(db)
                     await declare(db, broker, layout, tiers, only=name, api=Management(settings))
                 triage = Triage(consumer, pools, heartbeat, marks, settler)
                 holding = Holding(consumer, pools, publisher, heartbeat)
@@ -97,8 +106,10 @@ async def run_worker(
                         log.info("Consuming", consumer=name)
                     await session.run(connection)
 
-        for lifespan in consumer.lifespans:
+        for lifespan in consumer.own_lifespans:
             await enter(lifespan(pools.main))
+        for lifespan in consumer.lifespans:
+            await enter(lifespan(pools.lent))
         async with in_background(
             heartbeat.run(),
             heartbeat.keep_reporting(),
@@ -115,10 +126,15 @@ async def run_worker(
         await heartbeat.leave()
 
 
-async def _until_it_may_consume(name: str, heartbeat: Heartbeat, stop: asyncio.Event) -> bool:
+async def _until_it_may_consume(
+    name: str, pools: Pools, heartbeat: Heartbeat, stop: asyncio.Event
+) -> bool:
     """False on a stop."""
     while not stop.is_set():
         if heartbeat.retired:
+            async with pools.connection() as db:
+                if new := (await consumers.renames(db)).get(name):
+                    raise consumers.renamed_error(name, new)
             raise FanlineError(
                 f"The consumer {name} is retired. `fanline topology declare` brings it back."
             )

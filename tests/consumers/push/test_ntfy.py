@@ -10,7 +10,6 @@ import pytest
 from standardwebhooks import Webhook
 
 from fanline import Unavailable
-from fanline.consumers.push.sender import PushFailed
 from fanline.embedded.install import install
 from fanline.embedded.ports import free_ports
 from tests.support.push import Answer
@@ -89,10 +88,9 @@ async def test_a_private_topic_takes_a_token_or_a_password(world, sender, ntfy):
     post = await world.post()
     for device in good:
         await sender.send(post, device)
-    with pytest.raises(PushFailed, match="401"):
-        await sender.send(post, bad)
+    await sender.send(post, bad)  # Retries would get this address blocked.
     assert len(messages(f"{ntfy}/ann", auth=("ann", "sesame"))) == 2
-    assert await world.disabled() == []
+    assert await world.disabled() == [bad]
 
 
 async def test_a_post_made_over_http_reaches_ntfy_and_outlasts_a_webhooks_outage(

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 from urllib.parse import parse_qs
 
 import http_ece
@@ -75,7 +76,7 @@ async def test_web_push_is_encrypted_and_signed_for_each_origin(
         assert claims["exp"] <= time.time() + 12 * 3600
         assert request.headers["content-encoding"] == "aes128gcm"
         assert 0 < int(request.headers["ttl"]) <= 24 * 3600
-        assert len(request.body) == 4096
+        assert len(request.body) == 2703
         opened = http_ece.decrypt(
             request.body, private_key=p256(BROWSER_KEY), auth_secret=raw(SUBSCRIPTION["auth"])
         )
@@ -118,7 +119,7 @@ async def fcm(start_sender, receiver, tmp_path):
     return await start_sender(allow="", fcm_key_file=tmp_path / "fcm.json")
 
 
-async def test_fcm_shares_one_token_and_renews_it_when_refused(world, fcm, receiver):
+async def test_fcm_shares_one_token_and_renews_it_when_refused(world, fcm, receiver, monkeypatch):
     devices = [
         await world.device(2, "fcm", "legacy:token"),
         await world.device(2, "fcm", "installation", address_type="fid"),
@@ -128,9 +129,13 @@ async def test_fcm_shares_one_token_and_renews_it_when_refused(world, fcm, recei
     messages = [request.json["message"] for request in receiver.requests[1:]]
     addresses = {(message.get("token"), message.get("fid")) for message in messages}
     assert addresses == {("legacy:token", None), (None, "installation")}
+    expires = int(messages[0]["apns"]["headers"]["apns-expiration"])
+    assert time.time() < expires <= time.time() + 24 * 3600
     assert messages[0]["data"] == IDS and receiver.answer.issued == 1
 
     receiver.answer.issued += 1
+    a_minute_on = SimpleNamespace(time=lambda: time.time() + 61)
+    monkeypatch.setattr("fanline.consumers.push.providers.tokens.time", a_minute_on)
     post = await world.post()
     await asyncio.gather(*(fcm.send(post, device) for device in devices))
     assert await world.states() == ["sent"] * 4 and receiver.answer.issued == 3
@@ -138,6 +143,19 @@ async def test_fcm_shares_one_token_and_renews_it_when_refused(world, fcm, recei
     receiver.answer.answer = Answer(404, {"error": {"details": [{"errorCode": "UNREGISTERED"}]}})
     await fcm.send(await world.post(), devices[0])
     assert await world.disabled() == devices[:1]
+
+
+async def test_a_device_of_another_app_is_disabled_once_others_succeed(world, fcm, receiver):
+    stray, good = [await world.device(2, "fcm", name) for name in ("stray", "good")]
+    post, delivered = await world.post(), receiver.answer.answer
+    mismatch = Answer(403, {"error": {"details": [{"errorCode": "SENDER_ID_MISMATCH"}]}})
+    receiver.answer.answer = mismatch
+    with pytest.raises(PushFailed):
+        await fcm.send(post, stray)
+    assert await world.disabled() == []
+    for receiver.answer.answer, device in [(delivered, good), (mismatch, stray)]:
+        await fcm.send(post, device)
+    assert await world.disabled() == [stray]
 
 
 async def test_a_revoked_fcm_key_disables_no_device(world, fcm, receiver):
@@ -158,6 +176,8 @@ async def apns(request, tls_receiver, start_sender, tmp_path):
     return await start_sender(
         apns_key_file=tmp_path / "key.p8",
         apns_key_id="KEY",
+        apns_sandbox_key_file=tmp_path / "key.p8",
+        apns_sandbox_key_id="SANDBOX",
         apns_team_id="TEAM",
         apns_topic="test.app",
         apns_url=f"{tls_receiver.url}/production",
@@ -177,7 +197,8 @@ async def test_apns_is_sent_over_http2_with_one_token(world, apns, tls_receiver)
     first, *others = tls_receiver.requests
     assert (first.http_version, first.path) == ("2", f"/sandbox/3/device/{PHONE}")
     assert [request.path for request in others] == [f"/production/3/device/{PHONE}"] * 40
-    (bearer,) = {request.headers["authorization"] for request in tls_receiver.requests}
+    (bearer,) = {request.headers["authorization"] for request in others}
+    assert jwt.get_unverified_header(first.headers["authorization"].split()[1])["kid"] == "SANDBOX"
     token = jwt.decode_complete(bearer.split()[1], p256(SERVER_KEY).public_key(), ["ES256"])
     assert (token["header"]["kid"], token["payload"]["iss"]) == ("KEY", "TEAM")
     assert (first.headers["apns-topic"], first.headers["apns-push-type"]) == ("test.app", "alert")
@@ -198,7 +219,7 @@ async def test_apns_recovers_from_a_silent_connection(world, apns, tls_receiver)
     assert await world.states() == ["sent"] * 20
 
 
-async def test_apns_renews_a_refused_token_once_and_an_old_one_in_time(
+async def test_apns_renews_no_young_token_and_an_old_one_in_time(
     world, apns, tls_receiver, monkeypatch
 ):
     device = await world.device(2, "apns", PHONE)
@@ -207,7 +228,7 @@ async def test_apns_renews_a_refused_token_once_and_an_old_one_in_time(
     for _ in range(3):
         with pytest.raises(PushFailed, match="FANLINE_PUSH_APNS_KEY_FILE"):
             await apns.send(post, device)
-    assert len({request.headers["authorization"] for request in tls_receiver.requests}) == 2
+    assert len({request.headers["authorization"] for request in tls_receiver.requests}) == 1
     assert await world.disabled() == []
 
     class Later:
@@ -216,7 +237,7 @@ async def test_apns_renews_a_refused_token_once_and_an_old_one_in_time(
     monkeypatch.setattr(tokens, "time", Later)
     tls_receiver.answer = Answer()
     await apns.send(post, device)
-    assert len({request.headers["authorization"] for request in tls_receiver.requests}) == 3
+    assert len({request.headers["authorization"] for request in tls_receiver.requests}) == 2
 
 
 @pytest.mark.parametrize(("seconds_ago", "disabled"), [(0, [1]), (3600, [])])

@@ -13,8 +13,8 @@ from fanline.consumers.push.replies import Kind, Reply
 NOW = 1767225600  # 1 January 2026.
 
 
-def google(code):
-    return {"error": {"details": [{"@type": "BadRequest"}, {"errorCode": code}]}}
+def google(code, *types):
+    return {"error": {"details": [*({"@type": each} for each in types), {"errorCode": code}]}}
 
 
 @pytest.mark.parametrize(
@@ -28,16 +28,20 @@ def google(code):
         (webpush, 413, None, Kind.REJECTED, 0),
         (webpush, 500, None, Kind.LATER, 0),
         (ntfy, 410, None, Kind.FAILED, 0),
+        (ntfy, 401, None, Kind.GONE, 0),
         (ntfy, 429, None, Kind.LATER, 5),
+        (ntfy, 429, {"code": 42908}, Kind.LATER, 3600),
         (fcm, 404, google("UNREGISTERED"), Kind.GONE, 0),
         (fcm, 404, {"error": {"status": "NOT_FOUND"}}, Kind.CREDENTIALS, 0),
-        (fcm, 400, google("INVALID_ARGUMENT"), Kind.REJECTED, 0),
-        (fcm, 403, google("SENDER_ID_MISMATCH"), Kind.CREDENTIALS, 0),
+        (fcm, 400, google("INVALID_ARGUMENT", "google.rpc.BadRequest"), Kind.REJECTED, 0),
+        (fcm, 400, {"error": {"status": "INVALID_ARGUMENT"}}, Kind.REJECTED, 0),
+        (fcm, 400, google("INVALID_ARGUMENT"), Kind.GONE, 0),
+        (fcm, 403, google("SENDER_ID_MISMATCH"), Kind.MISMATCH, 0),
         (fcm, 429, google("QUOTA_EXCEEDED"), Kind.LATER, 60),
         (fcm, 503, ["odd"], Kind.LATER, 10),
         (apns, 410, {"reason": "Unregistered", "timestamp": "odd"}, Kind.GONE, 0),
         (apns, 400, {"reason": "BadDeviceToken"}, Kind.GONE, 0),
-        (apns, 400, {"reason": "DeviceTokenNotForTopic"}, Kind.CREDENTIALS, 0),
+        (apns, 400, {"reason": "DeviceTokenNotForTopic"}, Kind.MISMATCH, 0),
         (apns, 404, {"reason": "BadPath"}, Kind.REJECTED, 0),
         (apns, 429, {"reason": "TooManyRequests"}, Kind.LATER, 0),
         (apns, 503, {"reason": "Shutdown"}, Kind.LATER, 900),
@@ -48,7 +52,7 @@ def test_replies_are_sorted(provider, status, body, kind, wait):
     assert (verdict.kind, verdict.wait) == (kind, wait)
 
 
-@pytest.mark.parametrize("provider", [webhook, webpush, ntfy, fcm, apns])
+@pytest.mark.parametrize("provider", [webhook, webpush, fcm, apns])
 def test_refused_credentials_never_mean_a_gone_device(provider):
     body = json.dumps(google("UNREGISTERED") | {"reason": "BadDeviceToken"}).encode()
     kinds = {provider.judge(Reply(status, {}, body)).kind for status in (401, 403)}

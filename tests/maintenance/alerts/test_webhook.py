@@ -3,7 +3,6 @@ import json
 from datetime import timedelta
 
 import pytest
-from structlog.testing import capture_logs
 
 from fanline.errors import UsageError
 from fanline.maintenance.alerts.webhook import AlertSettings, alert_once
@@ -90,13 +89,12 @@ async def test_a_passing_condition_is_not_told(db, check):
         assert await check() == []
 
 
-async def test_news_waits_for_a_receiver_that_is_down(db, check, chat):
+async def test_news_waits_for_a_receiver_that_is_down(db, check, chat, caplog):
     await db.execute(STUCK)
     chat.status = 503
-    with capture_logs() as logged:
-        assert await check() == []
-    assert [line["error"] for line in logged] == ["HTTP 503"]
-    assert "hidden-path" not in str(logged)
+    assert await check() == []
+    [line] = [each for each in caplog.records if each.name == "fanline"]
+    assert line.error == "HTTP 503" and "hidden-path" not in str(vars(line))
     chat.status = 200
     [message] = await check()
     assert (message["status"], names(message)) == ("firing", ["OutboxStuck"])

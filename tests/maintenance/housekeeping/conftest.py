@@ -5,6 +5,6 @@ from tests.worker.conftest import shop  # noqa: F401
 
 
 @pytest.fixture
-async def jobs(db, pool):
-    async with Jobs(db, pool) as driven:
+async def jobs(db, lent_pool):
+    async with Jobs(db, lent_pool) as driven:
         yield driven

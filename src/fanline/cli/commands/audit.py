@@ -38,4 +38,5 @@ def audit(
                 rest = f" and {more:,} more" if more else ""
                 say(f"{each.consumer} lost: {' '.join(map(one_line, ids))}{rest}")
     if not repair and (lost := sum(each.unaccounted for each in accounts)):
-        raise FanlineError(f"Unaccounted events: {lost:,}. `fanline audit --repair` resends them.")
+        remedy = "A running relay resends them, and `fanline audit --repair` does so now."
+        raise FanlineError(f"Unaccounted events: {lost:,}. {remedy}")

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from fanline.cli.output import AsJson, Yes, confirm, note, print_json, print_table, say
+from fanline.cli.output import AsJson, Yes, confirm, note, print_json, print_table, progress, say
 from fanline.cli.running import run_on_database
 from fanline.dead_letters import current_user
 from fanline.maintenance import control
@@ -62,6 +62,24 @@ def reset(name: str, as_json: AsJson = False) -> None:
         print_json({"consumer": name, "breaker": "closed", "changed": changed})
     else:
         say(f"Closed the breaker of {name}." if changed else f"The breaker of {name} was closed.")
+
+
+@app.command()
+def rename(old: str, new: str, yes: Yes = False, as_json: AsJson = False) -> None:
+    """Give it another name, with its backlog, inbox, dead letters and jobs. Safe to repeat."""
+    if run_on_database(lambda _, db: control.would_merge(db, old, new)):
+        confirm(
+            f"{new} has handled events of its own. Merge {old} into it, so that {new} skips every "
+            f"event that {old} has done? That cannot be undone.",
+            yes,
+        )
+    with progress("Moving its messages") as report:
+        moved = run_on_database(lambda settings, db: control.rename(settings, db, old, new, report))
+    if as_json:
+        print_json({"consumer": new, "renamed_from": old, "moved": moved})
+    else:
+        say(f"Renamed {old} to {new}. Messages moved: {moved:,}.")
+        note(f'Start the workers of the code that says Consumer("{new}").')
 
 
 @app.command()

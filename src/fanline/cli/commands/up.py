@@ -2,8 +2,11 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Annotated
 
-from fanline.app import load_consumers
+import typer
+
+from fanline.app import app_entries, load_consumers
 from fanline.cli.commands.serve import Host, Port
 from fanline.cli.output import note, say
 from fanline.cli.running import load_app, run, run_process
@@ -16,8 +19,10 @@ from fanline.settings import Settings
 from fanline.topology.declare import declare_app
 from fanline.web.server import listen, url_of
 
+Reload = Annotated[bool, typer.Option("--reload", help="Restart the workers when code is saved.")]
 
-def up(port: Port = 8000, host: Host = "127.0.0.1") -> None:
+
+def up(port: Port = 8000, host: Host = "127.0.0.1", reload: Reload = False) -> None:
     # All that can be wrong is tried before a server starts, which takes seconds.
     given = Settings.load()
     check_settings()
@@ -42,7 +47,7 @@ def up(port: Port = 8000, host: Host = "127.0.0.1") -> None:
         # A restart must not undo an operator's `fanline consumers retire`.
         run(declare_app(settings, consumers.values(), revive=False))
         serve = partial(supervise, consumers, address=(host, port), on_ready=greet, on_stop=goodbye)
-        run_process("up", serve)
+        run_process("up", partial(serve, reloading=run(app_entries(settings)) if reload else ()))
 
 
 @contextmanager

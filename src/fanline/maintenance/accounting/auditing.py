@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-import structlog
-
 from fanline.dead_letters import catch_up
 from fanline.errors import UsageError
 from fanline.lifecycle import task_group
+from fanline.logs import log
 from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
 from fanline.outbox_relay.accounting import losses
 from fanline.outbox_relay.accounting.locating import LONG_AGO, Unfinished
@@ -21,8 +20,6 @@ from fanline.postgres.queries import fetch
 from fanline.settings import Settings
 from fanline.store.dead_letters import IS_OPEN
 from fanline.store.event_log import Position, linear_snapshot
-
-log = structlog.get_logger()
 
 NAMED_IDS = 100
 _CONSUMERS_AT_ONCE = 4

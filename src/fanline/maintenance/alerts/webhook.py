@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 
 import httpx
 import psycopg
-import structlog
 from pydantic import Field, field_validator
 
 from fanline.lifecycle import repeat_with
+from fanline.logs import log
 from fanline.maintenance.alerts.rules import ALERTS, CONDITIONS
 from fanline.maintenance.monitoring.monitor import take_turn
 from fanline.maintenance.monitoring.status import take_reading
@@ -25,8 +25,6 @@ from fanline.postgres import database
 from fanline.settings import EnvironmentSettings, Settings
 from fanline.store import alerts
 from fanline.text import one_line
-
-log = structlog.get_logger()
 
 _CHECK_SECONDS = 5
 _AFTER_FAILURE_SECONDS = 15

@@ -79,7 +79,7 @@ async def retire(
             await rewinds.abandon(db, name)
             await consumers.retire(db, name)
         await workers_stopped(settings, db, name)
-        await _remove_from_broker(db, broker, layout, name)
+        await remove_from_broker(db, broker, layout, name)
     # Last, since a stopping worker may still add rows.
     for table in (held, expected, breakers, watermarks):
         await db.execute(table.DROP_CONSUMER, {"name": name})
@@ -94,7 +94,7 @@ def require_subscribed(consumer: ConsumerState, event_type: str) -> None:
         )
 
 
-async def _remove_from_broker(db: Connection, broker: Broker, layout: Layout, name: str) -> None:
+async def remove_from_broker(db: Connection, broker: Broker, layout: Layout, name: str) -> None:
     """A relay that listed the consumers just before the retirement declares this one once more."""
     while (consumer := await find_consumer(db, name, retired=True)).state == "retired":
         part = layout.of(name, consumer.retry_tiers_ms)

@@ -13,7 +13,6 @@ from typing import Any
 
 import msgspec
 from psycopg.rows import dict_row
-from redis import RedisError
 
 from fanline.amqp.connection import Broker, connected
 from fanline.dead_letters.selection import moment
@@ -31,7 +30,7 @@ from fanline.settings import Settings
 from fanline.store import consumers, inbox, outbox, rewinds
 from fanline.topology import identity
 from fanline.topology.layout import Layout
-from fanline.worker.redis_keys import redis_client
+from fanline.worker.redis_link import FAILURES, RedisLink
 
 _SCANNED_ROWS = 10_000
 _STEP_BYTES = 16 * 1024 * 1024
@@ -135,7 +134,7 @@ async def rewind(
     """Returns once the last event is in the outbox. `rate` is a limit in events a second."""
     pacer, position = Pacer[str](rate), await _position(db, request)
     name, sent, total = request.consumer, position["sent"], position["sent"] + position["remaining"]
-    async with connected(settings) as broker, redis_client(settings) as keys:
+    async with connected(settings) as broker, RedisLink(settings) as redis:
         window = _Window(db, broker, Layout(settings.prefix), name, pacer)
         await identity.check(db, broker, window.layout)
         await db.execute(rewinds.START, position)
@@ -149,11 +148,11 @@ async def rewind(
             async with db.transaction():
                 if (events := await _step(db, position, limit)) is None:
                     return Progress(name, sent, 0)
-                if request.reprocess and events and keys:
+                if request.reprocess and events and settings.has_redis:
                     # A batch that was running when the generation rose has keys of the new one.
-                    prefix = f"{settings.prefix}processed:{name}:"
-                    with suppress(RedisError):
-                        await keys.unlink(*(prefix + event_id for event_id in events))
+                    with suppress(*FAILURES):
+                        keys = await redis.keys("processed", name, events)
+                        await (await redis.client()).unlink(*keys)
             await hint_relay(db)
             pacer.sent(events)
             sent += len(events)

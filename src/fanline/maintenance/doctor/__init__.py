@@ -12,7 +12,8 @@ from fanline.app import app_entries, load_consumers
 from fanline.errors import FanlineError
 from fanline.maintenance.doctor import postgres, processes, redis
 from fanline.maintenance.doctor.finding import Finding, Findings, failed, ok, warning
-from fanline.maintenance.doctor.rabbitmq import check_rabbitmq
+from fanline.maintenance.doctor.rabbitmq import check_permissions, check_rabbitmq
+from fanline.maintenance.doctor.rehearsal import rehearse
 from fanline.migrations.runner import require_current
 from fanline.postgres import database
 from fanline.settings import Settings
@@ -35,6 +36,8 @@ async def examine(settings: Settings) -> Findings:
             ("schema", {"postgres"}, own.check_schema),
             ("rabbitmq", set(), own.check_broker),
             ("identity", {"schema", "rabbitmq"}, own.check_identity),
+            ("worker", {"app", "identity"}, lambda: rehearse(settings, own.db, own.app)),
+            ("rabbitmq.permissions", {"identity"}, lambda: check_permissions(settings, own.app)),
             ("rabbitmq.alarms", {"rabbitmq"}, lambda: check_rabbitmq(settings, own.broker)),
             ("redis", set(), lambda: redis.check_redis(settings, own.app)),
             ("topology", {"identity"}, own.check_topology),

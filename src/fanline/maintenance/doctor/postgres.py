@@ -14,7 +14,7 @@ _WANTED_CONNECTIONS = 40
 _SETTINGS = """
     SELECT name, current_setting(name) FROM unnest(ARRAY[
         'server_version', 'server_encoding', 'fsync', 'synchronous_commit', 'full_page_writes',
-        'transaction_read_only']) AS name
+        'transaction_read_only', 'default_transaction_isolation']) AS name
 """
 
 
@@ -38,6 +38,10 @@ def judge_settings(settings: Mapping[str, str]) -> Iterator[Finding]:
     if settings["transaction_read_only"] == "on":
         remedy = "Point FANLINE_DATABASE_URL at the primary, with default_transaction_read_only off"
         yield failed("postgres.writable", f"It is read-only. {remedy}.")
+    if (isolation := settings.get("default_transaction_isolation")) not in (None, "read committed"):
+        cause = f"It is {isolation}, and behind a pooler fanline cannot change that for itself."
+        remedy = "Give it a role with default_transaction_isolation = 'read committed'."
+        yield failed("postgres.isolation", f"{cause} {remedy}")
     off = [name for name in ("fsync", "synchronous_commit") if settings[name] == "off"]
     for name in off:
         detail = f"{name} is off, so a crash can undo what was acknowledged. Set {name} = on."

@@ -3,41 +3,35 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import redis
-
 from fanline import Consumer
-from fanline.errors import connection_remedy
 from fanline.maintenance.doctor.finding import Finding, Findings, failed, ok, supported, warning
 from fanline.settings import Settings
-from fanline.worker.redis_keys import redis_client
+from fanline.worker.redis_keys import Leases
+from fanline.worker.redis_link import FAILURES, RedisLink
 
 OLDEST = "7"
 _NEARLY_FULL = 0.9
 
 
 async def check_redis(settings: Settings, app: Collection[Consumer]) -> Findings:
-    try:
-        async with redis_client(settings) as client:
-            if client is None:
-                yield _without_redis(app)
-                return
-            await client.ping()
-            yield ok("redis", "It answers.")
-            try:
-                for finding in judge_info(await client.info()):
-                    yield finding
-            except redis.ResponseError as error:
-                remedy = "Check the version and maxmemory-policy by hand."
-                yield warning("redis.version", f"INFO is refused: {error}. {remedy}")
-    except (redis.RedisError, ValueError, TypeError) as error:  # The last two: a wrong URL option.
-        remedy = connection_remedy(error, "FANLINE_REDIS_URL")
-        yield failed("redis", f"Cannot reach Redis: {str(error).rstrip('.')}. {remedy}")
+    if not settings.has_redis:
+        yield _without_redis(app)
+        return
+    async with RedisLink(settings) as link:
+        # As each worker will: a cluster or an access rule may treat one name unlike another.
+        for name in [each.name for each in app] or ["doctor"]:
+            await Leases.connect(settings, link, name)
+        yield ok("redis", "It gives leases.")
+        try:
+            for finding in judge_info(await (await link.client()).info()):
+                yield finding
+        except FAILURES as error:
+            remedy = "Check the version and maxmemory-policy by hand."
+            yield warning("redis.version", f"INFO is refused: {error}. {remedy}")
 
 
 def judge_info(info: Mapping[str, Any]) -> Iterator[Finding]:
     yield supported("redis.version", str(info.get("redis_version")), OLDEST)
-    if info.get("role") == "slave":
-        yield failed("redis.writable", "It is a replica. Point FANLINE_REDIS_URL at the primary.")
     policy, limit = info.get("maxmemory_policy"), info.get("maxmemory")
     # A lease is renewed every second, so it is the last key that an LRU policy would take.
     if limit and policy not in ("noeviction", "volatile-lru", "allkeys-lru"):

@@ -17,7 +17,7 @@ def with_housekeeping(settings: Settings, consumers: Mapping[str, Consumer]) -> 
     """These consumers and the built-in one, with the jobs that their apps have a use for."""
     if HOUSEKEEPING in consumers:
         raise UsageError(f"The consumer name {HOUSEKEEPING} is fanline's own. Rename yours.")
-    housekeeping = Consumer(HOUSEKEEPING)
+    housekeeping = Consumer(HOUSEKEEPING, database_defaults=False)
     cron = partial(housekeeping.cron, timeout="10m")
     retention = retention_period()
     # Each run reads the whole inbox, which a long retention makes large.

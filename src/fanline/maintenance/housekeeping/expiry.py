@@ -27,6 +27,7 @@ from fanline.store import (
     jobs,
     orphans,
     rewinds,
+    task_results,
     unsubscribed,
     watermarks,
     workers,
@@ -53,6 +54,7 @@ def expiries(settings: Settings) -> dict[str, Expiry]:
         "rewinds": rewinds.expire,
         "unsubscribed": unsubscribed.expire,
         "orphans": orphans.expire,
+        "task_results": task_results.expire,
     }
 
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
-import structlog
-
 from fanline.lifecycle import repeat_with
+from fanline.logs import log
 from fanline.maintenance.monitoring import depths, shedding
 from fanline.migrations.runner import installed
 from fanline.postgres import database
@@ -17,8 +16,6 @@ from fanline.settings import Settings
 from fanline.store import samples
 from fanline.store.shedding import current_level
 from fanline.topology.layout import Layout
-
-log = structlog.get_logger()
 
 _BUSY_SECONDS = 1
 _IDLE_SECONDS = 4

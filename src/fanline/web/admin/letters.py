@@ -13,11 +13,12 @@ from fanline import dead_letters
 from fanline.dead_letters import Replay, ReplayOptions, browse, editing
 from fanline.dead_letters.bodies import PREVIEW_BYTES, indented
 from fanline.dead_letters.export import Format
+from fanline.dead_letters.masked import masked
 from fanline.dead_letters.resolving import discard, pinned_for_purge, purge_older
 from fanline.dead_letters.selection import Selection, State, moment, pinned, require_known
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
-from fanline.store import dead_letter_actions
+from fanline.store import consumers, dead_letter_actions
 from fanline.web.admin.calls import LINES, Call, Parameters, answer
 from fanline.web.routing import Problem
 
@@ -165,9 +166,9 @@ async def export_dead_letters(call: Call, wanted: Annotated[Export, Query()]) ->
 async def show_dead_letter(call: Call, letter_id: LetterId) -> Response:
     at = _at(await pinned(call.db, Selection()))
     letter = await browse.details_of(call.db, letter_id)
-    whole = len(head := letter.head) == letter.body_bytes
-    preview = (indented(head) if whole else head[:PREVIEW_BYTES]).decode(errors="backslashreplace")
-    etag = _etag(head) if whole else None
+    etag = _etag(letter.head) if letter.is_whole else None
+    head = (letter := masked(letter, await consumers.masks(call.db))).head
+    preview = (indented(head) if etag else head[:PREVIEW_BYTES]).decode(errors="backslashreplace")
     return answer(letter.for_json() | {"preview": preview, "etag": etag, "at": at})
 
 

@@ -9,9 +9,10 @@ import os
 import socket
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol
 
+from fanline.django import connections as django_support
 from fanline.errors import ServerAway, UsageError
 from fanline.postgres import drivers
 from fanline.postgres.driver_errors import raised_as_psycopg
@@ -21,6 +22,9 @@ from fanline.worker.threads import Threads
 
 # Or a query would run on after its socket is shut, and keep its locks.
 _WATCH_SOCKET = "SET LOCAL client_connection_check_interval = 500"
+
+
+Block = Callable[[Any], AbstractContextManager[None]]
 
 
 class BrokenTransaction(Exception):
@@ -42,11 +46,11 @@ class Transaction(Protocol):
 
     async def execute(self, statement: str, parameters: Parameters) -> Rows: ...
 
-    async def call(self, function: Callable[..., Any], first: object) -> None:
-        """Runs `function(first, db)`."""
+    async def call(self, function: Callable[..., Any], first: object, block: Block) -> None:
+        """Runs `function(first, db)` inside `block(db)`."""
 
     async def commit(self, query: str) -> bool:
-        """Runs a query for one boolean, commits, and returns the boolean."""
+        """Runs statements that end in a query for one boolean, commits, and returns that."""
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         """Undoes what is not committed.
@@ -73,7 +77,7 @@ class Blocking(Transaction):
 
     async def commit(self, query: str) -> bool:
         def finish() -> Rows:
-            rows = drivers.execute(self.db, query, {})
+            *_, rows = (drivers.execute(self.db, each, {}) for each in query.split(";"))
             self._commit()
             return rows
 
@@ -123,17 +127,18 @@ class InThread(Blocking):
         self._thread = threads.take()
         self._socket: socket.socket | None = None
 
-    async def call(self, function: Callable[..., Any], first: object) -> None:
+    async def call(self, function: Callable[..., Any], first: object, block: Block) -> None:
         def handle() -> None:
-            function(first, self.db)
-            self._flush()
+            with block(self.db):
+                function(first, self.db)
+                self._flush()
 
         await self._run(handle)
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         try:
             if not self._thread.spoiled:
-                await self._run(self._close, reconnect)
+                await self._run(self._close_and_tidy_up, reconnect)
             elif self._socket:
                 self._detach()
         finally:
@@ -148,6 +153,11 @@ class InThread(Blocking):
             if self._thread.spoiled and self._socket:
                 with suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _close_and_tidy_up(self, reconnect: bool) -> None:
+        self._close(reconnect)
+        with suppress(Exception):  # A connection that is lost, and will be opened anew.
+            django_support.tidy_up()
 
     def _connect(self) -> None:
         # A duplicate, since the driver may close its descriptor and another socket get the number.

@@ -26,7 +26,7 @@ class Atomic(InThread):
             raise UsageError('orm="django" needs Django\'s settings. Set DJANGO_SETTINGS_MODULE.')
         if self._alias not in connections:
             raise UsageError(f"Django has no database {self._alias!r}. Name a key of DATABASES.")
-        django_support.close_stale_connections()
+        django_support.tidy_up()
         self.db = connections[self._alias]
         if self.db.vendor != "postgresql" or not self.db.settings_dict["AUTOCOMMIT"]:
             raise UsageError(
@@ -54,4 +54,3 @@ class Atomic(InThread):
         with suppress(Error):
             if reconnect and self.db:
                 self.db.close()
-            django_support.close_stale_connections()

@@ -15,10 +15,10 @@ from psycopg.rows import tuple_row
 
 from fanline.postgres.database import Pool, connect_blocking
 from fanline.postgres.drivers import Parameters, Rows
-from fanline.postgres.pool_connection import PoolConnection
+from fanline.postgres.pool_connection import LendingPool, PoolConnection
 from fanline.postgres.scripts import run_script
 from fanline.worker.threads import Threads
-from fanline.worker.transactions.base import InThread, Transaction
+from fanline.worker.transactions.base import Block, InThread, Transaction
 
 _OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
@@ -46,12 +46,15 @@ class AsyncPsycopg(Transaction):
         await cursor.execute(statement.encode(), parameters)
         return [] if cursor.rownumber is None else await cursor.fetchall()
 
-    async def call(self, function: Callable[..., Any], first: object) -> None:
-        await function(first, self._db)
+    async def call(self, function: Callable[..., Any], first: object, block: Block) -> None:
+        with block(self._db):
+            await function(first, self._db)
 
     async def commit(self, query: str) -> bool:
-        answer, _ = await run_script(self._db, f"{query}; COMMIT", {})
-        return answer == [b"t"]
+        reset = cast(LendingPool, self._pool).reset_for(self._db).decode()
+        answers = await run_script(self._db, f"{query}; COMMIT; {reset}", {})
+        self._db.is_reset = True
+        return answers[query.count(";")] == [b"t"]
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         if (db := self._taken) is None:
@@ -67,7 +70,6 @@ class AsyncPsycopg(Transaction):
                 await db.set_autocommit(True)
             else:
                 await db.close()
-            db.row_factory = tuple_row
             await self._pool.putconn(db)
 
 
@@ -79,10 +81,10 @@ class Connections:
         self._in_use = 0
         self._lock = threading.Lock()
 
-    def take(self, options: dict[str, Any]) -> psycopg.Connection[Any]:
+    def take(self, pool: LendingPool) -> psycopg.Connection[Any]:
         with self._lock:
             db = self._idle.pop() if self._idle else None
-        db = db or connect_blocking(options)
+        db = db or connect_blocking(pool)
         with self._lock:
             self._in_use += 1
         return db
@@ -100,7 +102,7 @@ class Connections:
 class PlainPsycopg(InThread):
     def __init__(self, threads: Threads, connections: Connections, pool: Pool) -> None:
         super().__init__(threads)
-        self._options = cast(dict[str, Any], pool.kwargs)
+        self._pool = cast(LendingPool, pool)
         self._connections = connections
         self._detached = False
         self._block = ExitStack()
@@ -110,7 +112,7 @@ class PlainPsycopg(InThread):
         return _has_ended(self.db)
 
     def _begin(self) -> Any:
-        self.db = self._connections.take(self._options)
+        self.db = self._connections.take(self._pool)
         self._block.enter_context(self.db.transaction())
         return self.db
 
@@ -130,11 +132,14 @@ class PlainPsycopg(InThread):
             with suppress(psycopg.Rollback), self._block:
                 raise psycopg.Rollback
             db.rollback()  # Raises if the connection is lost.
+            db.autocommit = True
+            db.execute(self._pool.reset_for(db), prepare=False)
+            db.autocommit = False
         except psycopg.Error:
             reconnect = True
         if reconnect or self._detached:
             db.close()
-        db.row_factory = tuple_row
+        db.row_factory, db.cursor_factory = tuple_row, psycopg.Cursor
         if not self._detached:
             self._connections.give_back(None if db.closed else db)
 

@@ -13,7 +13,7 @@ from sqlalchemy.util import greenlet_spawn
 from fanline.errors import UsageError
 from fanline.postgres.drivers import class_names
 from fanline.worker.threads import Threads
-from fanline.worker.transactions.base import Blocking, BrokenTransaction, InThread
+from fanline.worker.transactions.base import Block, Blocking, BrokenTransaction, InThread
 
 
 def maker_of(orm: Any, handler: str, *, asynchronous: bool) -> Any:
@@ -96,9 +96,10 @@ class AsyncSession(_OnSession):
     def __init__(self, maker: Callable[[], Any]) -> None:
         self._maker = maker
 
-    async def call(self, function: Callable[..., Any], first: object) -> None:
-        await function(first, self.session)
-        await self._run(self._flush)
+    async def call(self, function: Callable[..., Any], first: object, block: Block) -> None:
+        with block(self.session):
+            await function(first, self.session)
+            await self._run(self._flush)
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         await self._run(self._cut_off if in_use else partial(self._close, reconnect))

@@ -26,6 +26,7 @@ from fanline.dead_letters.resolving import pinned_for_purge
 from fanline.durations import to_seconds
 from fanline.errors import FanlineError, UsageError
 from fanline.postgres import database
+from fanline.store import consumers
 
 app = typer.Typer()
 _SECONDS_BETWEEN_NOTES = 10
@@ -199,7 +200,7 @@ async def _in_editor(call: Change, letter_id: int) -> Edits:
         raise UsageError("There is no editor. Set EDITOR, or use --file or --patch.")
     descriptor, path = tempfile.mkstemp(".json", f"fanline-letter-{letter_id}-")
     with os.fdopen(descriptor, "wb") as file:
-        file.write(shown := indented(body))
+        file.write(shown := indented((await consumers.masks(call.db)).in_body(body)))
     try:
         # Through the shell, as git does it: the variable may hold arguments.
         subprocess.run(f"{editor} {shlex.quote(path)}", shell=True, check=True)

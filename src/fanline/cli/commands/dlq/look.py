@@ -16,10 +16,11 @@ from fanline.cli.output import cell, note, print_json, print_table, printable_js
 from fanline.cli.running import run_on_database
 from fanline.dead_letters import browse, current_user
 from fanline.dead_letters.bodies import indented
-from fanline.dead_letters.export import Format, as_json, export
+from fanline.dead_letters.export import Format, as_masked_json, export
+from fanline.dead_letters.masked import masked
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
-from fanline.store import dead_letter_actions
+from fanline.store import consumers, dead_letter_actions
 from fanline.text import one_line, printable
 
 app = typer.Typer()
@@ -104,6 +105,7 @@ async def show(
     db, selection = call.db, await call.select(state, required=True)
     async with browse.snapshot(db):
         total, found = await browse.count(db, selection), browse.details(db, selection)
+        masks = await consumers.masks(db)
         if body or original:
             if total != 1:
                 raise UsageError(f"That selects {letters(total)}. Give one's id to get its body.")
@@ -118,12 +120,12 @@ async def show(
             async for letter in found:
                 print(separator, end="")
                 separator = ","
-                async for piece in as_json(db, letter):
+                async for piece in as_masked_json(db, letter, masks):
                     print(printable_json(piece.decode()), end="")
             print("" if single else "]" if total else "[]")
         elif total:
             async for letter in found:
-                _print_details(letter)
+                _print_details(masked(letter, masks))
         else:
             say("No dead letters match.")
 
