@@ -16,6 +16,7 @@ from benchmarks.figures import Figure, conclude
 from benchmarks.stage import Stage, new_stage
 from fanline.cli.output import note
 from fanline.lifecycle import in_background
+from fanline.maintenance.accounting import audit
 from fanline.outbox_relay.accounting.check import Check
 from fanline.postgres import database
 
@@ -80,12 +81,16 @@ async def at_size(stage: Stage, kept: int, events: int, idle: float) -> list[Fig
             began = time.monotonic()
             await check.round(db)
             rounds.append(time.monotonic() - began)
+    began = time.monotonic()
+    await audit(stage.settings)
+    whole_audit = time.monotonic() - began
     without = await idle_share(stage, idle)
     async with in_background(check.run()):
         running = await idle_share(stage, idle)
     return [
         Figure(f"{label}: CPU to pass a done event", each * 1e6, "µs"),
         Figure(f"{label}: an idle round", median(rounds) * 1000, "ms"),
+        Figure(f"{label}: an audit of all", whole_audit, "s"),
         Figure(f"{label}: idle CPU without the check", without, "% of a core"),
         Figure(f"{label}: idle CPU that it adds", running - without, "% of a core", at_most=2),
     ]

@@ -204,7 +204,7 @@ class Settler:
         delivery, (label, write, message) = failure.delivery, _REPORTS[type(outcome)]
         event_id, attempt = delivery.event_id, delivery.state.attempt
         self._count(label, 1)
-        raised = None if isinstance(failure.error, NotNow) else failure.error
+        raised = None if type(failure.error) is NotNow else failure.error
         write(message, event_id=event_id, attempt=attempt, error=error, raised=raised, hide=hide)
         if event_id:
             event = event_id, delivery.lane.vip, replay_of(delivery.headers)
