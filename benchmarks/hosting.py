@@ -42,7 +42,8 @@ _SQLALCHEMY = """
     from sqlalchemy import Column, Integer, Text, create_engine
     from sqlalchemy.orm import declarative_base, scoped_session, sessionmaker
 
-    Session = scoped_session(sessionmaker(create_engine(URL.replace(":", "+psycopg:", 1))))
+    engine = create_engine(URL.replace(":", "+psycopg:", 1), pool_size=10)
+    Session = scoped_session(sessionmaker(engine))
 
     class Note(declarative_base()):
         __tablename__ = "notes"
@@ -153,8 +154,11 @@ async def reload(_events: int) -> list[Figure]:
                     await fill(stage, 1)
                     await asyncio.sleep(0.05)
             seconds.append(time.monotonic() - saved)
-            await asyncio.sleep(2)
-    return [Figure("from a save to the new code, slowest", max(seconds[1:]), "s", at_most=2)]
+            await asyncio.sleep(4)  # The scheduler is restarted last.
+    return [
+        Figure("from a save to the new code", median(seconds[1:]), "s"),
+        Figure("  the slowest", max(seconds[1:]), "s", at_most=2),
+    ]
 
 
 async def measure(parts: list[str], events: int) -> list[Figure]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import watchfiles
 
 from fanline.logs import log
+from fanline.maintenance.housekeeping import HOUSEKEEPING
 from fanline.processes.autoscaler import Autoscaler
 from fanline.processes.supervisor import Supervisor
 from fanline.text import one_line
@@ -41,7 +42,8 @@ async def keep_reloading(
             for _, path in changes:  # A .pyc looks fresh if the file's size and second match.
                 Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
             log.info("Reloading", changed=sorted({path for _, path in changes}))
-            supervisor.replace("consume")
+            own = supervisor.workers(HOUSEKEEPING)
+            supervisor.replace([each for each in supervisor.named("consume") if each not in own])
             if listing:
                 listing.cancel()
             listing = asyncio.create_task(_follow_the_app(entries, supervisor, autoscaler))
@@ -54,7 +56,7 @@ async def _follow_the_app(
     entries: tuple[str, ...], supervisor: Supervisor, autoscaler: Autoscaler
 ) -> None:
     """Consumers and jobs may have come or gone. The workers go first, since a person waits."""
-    await asyncio.sleep(1.5)
+    await asyncio.sleep(2)
     pipe = asyncio.subprocess.PIPE
     command = (sys.executable, "-P", "-c", _LIST_CONSUMERS, *entries)
     process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
@@ -63,4 +65,4 @@ async def _follow_the_app(
         log.error("The app does not load. Save it again.", error=one_line(err.rpartition("\n")[2]))
     else:
         autoscaler.adopt(out.rpartition("\n")[2].split())
-        supervisor.replace("scheduler")
+        supervisor.replace(supervisor.named("scheduler"))

@@ -61,9 +61,9 @@ class Supervisor:
         for worker in workers[count:]:
             self._dismiss(worker)
 
-    def replace(self, start: str) -> None:
-        """Starts each such child anew at once, while the old one finishes what it has in hand."""
-        for child in self.named(start):
+    def replace(self, children: list[Child]) -> None:
+        """Starts each anew at once, while the old one finishes what it has in hand."""
+        for child in children:
             self._dismiss(child)
             with _tolerating_a_failed_start():
                 self.add(*child.name.split())
