@@ -20,6 +20,7 @@ def _url(pipeline, monkeypatch):
     monkeypatch.setenv("URL", pipeline.settings.database_url.replace(":", "+psycopg:", 1))
 
 
+@pytest.mark.slow
 async def test_logs_go_where_the_app_sends_them_and_a_failure_has_its_traceback(app, pipeline):
     await app.declare("""
         @shop.external("order.paid", retry=Retry.never())
@@ -44,6 +45,7 @@ async def test_logs_go_where_the_app_sends_them_and_a_failure_has_its_traceback(
     assert worker.log == ""
 
 
+@pytest.mark.slow
 async def test_a_handler_may_fork_and_replace_signal_handlers(app):
     await app.declare("""
         import multiprocessing, signal
@@ -66,6 +68,7 @@ async def test_a_handler_may_fork_and_replace_signal_handlers(app):
     assert await worker.terminate() == 0
 
 
+@pytest.mark.slow
 async def test_a_failed_scoped_session_spoils_no_other_event(app, pipeline):
     await pipeline.rows("CREATE TABLE users (id int PRIMARY KEY); INSERT INTO users VALUES (0)")
     await app.declare(f"""{SQLALCHEMY}
@@ -102,6 +105,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 async def test_no_session_state_passes_between_calls(app, pipeline, form):
     kind, execute, orm = FORMS[form]
     await app.declare(f"""{SQLALCHEMY if orm else ""}
@@ -122,6 +126,7 @@ async def test_no_session_state_passes_between_calls(app, pipeline, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 async def test_a_handler_or_job_may_take_a_role_without_rights(app, pipeline, form):
     kind, execute, orm = FORMS[form]
     await pipeline.rows("""
@@ -167,6 +172,7 @@ def test_which_statements_outlast_their_transaction(statement, changes):
     assert changes_the_session(statement) is changes
 
 
+@pytest.mark.slow
 async def test_async_calls_on_djangos_shared_connection_keep_their_sessions_apart(app, pipeline):
     await app.declare("""
         from asgiref.sync import sync_to_async
@@ -203,6 +209,7 @@ async def test_async_calls_on_djangos_shared_connection_keep_their_sessions_apar
 
 
 @pytest.mark.parametrize("isolation", ["repeatable read", "serializable"])
+@pytest.mark.slow
 async def test_it_works_whatever_defaults_the_database_has(app, pipeline, isolation):
     name = await pipeline.value("SELECT current_database()")
     defaults = {
@@ -240,6 +247,7 @@ async def test_it_works_whatever_defaults_the_database_has(app, pipeline, isolat
     assert all(process.running for process in processes)
 
 
+@pytest.mark.slow
 async def test_an_old_worker_leaves_a_new_shape_to_the_new_one(app, pipeline):
     source = """
         @shop.transactional("order.paid", data=SHAPE, batch_size=1)

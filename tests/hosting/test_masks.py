@@ -74,6 +74,7 @@ def test_a_mask_that_hides_nothing_is_never_stored(edited):
         MASKS.restore(edited, b'{"token": "t"}')
 
 
+@pytest.mark.slow
 async def test_nothing_that_is_shown_has_a_secret_and_a_replay_has_them_all(app, pipeline):
     await app.declare("""
         shop = Consumer("shop", sensitive=["iban", "x-customer"])

@@ -22,6 +22,7 @@ def lines(pipeline, name):
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 
+@pytest.mark.slow
 async def test_it_wraps_every_kind_of_call_in_its_thread_and_context(app, pipeline):
     await app.declare("""
         import contextvars, json, threading
@@ -104,6 +105,7 @@ def test_a_wrong_header_is_refused(headers):
         make_event("order.paid", {}, headers=headers)
 
 
+@pytest.mark.slow
 async def test_headers_outlast_retries_a_death_a_replay_and_a_rewind(app, pipeline):
     await app.declare("""
         import json
@@ -181,6 +183,7 @@ async def test_sentry_gets_one_event_for_a_failure(app, pipeline, setup):
     assert urlsplit(pipeline.settings.database_url).password not in json.dumps(event)
 
 
+@pytest.mark.slow
 async def test_the_request_id_reaches_the_apps_own_structlog(app, pipeline):
     await app.declare("""
         @shop.external("order.paid")
@@ -199,6 +202,7 @@ async def test_the_request_id_reaches_the_apps_own_structlog(app, pipeline):
     assert logged == {("1", "r1"), ("2", "r2"), ("3", "r3")}
 
 
+@pytest.mark.slow
 async def test_each_tenants_rows_go_to_its_schema(app, pipeline):
     await app.declare(f"""{TENANT}
 @shop.transactional("order.paid", batch_size=1)

@@ -1,3 +1,5 @@
+import pytest
+
 from fanline.store.renaming import KEYS
 
 SOURCE = """
@@ -10,6 +12,7 @@ SOURCE = """
 """
 
 
+@pytest.mark.slow
 async def test_a_renamed_consumer_keeps_all_that_it_has_done_and_is_owed(app, pipeline):
     await app.declare(SOURCE)
     done = await app.queue_up("order.paid", *[None] * 20)
@@ -51,6 +54,7 @@ async def test_a_renamed_consumer_keeps_all_that_it_has_done_and_is_owed(app, pi
     assert set(first_ids) <= set(await pipeline.rows("SELECT event_id FROM effects"))
 
 
+@pytest.mark.slow
 async def test_a_merge_into_a_consumer_at_work_must_be_confirmed(app, pipeline):
     await app.declare(SOURCE + '    (mail := Consumer("mail")).external("order.paid")(note)')
     app.work("mail")
