@@ -49,6 +49,7 @@ def user(tmp_path):
         assert list(driver.scratch.iterdir()) == []
 
 
+@pytest.mark.slow
 async def test_a_run_is_exact_and_leaves_the_users_servers_alone(user):
     result = await user.cli("demo", "--graph", "graph.csv", "--posts", 500, "--json")
     report = result.json

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import psutil
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from fanline.embedded.ports import free_ports
@@ -53,6 +54,7 @@ FAILED = 2
 SERVICES = ("serve", "relay", "scheduler", "dlq archive")
 
 
+@pytest.mark.slow
 async def test_a_failing_consumer_is_seen_everywhere(pipeline, tmp_path):
     pipeline.write_app(APP)
     pipeline.configure(app=(*pipeline.settings.app, "timeline"))

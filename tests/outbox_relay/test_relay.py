@@ -3,6 +3,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from fanline import emit_async
 from fanline.amqp.publisher import Publisher
 from fanline.event import MAX_PAYLOAD_BYTES
@@ -143,6 +145,7 @@ async def test_it_listens_again_after_losing_its_connection(shop, pipeline, db):
     await pipeline.until(LOGGED, 2)
 
 
+@pytest.mark.slow
 async def test_events_wait_out_a_restart_an_alarm_and_an_outage(shop, pipeline, faults, db):
     pipeline.extra_environment["FANLINE_RELAY_POLL"] = "10m"
     await (await shop.open()).logged("Consuming")

@@ -109,6 +109,7 @@ async def test_an_event_that_kills_its_process_is_found(shop, pipeline, kind, cr
         assert await shop.effects() == sorted(good)
 
 
+@pytest.mark.slow
 async def test_every_process_outlasts_each_server(shop, pipeline, faults):
     await shop.open()
     await eventually(lambda: consumers(pipeline), 1)
