@@ -54,10 +54,14 @@ async def test_an_event_that_hangs_with_a_lock_gets_no_other_blamed(app, pipelin
     assert spent == [(bad,)]
 
 
-async def test_a_batch_in_which_all_hang_is_an_outage(app, pipeline):
+@pytest.mark.parametrize("ahead", [0, 1])
+async def test_a_batch_in_which_all_hang_is_an_outage(app, pipeline, ahead):
     await app.declare(HANGING.replace("LOCK", ""))
-    ids = await app.queue_up("order.paid", *[True] * 1000)
+    ids = await app.queue_up("order.paid", *[True] * (ahead or 1000))
     app.work()
+    if ahead:  # It reaches the end of its retries before the others have run alone.
+        await eventually(app.batches)
+        ids += await app.queue_up("order.paid", *[True] * 999)
     await eventually(app.is_breaker_open)
     assert len(app.batches()) < 50
     (pipeline.directory / "mended").touch()

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,6 +59,17 @@ class Scenario:
 )
 def test_it_opens_on_a_run_of_first_failures(batches, position):
     assert Scenario().play(*batches.split()).position == position
+
+
+@pytest.mark.parametrize(("then", "others"), [("", "failing"), ("+", "fine"), ("!", "fine")])
+def test_a_lone_event_is_not_judged_before_the_calls_and_batches_around_it(then, others):
+    for still_runs in (True, False):
+        scenario = Scenario()
+        breaker = scenario.play("a")
+        retry = RetryState(attempt=2, failed_at=scenario.clock())
+        assert breaker.others("a", retry, scenario.clock()) == "fine"
+        with breaker.batch() if still_runs else nullcontext(breaker.batch_met_outage()):
+            assert scenario.play(then).others("a", retry, scenario.clock()) == others
 
 
 def test_evidence_does_not_age():

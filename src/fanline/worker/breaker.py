@@ -75,9 +75,11 @@ class Breaker:
         self._on_change = on_change
         self._batches: dict[object, float] = {}
         """Those that are running, and since when. The oldest comes first."""
+        self._witnesses = 0
+        """How many of them have events that have not failed yet."""
         self._unconfirmed: deque[tuple[float, BreakerState]] = deque()
         """First failures that a call which ran beside them may still speak for, by their time."""
-        self._outage_met_at = self._fault_met_at = 0.0
+        self._outage_met_at = self._fault_met_at = self._batch_failed_at = 0.0
 
     @property
     def position(self) -> Position:
@@ -99,13 +101,15 @@ class Breaker:
         return not self._batches
 
     @contextmanager
-    def batch(self) -> Iterator[float]:
+    def batch(self, *, has_untried: bool = True) -> Iterator[float]:
         """Around the calls for events that were taken together. Gives the time that they began."""
         token = object()
         self._batches[token] = began = self._clock()
+        self._witnesses += has_untried
         try:
             yield began
         finally:
+            self._witnesses -= has_untried
             del self._batches[token]
             oldest = next(iter(self._batches.values()), None)
             while self._unconfirmed and (oldest is None or self._unconfirmed[0][0] < oldest):
@@ -124,6 +128,10 @@ class Breaker:
         run = {id_: at for id_, at in first_failures.items() if at > self.state.succeeded_at}
         if run and len(self._unconfirmed) < _MOST_UNCONFIRMED:
             self._unconfirmed.append((self._outage_met_at, BreakerState(run=run, error=error)))
+
+    def batch_met_outage(self) -> None:
+        """A call for several events failed so. It is evidence until they have run apart."""
+        self._outage_met_at = self._batch_failed_at = self._clock()
 
     def withdraw(self, event_ids: Collection[str]) -> None:
         """Their batch is not over: the rest of it will run later, and be the evidence."""
@@ -158,7 +166,13 @@ class Breaker:
         if retry.failed_at and state.succeeded_at > retry.failed_at:
             return "fine"
         runs = [state.run, *(each.run for _, each in islice(self._unconfirmed, 2))]
-        return "failing" if any(run.keys() - {event_id} for run in runs) else "fine"
+        if any(run.keys() - {event_id} for run in runs):
+            return "failing"
+        # A call that hangs says nothing until its time limit, and a batch not until it is apart.
+        answered_at = max(state.succeeded_at, self._fault_met_at)
+        unanswered = retry.failed_at is not None and answered_at < retry.failed_at
+        is_awaited = unanswered and self._witnesses
+        return "failing" if is_awaited or self._batch_failed_at > answered_at else "fine"
 
     def has_recovered_since(self, moment: float | None) -> bool:
         return moment is not None and moment < self.state.last_outage[0]

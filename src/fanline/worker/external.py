@@ -32,7 +32,7 @@ class External(Runner):
         self.learn_from(skipped)
         if unused := [delivery.event_id for delivery in leased if delivery not in events]:
             await self.leases.release(unused)
-        with self.breaker.batch() as began:
+        with self.breaker.batch(has_untried=any(d.state.is_untried for d in batch)) as began:
             async with task_group() as running:
                 for delivery, event in events.items():
                     running.create_task(self._handle(delivery, event, began))

@@ -76,7 +76,7 @@ class Transactional(Runner):
     relay_hint: RelayHint
 
     async def run(self, batch: list[Delivery]) -> None:
-        with self.breaker.batch() as began:
+        with self.breaker.batch(has_untried=any(d.state.is_untried for d in batch)) as began:
             if self.slots.mode.separately:
                 async with task_group() as running:
                     for delivery in batch:
@@ -186,8 +186,8 @@ class Transactional(Runner):
             failure = self.blame(part[0], error, diagnosis, splitting.began)
             splitting.settling.create_task(self.settle(Results(failed=[failure])))
         else:
-            if diagnosis.suggests_outage:
-                self.breaker.met_outage(summary(error, hiding(part)), {})
+            if diagnosis.suggests_outage and len(tried.results.done) > 1:
+                self.breaker.batch_met_outage()
             held = culprit_among(list(tried.events.values()), error) if guess else None
             culprit = None if held is None else part.index(list(tried.events)[held])
             for smaller, worth_a_guess in split(part, culprit):
