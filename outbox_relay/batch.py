@@ -36,6 +36,7 @@ _CLAIM = """
     SELECT fanline.claim_outbox(%(vip_mark)s, %(mark)s, %(rows)s, %(bytes)s,
                                 %(vip_skipped)s, %(skipped)s)
 """
+_FIRE = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT fanline.fire_due(%(most)s); COMMIT;"
 _FOLLOW_RENAME = "SELECT fanline.follow_rename(%s::tid)"
 _SET_ASIDE = """
     SELECT fanline.set_aside(outbox, %s), fanline.delete_claimed(ARRAY[ctid])
@@ -58,6 +59,8 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     payload: str | None
     headers: dict[str, str] | None
     target_subscribes: bool
+    key: str | None
+    seq: int | None
 
 
 _decode_rows = msgspec.json.Decoder(list[Row]).decode
@@ -123,14 +126,15 @@ async def publish_batch(
 
     With `move_first` it tries the move, and publishes nothing unless that works.
     """
-    # Claim. This is the first round trip, and begins the transaction.
+    # Claim. This is the first round trip, and begins the transaction. Only a sweep fires timers,
+    # since their rows may lie behind the cursors.
     began = time.monotonic()
     sweeping = cursors.begin_sweep_if_due(began)
-    arguments = cursors.claim_arguments() | {"rows": limit, "bytes": _LANE_BYTES}
+    arguments = cursors.claim_arguments() | {"rows": limit, "bytes": _LANE_BYTES, "most": LANE_ROWS}
     async with deadline(settings, STATEMENT_SECONDS):
-        _, [document] = await run_script(db, _CLAIM, arguments)
+        *fired, _, [document] = await run_script(db, _FIRE * sweeping + _CLAIM, arguments)
     claimed = _decode_rows(document)
-    if sweeping:
+    if sweeping and [b"t"] not in fired:
         cursors.next_sweep = time.monotonic() + rest_after_sweep(began)
 
     rows = [row for row in claimed if row.target_subscribes and not _flaw_in_payload(row)]
@@ -172,7 +176,7 @@ async def publish_batch(
 
 
 def _message(layout: Layout, row: Row) -> Message:
-    envelope = Envelope(row.event_id, row.event_type, row.occurred_at)
+    envelope = Envelope(row.event_id, row.event_type, row.occurred_at, key=row.key, seq=row.seq)
     if row.payload is None:
         envelope.data_ref = PayloadReference(row.id, row.bytes)
     else:

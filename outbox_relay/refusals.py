@@ -26,7 +26,8 @@ _MEANWHILE = (
     "full queue misses them. Empty it, raise its max-length, or unbind it."
 )
 _COPIES = """
-    SELECT event_id, event_type, payload, occurred_at, copy.target, vip, available_at, headers
+    SELECT event_id, event_type, payload, occurred_at, copy.target, vip, available_at, headers,
+           key, seq
     FROM unnest(%s::tid[], %s::text[]) AS copy (place, target),
          LATERAL (SELECT * FROM fanline.outbox WHERE ctid = place OFFSET 0) original
 """

@@ -19,7 +19,7 @@ _TRY_LOCK = f"SELECT WHERE pg_try_advisory_xact_lock({RESENDING_LOCK})"
 # what has failed: the accounting resends that with its attempt and its time.
 _REFILL = outbox.requeue("""
     SELECT DISTINCT ON (event_id, event_type)
-           event_id, event_type, payload, occurred_at, vip, headers, %(name)s AS target
+           event_id, event_type, payload, occurred_at, vip, headers, key, seq, %(name)s AS target
     FROM fanline.outstanding(%(name)s) log
     WHERE published_at <= %(until)s AND NOT EXISTS (
         SELECT FROM fanline.held WHERE consumer = %(name)s AND event_id = log.event_id)

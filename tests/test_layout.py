@@ -30,7 +30,8 @@ def test_each_table_has_one_module_that_writes_it():
 
 def test_a_function_has_one_text_and_no_migration_has_another():
     created = re.compile(r"CREATE (?:OR REPLACE )?FUNCTION fanline\.(\w+)")
-    names = [name for text in SOURCES.values() for name in created.findall(text)]
+    texts = [text for file, text in SOURCES.items() if file.name != "clock.py"]  # A test's own.
+    names = [name for text in texts for name in created.findall(text)]
     for file in (ROOT / "migrations").rglob("*.sql"):
         names += created.findall(file.read_text(encoding="utf-8"))
     assert len(names) > 50

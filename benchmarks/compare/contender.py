@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal
 
-Job = Literal["pipeline", "light", "retry", "external", "http"]
-QUEUE_JOBS: tuple[Job, ...] = tuple(job for job in get_args(Job) if job != "http")
+Job = Literal["pipeline", "light", "retry", "external", "http", "ordered", "limited"]
+QUEUE_JOBS: tuple[Job, ...] = ("pipeline", "light", "retry", "external")
 Load = Literal["small", "medium", "large"]
 
 Command = Sequence[str]

@@ -1,11 +1,15 @@
 """Everybody who takes part."""
 
-from benchmarks.compare.contender import QUEUE_JOBS, Commands, Contender, Job
+from typing import get_args
+
+from benchmarks.compare.contender import Commands, Contender, Job
 from benchmarks.compare.peers import PEERS
 
 
 def _workers(job: Job) -> tuple[str, ...]:
     """One for each consumer of the pipeline. A lone consumer has one for each of two cores."""
+    if job == "limited":  # Four, to show that they share one rate.
+        return (job,) * 4
     return ("timeline", "push", "analytics") if job == "pipeline" else (job, job)
 
 
@@ -33,7 +37,7 @@ def _fastapi(_: Job) -> Commands:
 CONTENDERS = {
     each.name: each
     for each in (
-        Contender("fanline", _fanline, load="large", jobs=(*QUEUE_JOBS, "http")),
+        Contender("fanline", _fanline, load="large", jobs=get_args(Job)),
         *PEERS,
         Contender("ceiling", _ceiling, load="large", jobs=("pipeline", "light")),
         Contender("fastapi", _fastapi, jobs=("http",)),

@@ -33,4 +33,4 @@ def per_thousand(cpu_seconds: Mapping[str, float], events: int) -> dict[str, flo
 
 
 def rounded(figure: float) -> str:
-    return f"{figure:,.{0 if figure >= 100 else 1}f}"
+    return f"{figure:,.{0 if figure >= 100 else 1 if figure >= 2 else 2}f}"

@@ -17,6 +17,17 @@ UNITS = {
     "external": "calls/s",
     "retry": "events/s",
     "http": "posts/s",
+    "ordered": "events/s",
+    "one_key": "events/s",
+    "keyed_emit": "times",
+    "beside_held": "times",
+    "held_memory": "times",
+    "held_drain": "events/s",
+    "timer_emit": "times",
+    "timer_cancel": "times",
+    "timer_late": "ms",
+    "rate_least": "%",
+    "rate_most": "%",
 }
 # The workload, whose best figure fanline is held against, and the least ratio.
 _TARGETS = (
@@ -29,7 +40,14 @@ _TARGETS = (
     ("external", LIBRARIES, 2),
     ("http", ("fastapi",), 1.5),
 )
-_RETRY_SHARE_OF_LIGHT = 0.2
+# The same, against the figures of `light`.
+_AGAINST_LIGHT = (
+    ("retry", ("fanline",), 0.2),
+    ("ordered", ("fanline",), 0.5),
+    ("ordered", LIBRARIES, 8),
+)
+_AT_LEAST = {"one_key": 2000, "keyed_emit": 0.7, "beside_held": 0.8, "rate_least": 95}
+_AT_MOST = {"timer_emit": 1.5, "timer_cancel": 1.5, "timer_late": 1000, "rate_most": 100}
 
 
 class Results:
@@ -63,10 +81,18 @@ class Results:
                 ratio = (known["fanline"] / known[best]) ** (-1 if is_time else 1)
                 name = f"{workload} against {best}"
                 figures.append(Figure(name, ratio, "times as fast", at_least=least))
-        retry, light = (medians.get(each, {}).get("fanline") for each in ("retry", "light"))
-        if retry and light:
-            least = _RETRY_SHARE_OF_LIGHT
-            figures.append(Figure("retry against light", retry / light, "times", at_least=least))
+        own = {name: known["fanline"] for name, known in medians.items() if "fanline" in known}
+        light = medians.get("light", {})
+        for workload, rivals, least in _AGAINST_LIGHT:
+            if workload in own and light.keys() >= set(rivals):
+                best = max(rivals, key=light.__getitem__)
+                name, ratio = f"{workload} against {best}'s light", own[workload] / light[best]
+                figures.append(Figure(name, ratio, "times", at_least=least))
+        figures += [
+            Figure(name, own[name], UNITS[name], _AT_MOST.get(name), _AT_LEAST.get(name))
+            for name in (*_AT_LEAST, *_AT_MOST)
+            if name in own
+        ]
         return figures
 
     def print_table(self) -> None:

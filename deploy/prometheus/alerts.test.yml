@@ -54,6 +54,21 @@ tests:
               runbook: docs/how-to/runbook.md#fanlinebackloggrowing
       - { alertname: FanlineBacklogGrowing, eval_time: 13m }
 
+  - name: FanlineKeyHeld
+    interval: 1m
+    input_series:
+      - { series: 'fanline_key_held_seconds{consumer="orders"}', values: 840 900 960 0 }
+    alert_rule_test:
+      - { alertname: FanlineKeyHeld, eval_time: 1m }
+      - alertname: FanlineKeyHeld
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: warning, consumer: orders }
+            exp_annotations:
+              summary: 'A key of orders has been held for 960 s.'
+              runbook: docs/how-to/runbook.md#fanlinekeyheld
+      - { alertname: FanlineKeyHeld, eval_time: 3m }
+
   - name: FanlineOutboxStuck
     interval: 1m
     input_series:

@@ -28,6 +28,13 @@ groups:
           summary: 'The backlog of {{ $labels.consumer }} has grown to {{ printf "%.0f" $value }}.'
           runbook: docs/how-to/runbook.md#fanlinebackloggrowing
 
+      - alert: FanlineKeyHeld
+        expr: max by (consumer) (fanline_key_held_seconds) > 900
+        labels: { severity: warning }
+        annotations:
+          summary: 'A key of {{ $labels.consumer }} has been held for {{ printf "%.0f" $value }} s.'
+          runbook: docs/how-to/runbook.md#fanlinekeyheld
+
       - alert: FanlineOutboxStuck
         expr: max(fanline_outbox_age_seconds) > 60
         labels: { severity: critical }

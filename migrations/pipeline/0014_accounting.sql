@@ -29,20 +29,6 @@ CREATE TABLE fanline.expected (
 );
 CREATE INDEX expected_by_time ON fanline.expected (consumer, due_at);
 
--- Messages that were acknowledged to keep a lane moving. A worker with room publishes them again.
-CREATE TABLE fanline.held (
-    id         bigint GENERATED ALWAYS AS IDENTITY,
-    held_at    timestamptz NOT NULL DEFAULT now(),
-    vip        boolean NOT NULL,
-    consumer   text COLLATE "C" NOT NULL,
-    event_type text COLLATE "C" NOT NULL,
-    event_id   text COLLATE "C" NOT NULL,
-    headers    json NOT NULL,
-    body       bytea NOT NULL,
-    PRIMARY KEY (consumer, event_type, vip, id),
-    UNIQUE (consumer, event_id, event_type)
-) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000);
-
 -- Each lane's log rows up to this key are done, dead, held, in `expected`, or were sent again.
 CREATE TABLE fanline.watermarks (
     consumer     text COLLATE "C" NOT NULL REFERENCES fanline.consumers ON DELETE CASCADE,

@@ -30,7 +30,7 @@ _LOGGED_IDS = 10
 RESENDING_LOCK = "hashtext('fanline.repair'), hashtext(%(name)s)"
 # A retry keeps its attempt, unless the headers have no room for that, and its time.
 _COPIES = """
-    SELECT event_id, event_type, payload, occurred_at, vip, %(name)s AS target, due_at,
+    SELECT event_id, event_type, payload, occurred_at, vip, %(name)s AS target, due_at, key, seq,
            CASE WHEN octet_length(with_state::text) <= 8192 THEN nullif(with_state, '{}')
                 ELSE headers END AS headers
     FROM lost, LATERAL (SELECT coalesce(headers, '{}') || jsonb_strip_nulls(

@@ -84,6 +84,7 @@ _NOT_SENT_AGAIN = f"""
     WHERE NOT {_PUBLISHED_AGAIN} {_EXCEPT_OUTBOX}
 """
 # A row is spent once its event is finished, held or published anew, or if no log row could mend it.
+# A taken row may outlast the publish of its retry by a moment, so it says nothing yet.
 _EXPECTED = f"""
     SELECT expected.event_id, expected.vip, owed.published_at, owed.id, owed.confirmed_at,
            due_at, journey, failure.last_at, failure.outcome IS NOT DISTINCT FROM 'dead',
@@ -91,6 +92,9 @@ _EXPECTED = f"""
     FROM (SELECT * FROM fanline.expected
           WHERE consumer = %(name)s AND due_at >= %(due)s AND due_at < %(before)s
             AND (due_at, event_id) > (%(due)s, %(event)s)
+            AND NOT EXISTS (
+                SELECT FROM fanline.held WHERE consumer = %(name)s
+                AND event_id = expected.event_id AND (taken_by IS NOT NULL) IS TRUE OFFSET 0)
             AND (%(deaths)s OR NOT EXISTS (
                 SELECT FROM fanline.attempts WHERE consumer = %(name)s AND outcome = 'dead'
                 AND event_id = expected.event_id AND last_at >= due_at OFFSET 0))

@@ -14,7 +14,10 @@ __all__ = [
     "Permanent",
     "Retry",
     "RetryAfter",
+    "SomeFailed",
     "Unavailable",
+    "cancel",
+    "cancel_async",
     "emit",
     "emit_async",
     "emit_many",
@@ -23,8 +26,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fanline.consumer import Consumer
-    from fanline.emitting import emit, emit_async, emit_many, emit_many_async
-    from fanline.errors import Permanent, RetryAfter, Unavailable
+    from fanline.emitting import cancel, cancel_async, emit, emit_async, emit_many, emit_many_async
+    from fanline.errors import Permanent, RetryAfter, SomeFailed, Unavailable
     from fanline.event import Event
     from fanline.jobs import JobRun
     from fanline.middleware import Call

@@ -19,6 +19,7 @@ from fanline.errors import UsageError
 from fanline.migrations import runner
 from fanline.postgres import database
 from fanline.postgres.queries import fetch
+from fanline.sequels import NOTICE_PREFIX
 from fanline.settings import Settings
 from fanline.text import one_line
 
@@ -67,6 +68,12 @@ def load_consumers(entries: Iterable[str]) -> dict[str, Consumer]:
                 f"Consumer {consumer.name!r} has no handler. Give it one, or add the module that "
                 "has its handlers to FANLINE_APP."
             )
+        for notice, handler in consumer.handlers.items():
+            if (event_type := notice.removeprefix(NOTICE_PREFIX)) not in consumer.handlers:
+                raise UsageError(
+                    f"{handler.name} is for the dead {event_type!r} events of {consumer!r}, which "
+                    "has no handler for that type. Name a type that it handles."
+                )
     return consumers
 
 

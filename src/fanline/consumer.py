@@ -1,20 +1,22 @@
 """A consumer: a name, and one handler for each event type that it wants."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from fanline.durations import Duration, to_seconds
 from fanline.errors import UsageError
 from fanline.event import check_consumer_name, check_event_type, is_name
 from fanline.handler import Handler, check_signature, data_type, is_async, name_of, runner
 from fanline.jobs import Job, Parent, define_job
+from fanline.limits import Limit, Per
 from fanline.middleware import Middleware, around, check_middleware
 from fanline.payload import payload_decoder
-from fanline.retry import Retry, RetryOption, rules_from
+from fanline.retry import Retry, RetryOption, RetryRules, rules_from
+from fanline.sequels import notice_type, on_notices
 from fanline.worker import transactions
 from fanline.worker.threads import Threads
 
@@ -31,11 +33,24 @@ TASKS_AT_ONCE = 100
 THREADS_AT_ONCE = 10
 
 
+class _Options(NamedTuple):
+    """Those that every kind of handler has."""
+
+    timeout: float
+    retry: RetryRules
+    data: Any
+
+    @classmethod
+    def of(cls, timeout: Duration, retry: RetryOption, data: Any) -> "_Options":
+        return cls(_time_limit(timeout), rules_from(retry), data)
+
+
 class Consumer:
     """Receives its own copy of every event of the types that it has handlers for.
 
     importance: when it is held back under overload. A `low` one pauses first, then a
         `normal` one, and a `high` one never. The first two also gather larger batches.
+    ordered: handle the events of each key one after the other, in the order of their commits.
     sensitive: names of fields and headers whose values are masked wherever fanline shows events.
     database_defaults: False gives its connections fanline's own settings, such as read committed,
         whatever defaults the database or the role has.
@@ -46,6 +61,7 @@ class Consumer:
         name: str,
         *,
         importance: Importance = "high",
+        ordered: bool = False,
         sensitive: Iterable[str] = (),
         database_defaults: bool = True,
     ) -> None:
@@ -54,6 +70,7 @@ class Consumer:
             raise UsageError(f"importance={importance!r} is unknown. Use low, normal or high.")
         self.name = name
         self.importance = importance
+        self.ordered = bool(ordered)
         self.sensitive = [sensitive] if isinstance(sensitive, str) else list(sensitive)
         if not all(is_name(each, 255) for each in self.sensitive):
             raise UsageError('sensitive= takes names of fields and headers, as in ["iban"].')
@@ -76,14 +93,26 @@ class Consumer:
         data: Any = Any,
         batch_size: int = 1000,
         orm: Any = None,
+        rate: str | None = None,
+        max_running: int | None = None,
+        per: Per | None = None,
     ) -> Callable[[Function], Function]:
         """Registers `handler(events, db)`. What it writes through `db` happens exactly once.
 
         orm: "django", or a SQLAlchemy sessionmaker or engine, whose connection or session `db`
             then is. By default `db` is a psycopg connection.
+        rate, max_running, per: as for `external`.
         """
+        _check_event_types(event_types)
         _check_capacity("batch_size", batch_size)
-        return self._registrar(event_types, True, batch_size, timeout, retry, data, orm)
+        options, limit = _Options.of(timeout, retry, data), Limit.of(rate, max_running, per)
+
+        def register(function: Function) -> Function:
+            handler = self._handler(function, options, "events", "db")
+            self._add(event_types, replace(handler, batch_size=batch_size, limit=limit), orm)
+            return function
+
+        return register
 
     def external(
         self,
@@ -92,14 +121,67 @@ class Consumer:
         timeout: Duration = 60,
         data: Any = Any,
         concurrency: int | None = None,
+        batch_size: int | None = None,
+        rate: str | None = None,
+        max_running: int | None = None,
+        per: Per | None = None,
+        then: Callable[..., Any] | None = None,
+        orm: Any = None,
     ) -> Callable[[Function], Function]:
         """Registers `handler(event)`, for an effect outside PostgreSQL. It runs at least once.
 
-        concurrency: how many run at once in a worker. By default 100, or 10 for a plain `def`.
+        concurrency: how many calls run at once in a worker. By default 100, or 10 for a plain
+            `def`, or 1 for batches.
+        batch_size: it takes a list of up to that many events, and may raise `SomeFailed`.
+        rate: how many events may start across all workers, such as "20/s".
+        max_running: how many calls may run at once across all workers.
+        per: a function of the event. The limits hold for each of its values, which take turns.
+        then: `record(event, result, db)`, which commits the result together with the inbox row.
+        orm: for `then`, as for `transactional`.
         """
-        if concurrency is not None:
-            _check_capacity("concurrency", concurrency)
-        return self._registrar(event_types, False, concurrency, timeout, retry, data)
+        _check_event_types(event_types)
+        for option, value in (("concurrency", concurrency), ("batch_size", batch_size)):
+            if value is not None:
+                _check_capacity(option, value)
+        _check_capacity("concurrency * batch_size", (concurrency or 1) * (batch_size or 1))
+        if orm is not None and then is None:
+            raise UsageError("orm= is for the transaction of then=. Give both, or neither.")
+        if then is not None and not callable(then):
+            raise UsageError("then= takes a function, such as `def record(event, result, db)`.")
+        options, limit = _Options.of(timeout, retry, data), Limit.of(rate, max_running, per)
+
+        def register(function: Function) -> Function:
+            handler = self._handler(function, options, "events" if batch_size else "event")
+            usual = 1 if batch_size else THREADS_AT_ONCE if handler.threads else TASKS_AT_ONCE
+            handler = replace(
+                handler, batch_size=batch_size, concurrency=concurrency or usual, limit=limit
+            )
+            if then is not None:
+                sequel = self._handler(then, options._replace(data=Any), "event", "result", "db")
+                handler = replace(handler, then=self._equipped(sequel, orm))
+            self._add(event_types, handler, None)
+            return function
+
+        return register
+
+    def on_dead(
+        self,
+        *event_types: str,
+        retry: RetryOption = None,
+        timeout: Duration = 60,
+        data: Any = Any,
+        orm: Any = None,
+    ) -> Callable[[Function], Function]:
+        """Registers `give_up(event, error, db)`. It commits once for each death of an event."""
+        _check_event_types(event_types)
+        options, notices = _Options.of(timeout, retry, data), list(map(notice_type, event_types))
+
+        def register(function: Function) -> Function:
+            handler = self._handler(function, options, "event", "error", "db")
+            self._add(notices, on_notices(handler), orm)
+            return function
+
+        return register
 
     def cron(
         self,
@@ -169,48 +251,32 @@ class Consumer:
             )
         return tiers
 
-    def _registrar(
-        self,
-        event_types: tuple[str, ...],
-        transactional: bool,
-        capacity: int | None,
-        timeout: Duration,
-        retry: RetryOption,
-        data: Any,
-        orm: Any = None,
-    ) -> Callable[[Function], Function]:
-        if not event_types or callable(event_types[0]):
-            raise UsageError('Name the event type in the decorator, as in ("order.paid").')
-        for event_type in event_types:
-            check_event_type(event_type)
-        seconds, rules = _time_limit(timeout), rules_from(retry)
+    def _handler(
+        self, function: Callable[..., Any], options: _Options, *parameters: str
+    ) -> Handler:
+        """One that runs one call at a time. It is transactional if it takes `db`."""
+        check_signature(function, *parameters)
+        name, transactional = name_of(function), "db" in parameters
+        threads, kind = (
+            None if is_async(function) else Threads(name),
+            data_type(function, options.data),
+        )
+        block = around(self.name, name, self._middleware)
+        return Handler(
+            function=function,
+            transactional=transactional,
+            batch_size=1 if transactional else None,
+            concurrency=1,
+            timeout=options.timeout,
+            retry=options.retry,
+            decode=payload_decoder(kind),
+            run=runner(function, transactional, threads, block),
+            around=block,
+            threads=threads,
+            data=kind,
+        )
 
-        def register(function: Function) -> Function:
-            check_signature(function, *(("events", "db") if transactional else ("event",)))
-            threads = None if is_async(function) else Threads(name_of(function))
-            kind, name = data_type(function, data), name_of(function)
-            block = around(self.name, name, self._middleware)
-            handler = Handler(
-                function=function,
-                transactional=transactional,
-                capacity=capacity or (THREADS_AT_ONCE if threads else TASKS_AT_ONCE),
-                timeout=seconds,
-                retry=rules,
-                decode=payload_decoder(kind),
-                run=runner(function, transactional, threads, block),
-                around=block,
-                threads=threads,
-                data=kind,
-            )
-            self._add(event_types, handler, orm)
-            return function
-
-        return register
-
-    def _add(self, event_types: Iterable[str], handler: Handler, orm: Any) -> None:
-        if handler.transactional:
-            chosen = transactions.choose(orm, handler.name, handler.threads)
-            handler = replace(handler, new_transaction=chosen, has_orm=orm is not None)
+    def _add(self, event_types: Sequence[str], handler: Handler, orm: Any) -> None:
         for event_type in event_types:
             if event_type in self.handlers:
                 raise UsageError(
@@ -218,11 +284,26 @@ class Consumer:
                     f"{self.handlers[event_type].name} and {handler.name}. Merge them, or "
                     "move one to a consumer of its own."
                 )
+        handler = self._equipped(replace(handler, key=event_types[0]), orm)
         self.handlers.update(dict.fromkeys(event_types, handler))
+
+    def _equipped(self, handler: Handler, orm: Any) -> Handler:
+        """With its kind of transaction, and with what a worker must set up for it."""
+        if handler.transactional:
+            chosen = transactions.choose(orm, handler.name, handler.threads)
+            handler = replace(handler, new_transaction=chosen, has_orm=orm is not None)
         if handler.threads:
             self.own_lifespans.append(handler.threads.lifespan)
         if orm is not None:
             self.own_lifespans.append(partial(transactions.checked, chosen, handler.name))
+        return handler
+
+
+def _check_event_types(event_types: tuple[str, ...]) -> None:
+    if not event_types or callable(event_types[0]):
+        raise UsageError('Name the event type in the decorator, as in ("order.paid").')
+    for event_type in event_types:
+        check_event_type(event_type)
 
 
 def _check_capacity(option: str, value: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypedDict, Unpack, cast
 from uuid import UUID
 
 import msgspec
@@ -10,14 +11,31 @@ from uuid_utils import uuid7
 from fanline import tracing
 from fanline.durations import Duration, to_milliseconds
 from fanline.errors import FanlineError, UsageError
-from fanline.event import MAX_ID_BYTES, check_consumer_name, check_event_type, is_name
+from fanline.event import (
+    MAX_ID_BYTES,
+    MAX_KEY_BYTES,
+    check_consumer_name,
+    check_event_type,
+    is_name,
+)
 from fanline.headers import checked
 from fanline.payload import encode_payload, is_model
 from fanline.postgres import drivers
 from fanline.store import outbox
 
 MAX_BATCH_BYTES = 256 * 1024 * 1024
-_UNDEFINED_TABLE = "42P01"
+# An undefined table, schema, column or function.
+_UNDEFINED = ("42P01", "3F000", "42703", "42883")
+
+
+class Options(TypedDict, total=False):
+    """What every form of `emit` takes. `emit` explains them."""
+
+    target: str | None
+    vip: bool
+    delay: Duration
+    headers: Mapping[str, str] | None
+    key: str | None
 
 
 def emit(
@@ -26,10 +44,9 @@ def emit(
     data: object,
     *,
     event_id: str | UUID | None = None,
-    target: str | None = None,
-    vip: bool = False,
-    delay: Duration = 0,
-    headers: Mapping[str, str] | None = None,
+    timer: str | None = None,
+    max_delay: Duration | None = None,
+    **options: Unpack[Options],
 ) -> str:
     """Adds an event to the open transaction of `conn`, and returns its id.
 
@@ -39,18 +56,13 @@ def emit(
     vip: take the lane that overtakes a backlog.
     delay: hold it back this long.
     headers: texts that travel with it, and that its handlers get as `event.headers`.
+    key: an ordered consumer gets one key's events in commit order. It is locked until the commit.
+    timer: a name by which to cancel it. It replaces the pending event of that name.
+    max_delay: the longest that replacing can put the timer off.
     """
     ids = None if event_id is None else [event_id]
-    [id_] = emit_many(
-        conn,
-        event_type,
-        [data],
-        event_ids=ids,
-        target=target,
-        vip=vip,
-        delay=delay,
-        headers=headers,
-    )
+    [id_], insert, values = _prepare(event_type, [data], ids, None, timer, max_delay, **options)
+    _execute(conn, insert, values)
     return id_
 
 
@@ -60,24 +72,15 @@ async def emit_async(
     data: object,
     *,
     event_id: str | UUID | None = None,
-    target: str | None = None,
-    vip: bool = False,
-    delay: Duration = 0,
-    headers: Mapping[str, str] | None = None,
+    timer: str | None = None,
+    max_delay: Duration | None = None,
+    **options: Unpack[Options],
 ) -> str:
     """`emit` for psycopg's AsyncConnection, asyncpg, and asynchronous SQLAlchemy."""
     ids = None if event_id is None else [event_id]
-    emitted = await emit_many_async(
-        conn,
-        event_type,
-        [data],
-        event_ids=ids,
-        target=target,
-        vip=vip,
-        delay=delay,
-        headers=headers,
-    )
-    return emitted[0]
+    [id_], insert, values = _prepare(event_type, [data], ids, None, timer, max_delay, **options)
+    await _execute_async(conn, insert, values)
+    return id_
 
 
 def emit_many(
@@ -86,15 +89,12 @@ def emit_many(
     data: Iterable[object],
     *,
     event_ids: Iterable[str | UUID] | None = None,
-    target: str | None = None,
-    vip: bool = False,
-    delay: Duration = 0,
-    headers: Mapping[str, str] | None = None,
+    keys: Iterable[str | None] | None = None,
+    **options: Unpack[Options],
 ) -> list[str]:
-    """`emit` for each item of `data`, in one statement."""
-    ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay, headers)
-    with _explaining_a_missing_schema():
-        drivers.execute(conn, outbox.INSERT, parameters)
+    """`emit` for each item of `data`, in one statement. `keys` has a key for each."""
+    ids, insert, values = _prepare(event_type, data, event_ids, keys, None, None, **options)
+    _execute(conn, insert, values)
     return ids
 
 
@@ -104,28 +104,45 @@ async def emit_many_async(
     data: Iterable[object],
     *,
     event_ids: Iterable[str | UUID] | None = None,
-    target: str | None = None,
-    vip: bool = False,
-    delay: Duration = 0,
-    headers: Mapping[str, str] | None = None,
+    keys: Iterable[str | None] | None = None,
+    **options: Unpack[Options],
 ) -> list[str]:
     """`emit_many` for an asynchronous connection."""
-    ids, parameters = _prepare(event_type, data, event_ids, target, vip, delay, headers)
-    with _explaining_a_missing_schema():
-        await drivers.execute_async(conn, outbox.INSERT, parameters)
+    ids, insert, values = _prepare(event_type, data, event_ids, keys, None, None, **options)
+    await _execute_async(conn, insert, values)
     return ids
+
+
+def cancel(conn: object, timer: str) -> bool:
+    """Cancels a timer in the open transaction. True if its event was pending, and so never runs."""
+    return bool(_execute(conn, outbox.CANCEL, {"timer": _checked_name("timer", timer)})[0][0])
+
+
+async def cancel_async(conn: object, timer: str) -> bool:
+    """`cancel` for an asynchronous connection."""
+    rows = await _execute_async(conn, outbox.CANCEL, {"timer": _checked_name("timer", timer)})
+    return bool(rows[0][0])
 
 
 def _prepare(
     event_type: str,
     data: Iterable[object],
     event_ids: Iterable[str | UUID] | None,
-    target: str | None,
-    vip: bool,
-    delay: Duration,
-    headers: Mapping[str, str] | None,
-) -> tuple[list[str], drivers.Parameters]:
+    keys: Iterable[str | None] | None,
+    timer: str | None,
+    max_delay: Duration | None,
+    /,
+    *,
+    target: str | None = None,
+    vip: bool = False,
+    delay: Duration = 0,
+    headers: Mapping[str, str] | None = None,
+    key: str | None = None,
+    **unknown: object,
+) -> tuple[list[str], str, drivers.Parameters]:
     """Checks all before any SQL runs, so that a refusal leaves the transaction usable."""
+    if unknown:
+        raise TypeError(f"This form of `emit` has no option {next(iter(unknown))!r}.")
     check_event_type(event_type)
     if target is not None:
         check_consumer_name(target)
@@ -146,10 +163,54 @@ def _prepare(
             raise UsageError(f"An event id must be text of 1 to {MAX_ID_BYTES} bytes, without NUL.")
         if len(ids) != len(payloads):
             raise UsageError(f"{len(payloads)} events came with {len(ids)} ids. Give one each.")
-    options = {"target": target, "vip": bool(vip), "delay": to_milliseconds(delay)}
     sent = ({} if headers is None else checked(headers)) | tracing.current_headers()
-    options["headers"] = msgspec.json.encode(sent).decode() if sent else None
-    return ids, {"type": event_type, "ids": ids, "payloads": payloads, **options}
+    values = {"type": event_type, "ids": ids, "payloads": payloads, "target": target}
+    values |= {"headers": msgspec.json.encode(sent).decode() if sent else None}
+    plain = {**values, "vip": bool(vip), "delay": to_milliseconds(delay)}
+    if key is None and keys is None and timer is None and max_delay is None:
+        return ids, outbox.INSERT, plain
+    keyed = plain | _timer(timer, max_delay) | {"keys": _keys(key, keys, len(ids))}
+    return ids, outbox.INSERT_WITH_KEYS, keyed
+
+
+def _keys(key: str | None, keys: Iterable[str | None] | None, events: int) -> list[str | None]:
+    if isinstance(keys, str) or (key is not None and keys is not None):
+        raise UsageError("Give either key= for all the events, or keys= with a list of one each.")
+    each = [key] * events if keys is None else list(keys)
+    if len(each) != events:
+        raise UsageError(f"{events} events came with {len(each)} keys. Give one each.")
+    return [None if given is None else _checked_name("key", given) for given in each]
+
+
+def _timer(timer: str | None, max_delay: Duration | None) -> dict[str, object]:
+    if timer is None and max_delay is not None:
+        raise UsageError("max_delay= bounds how long a timer is put off. Name one with timer=.")
+    return {
+        "timer": None if timer is None else _checked_name("timer", timer),
+        "max_delay": None if max_delay is None else to_milliseconds(max_delay),
+    }
+
+
+def _checked_name(what: str, given: object) -> str:
+    name = str(given) if isinstance(given, UUID) else given
+    if not is_name(name, MAX_KEY_BYTES):
+        raise UsageError(
+            f"{given!r:.80} cannot be a {what}. Use text of 1 to {MAX_KEY_BYTES} bytes without "
+            'NUL, such as f"order:{order.id}", or a digest of a longer one.'
+        )
+    return str.__str__(cast(str, name))
+
+
+def _execute(conn: object, statement: str, parameters: drivers.Parameters) -> drivers.Rows:
+    with _explaining_a_missing_schema():
+        return drivers.execute(conn, statement, parameters)
+
+
+async def _execute_async(
+    conn: object, statement: str, parameters: drivers.Parameters
+) -> drivers.Rows:
+    with _explaining_a_missing_schema():
+        return await drivers.execute_async(conn, statement, parameters)
 
 
 @contextmanager
@@ -159,9 +220,9 @@ def _explaining_a_missing_schema() -> Iterator[None]:
     except Exception as error:
         from fanline.postgres.driver_errors import as_psycopg
 
-        if (cause := as_psycopg(error)) and cause.sqlstate == _UNDEFINED_TABLE:
+        if (cause := as_psycopg(error)) and cause.sqlstate in _UNDEFINED:
             raise FanlineError(
-                "This database has no outbox. Point FANLINE_DATABASE_URL at it, and run "
-                "`fanline migrate`."
+                "This database has no outbox, or an older one. Point FANLINE_DATABASE_URL at it, "
+                "and run `fanline migrate`."
             ) from error
         raise

@@ -1,5 +1,7 @@
 """What a handler raises to steer an outcome, and what fanline raises to its users."""
 
+from collections.abc import Iterable, Mapping
+
 from fanline.durations import Duration, to_milliseconds
 
 
@@ -39,6 +41,33 @@ class Unavailable(Exception):
         super().__init__(message)
         self.destination = destination
         self.retry_after_ms = to_milliseconds(retry_after)
+
+
+class SomeFailed(Exception):
+    """From an external handler of batches: these events failed, and the others are done.
+
+    errors: by event id. Each counts as if the handler had raised it for that event alone.
+    results: by event id, for `then`.
+    """
+
+    def __init__(
+        self, errors: Mapping[str, BaseException], results: Mapping[str, object] | None = None
+    ) -> None:
+        if not isinstance(errors, Mapping) or not all(
+            isinstance(error, BaseException) for error in errors.values()
+        ):
+            raise TypeError("SomeFailed takes a dict of errors by event id.")
+        super().__init__(f"{len(errors)} of the batch's events failed")
+        self.errors, self.results = dict(errors), results
+
+    def flaw_for(self, event_ids: Iterable[str]) -> Exception | None:
+        """An id that is mistyped must not make its event count as done."""
+        if unknown := self.errors.keys() - event_ids:
+            return ValueError(
+                f"SomeFailed names {next(iter(unknown))!r:.140}, which is not in the batch. Key "
+                "its errors by `event.event_id`."
+            )
+        return None
 
 
 class TimeLimitExceeded(TimeoutError):

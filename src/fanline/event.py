@@ -21,6 +21,7 @@ else:
 MAX_BIGINT = 2**63 - 1
 MAX_ID_BYTES = 128
 MAX_TYPE_BYTES = 255
+MAX_KEY_BYTES = 255
 MAX_PAYLOAD_BYTES = 32 * 1024 * 1024
 MAX_INLINE_BYTES = 1024 * 1024
 """A larger payload stays in PostgreSQL and travels as a reference."""
@@ -37,6 +38,7 @@ class Event(msgspec.Struct, Generic[Data], frozen=True):
     id_scope: str = ""
     """Keeps the follow-up ids of one consumer apart from another's."""
     headers: dict[str, str] = {}
+    key: str | None = None
 
     def follow_up_id(self, step: object) -> str:
         """An id for an event that this one causes: the same however often the handler runs."""
@@ -54,10 +56,13 @@ class InvalidData(Exception):
     """An event's data is not what its handler declared."""
 
 
+_Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_BIGINT)]
+
+
 class PayloadReference(msgspec.Struct, frozen=True):
     """Names the outbox row, later the event log's row, that holds a large payload."""
 
-    row: Annotated[int, msgspec.Meta(ge=0, le=MAX_BIGINT)]
+    row: _Number
     bytes: Annotated[int, msgspec.Meta(ge=0, le=MAX_PAYLOAD_BYTES)]
 
 
@@ -69,6 +74,9 @@ class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
     occurred_at: datetime | None = None
     data: msgspec.Raw = msgspec.Raw()
     data_ref: PayloadReference | None = None
+    key: str | None = msgspec.field(default=None, name="event_key")
+    seq: _Number | None = msgspec.field(default=None, name="event_seq")
+    """With a key, its place in that key's order."""
 
 
 encode_envelope = msgspec.json.Encoder().encode
@@ -88,6 +96,8 @@ def decode_envelope(body: bytes) -> Envelope:
         raise Malformed(f"event_id must be 1 to {MAX_ID_BYTES} bytes of text, without NUL.")
     if not is_name(envelope.event_type, MAX_TYPE_BYTES):
         raise Malformed(f"event_type must be 1 to {MAX_TYPE_BYTES} bytes of text, without NUL.")
+    if envelope.key is not None and not is_name(envelope.key, MAX_KEY_BYTES):
+        raise Malformed(f"event_key must be 1 to {MAX_KEY_BYTES} bytes of text, without NUL.")
     if not envelope.data and envelope.data_ref is None:
         raise Malformed("The body is no event envelope: the field `data` is missing.")
     if len(envelope.data) > MAX_PAYLOAD_BYTES:

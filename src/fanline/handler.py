@@ -12,6 +12,7 @@ import msgspec
 from fanline.django import connections as django_support
 from fanline.errors import UsageError
 from fanline.event import Event, InvalidData
+from fanline.limits import Limit
 from fanline.middleware import Around
 from fanline.payload import PayloadDecoder
 from fanline.retry import RetryRules
@@ -27,13 +28,15 @@ if TYPE_CHECKING:
 class Handler:
     function: Callable[..., Any]
     transactional: bool
-    capacity: int
-    """Events in a batch if transactional, and events running at once if external."""
+    batch_size: int | None
+    """None if it takes one event, and no list."""
+    concurrency: int
+    """How many calls run at once in a worker."""
     timeout: float
     retry: RetryRules
     decode: PayloadDecoder
     run: Callable[..., Awaitable[object]]
-    """What the worker calls, with `(event)` or with `(events, transaction)`."""
+    """What the worker calls, with `(event)`, `(events)` or `(events, transaction)`."""
     around: Around
     threads: Threads | None = None
     """For a plain `def`."""
@@ -45,6 +48,16 @@ class Handler:
     """The type of its events' data."""
     before: Callable[[list[Event]], Awaitable[None]] | None = None
     """What must be committed before a transactional handler's transaction takes its snapshot."""
+    key: str = ""
+    """The first event type that it names. Its held events and its limits are stored under this."""
+    limit: Limit | None = None
+    then: "Handler | None" = None
+    """What commits an external handler's result."""
+
+    @property
+    def capacity(self) -> int:
+        """How many of its events run at once in a worker."""
+        return self.concurrency * (self.batch_size or 1)
 
     @property
     def name(self) -> str:
@@ -123,20 +136,19 @@ def runner(
         with sqlalchemy_sessions.ended_after_call(), around(events, db):
             yield
 
-    def call_in_thread(event: Event) -> None:
-        with plain_call([event], None):
-            function(event)
+    def call_in_thread(first: Any) -> object:
+        with plain_call(first if type(first) is list else [first], None):
+            return function(first)
 
-    async def call(first: Any, transaction: "Transaction | None" = None) -> None:
+    async def call(first: Any, transaction: "Transaction | None" = None) -> object:
         if transaction:
-            await transaction.call(
-                function, first, partial(plain_call if threads else around, first)
-            )
-        else:
-            with around([first], None):
-                await function(first)
+            block = partial(plain_call if threads else around, first)
+            await transaction.call(function, first, block)
+            return None
+        with around(first if type(first) is list else [first], None):
+            return await function(first)
 
-    async def call_and_tidy_up(*arguments: Any) -> None:
+    async def call_and_tidy_up(*arguments: Any) -> object:
         if not (django_support.is_set_up() or sqlalchemy_sessions.is_in_use()):
             return await call(*arguments)
         async with AsyncExitStack() as stack:
@@ -152,13 +164,14 @@ def runner(
     return call if transactional else partial(threads.call, call_in_thread)
 
 
-def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., None]:
-    def call(*arguments: object) -> None:
+def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., object]:
+    def call(*arguments: object) -> object:
         if inspect.iscoroutine(result := function(*arguments)):
             result.close()
             raise TypeError(
                 f"{name_of(function)} returned a coroutine, which nothing would await. Write it, "
                 "and any decorator on it, as `async def`."
             )
+        return result
 
     return call

@@ -10,6 +10,7 @@ PLANTED = {
     "write-after-commit": ("lost", "kill -9 ledger"),
     "no-dedupe": ("doubled", "kill -9 relay"),
     "no-retry": ("wrongly_dead", "flush redis"),
+    "no-order-check": ("out_of_order", "kill -9 orders"),
 }
 
 
@@ -48,7 +49,8 @@ def as_expected(plan):
     say(
         f"{f'Planted {plan.bug}' if plan.bug else f'Seed {plan.seed}'}: "
         f"{verdict.lost} lost, {verdict.doubled} doubled, {verdict.wrongly_dead} wrongly dead, "
-        f"{verdict.uncommitted} uncommitted; {verdict.external_repeats} external effects repeated."
+        f"{verdict.uncommitted} uncommitted, {verdict.out_of_order} out of order; "
+        f"{verdict.external_repeats} external effects repeated."
     )
     if plan.bug:
         return getattr(verdict, PLANTED[plan.bug][0]) > 0

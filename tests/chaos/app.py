@@ -9,7 +9,7 @@ import psycopg
 from fanline import Consumer, Permanent, RetryAfter, emit_async
 from fanline.outcome import Dead
 from fanline.store import inbox
-from fanline.worker import redis_keys, settle
+from fanline.worker import order, redis_keys, settle
 
 ledger = Consumer("ledger")
 mailer = Consumer("mailer")
@@ -69,13 +69,7 @@ def write_after_commit():
 
 
 def forget_what_is_done():
-    begin_with = inbox.begin_with
-
-    async def knowing_none(*arguments):
-        await begin_with(*arguments)
-        return set()
-
-    inbox.begin_with = knowing_none
+    inbox.OPEN_BATCH += " LIMIT ALL OFFSET 1000000"  # It adds the rows, and names none as known.
     redis_keys.ProcessedKeys.known = lambda *_: asyncio.sleep(0, set())
 
 
@@ -83,10 +77,15 @@ def never_retry():
     settle.decide = lambda *_, **__: Dead("exhausted")
 
 
+def skip_the_order_check():
+    order.Order.in_turn = lambda self, batch, *_, **__: asyncio.sleep(0, batch)
+
+
 BUGS = {
     "write-after-commit": write_after_commit,
     "no-dedupe": forget_what_is_done,
     "no-retry": never_retry,
+    "no-order-check": skip_the_order_check,
 }
 if bug := os.environ.get("CHAOS_BUG"):
     BUGS[bug]()

@@ -4,9 +4,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tests.chaos.app import MAIL_FILE
+from tests.chaos.orders import UNTIL_MENDED
 from tests.chaos.traffic import AUTHOR, FOLLOWER
 
 _POSTS_COUNTED = "SELECT posts FROM fanline.author_totals WHERE author_id = %s"
+# An external effect may be repeated, so a step counts where it first happened.
+_STEPS = """
+    SELECT (SELECT coalesce(sum(n), 0) FROM turns) - count(*), count(*) FILTER (WHERE n < before),
+           coalesce(sum(times - 1) FILTER (WHERE NOT is_external), 0)::integer
+    FROM (SELECT *, lag(n) OVER (PARTITION BY key ORDER BY at) AS before FROM (
+        SELECT key, n, is_external, min(at) AS at, count(*) AS times FROM steps GROUP BY 1, 2, 3
+    ) first) ordered
+"""
 
 
 @dataclass(frozen=True)
@@ -16,12 +25,15 @@ class Verdict:
     wrongly_dead: int = 0
     uncommitted: int = 0
     """Effects of an event that was rolled back or never written."""
+    out_of_order: int = 0
     external_repeats: int = 0
     """Allowed: an external effect happens at least once."""
 
     @property
     def passed(self):
-        return not (self.lost or self.doubled or self.wrongly_dead or self.uncommitted)
+        return not (
+            self.lost or self.doubled or self.wrongly_dead or self.uncommitted or self.out_of_order
+        )
 
 
 def compare(expected, poison, effects, dead):
@@ -65,15 +77,18 @@ async def check(stage, record):
     counted = sum(await column(_POSTS_COUNTED, AUTHOR)) - len(record.posts)
     others_dead = await column(
         "SELECT id FROM fanline.dead_letters "
-        "WHERE coalesce(consumer, '') NOT IN ('ledger', 'mailer', 'timeline')"
+        "WHERE coalesce(consumer, '') NOT IN ('ledger', 'mailer', 'timeline') AND error <> %s",
+        UNTIL_MENDED,
     )
+    [(steps_missing, out_of_order, steps_doubled)] = await pipeline.rows(_STEPS)
     parts = (ledger, mailer, timeline, charged, receipted, reserved)
     lost, repeats, wrongly_dead, uncommitted = map(sum, zip(*parts, strict=True))
     external_repeats = mailer[1] + charged[1] + receipted[1]
     return Verdict(
-        lost=lost + max(-counted, 0),
-        doubled=repeats - external_repeats + max(counted, 0),
+        lost=lost + max(-counted, 0) + max(steps_missing, 0),
+        doubled=repeats - external_repeats + max(counted, 0) + steps_doubled,
         wrongly_dead=wrongly_dead + len(others_dead),
-        uncommitted=uncommitted,
+        uncommitted=uncommitted + max(-steps_missing, 0),
+        out_of_order=out_of_order,
         external_repeats=external_repeats,
     )

@@ -16,8 +16,15 @@ from fanline.errors import FanlineError
 from tests.chaos.stage import RETRY_DELAYS
 from tests.support.waiting import eventually
 
-QUEUES = ["ledger.worker", "ledger.vip", "mailer.worker", "ledger.retry.200ms", "posts.dlq"]
-CONSUMERS = ["ledger", "mailer", "billing", "timeline", "analytics"]
+QUEUES = [
+    "ledger.worker",
+    "ledger.vip",
+    "mailer.worker",
+    "orders.worker",
+    "ledger.retry.200ms",
+    "posts.dlq",
+]
+CONSUMERS = ["ledger", "mailer", "billing", "orders", "timeline", "analytics"]
 _FAILED_SINCE = """
     SELECT count(DISTINCT event_id) >= 3 FROM fanline.attempts
     WHERE consumer = 'billing' AND starts_with(event_id, %s) AND last_at > %s

@@ -13,11 +13,12 @@ from fanline.errors import ServerAway
 from fanline.lifecycle import in_background, task_group
 from tests.chaos import faults
 from tests.chaos.checker import check
+from tests.chaos.orders import MENDED_FILE
 from tests.chaos.stage import set_up
 from tests.chaos.traffic import Traffic
 from tests.support.waiting import eventually
 
-_WORKERS_SEEN = "SELECT count(*) >= 8 FROM fanline.workers WHERE seen_at > now() - interval '2s'"
+_WORKERS_SEEN = "SELECT count(*) >= 10 FROM fanline.workers WHERE seen_at > now() - interval '2s'"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ async def _storm(plan, stage, traffic, say):
     async with task_group() as group:
         group.create_task(traffic.post_until(enough))
         group.create_task(traffic.trickle_until(enough))
+        for _writer in range(2):
+            group.create_task(traffic.step_until(enough))
         for number, name in enumerate(names, 1):
             # A fault that met no work would prove nothing.
             await eventually(lambda: _workers_run(stage.pipeline), timeout=180)
@@ -98,7 +101,11 @@ async def _until_effects_pass(pipeline, count):
 
 async def _settled(plan, stage, record, say):
     verdict, changed, said = None, time.monotonic(), 0
+    (stage.pipeline.directory / MENDED_FILE).touch()
     while True:
+        await stage.pipeline.cli(
+            "dlq", "replay", "--consumer", "orders", "--yes", "--no-wait", code=None
+        )
         latest = await check(stage, record)
         if latest != verdict:
             verdict, changed = latest, time.monotonic()

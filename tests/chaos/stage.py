@@ -17,7 +17,11 @@ from tests.chaos.proxy import Proxy
 from tests.support.pipeline import Pipeline
 
 _HERE = Path(__file__).parent
-APP = ("timeline", "analytics", str(_HERE / "app.py"), str(_HERE / "billing.py"))
+APP = (
+    "timeline",
+    "analytics",
+    *(str(_HERE / f"{name}.py") for name in ("app", "billing", "orders")),
+)
 RETRY_DELAYS = ("200ms", "400ms", "800ms", "2s")
 
 
@@ -39,6 +43,8 @@ class Stage:
             "mailer 2": ["consume", "mailer"],
             "billing 1": ["consume", "billing"],
             "billing 2": ["consume", "billing"],
+            "orders 1": ["consume", "orders"],
+            "orders 2": ["consume", "orders"],
             "timeline": ["consume", "timeline"],
             "analytics": ["consume", "analytics"],
             "archiver": ["dlq", "archive"],
@@ -118,7 +124,8 @@ async def set_up(stack, directory, *, clustered, bug):
     await pipeline.cli("topology", "declare")
     await pipeline.rows(
         "CREATE TABLE effects (event_id text); CREATE TABLE reserved (event_id text); "
-        "CREATE TABLE commits (id text)"
+        "CREATE TABLE commits (id text); CREATE TABLE turns (key text PRIMARY KEY, n integer); "
+        "CREATE TABLE steps (at serial, key text, n integer, is_external boolean)"
     )
 
     proxies = {"postgres": [], "rabbitmq": [], "redis": []}

@@ -2,19 +2,26 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
 import httpx
 
-from fanline import emit_many_async
+from fanline import emit_async, emit_many_async
 from fanline.errors import ServerAway
 from fanline.postgres import database
+from fanline.postgres.queries import fetch_value
 from tests.chaos.app import BLOB_BYTES
 
 KINDS = {"plain": 9920, "flaky": 15, "patient": 7, "parent": 50, "poison": 7, "large": 1}
 AUTHOR, FOLLOWER = 1, 2
 _TRANSACTION_EVENTS = 250
+_KEYS = 150
+_STEP_KINDS = {"plain": 9790, "flaky": 150, "patient": 50, "doomed": 10}
+_NEXT_TURN = """
+    INSERT INTO turns VALUES (%s, 1) ON CONFLICT (key) DO UPDATE SET n = turns.n + 1 RETURNING n
+"""
 _BILLED = ("card.charge", "receipt.send", "stock.reserve")
 
 
@@ -59,6 +66,24 @@ class Traffic:
                 for of_type in _BILLED:
                     self.record.billed[of_type].update(ids[of_type])
             await asyncio.sleep(0.4)
+
+    async def step_until(self, stop):
+        """Events with keys. `turns` counts each key's commits, which gives their order."""
+        while not stop.is_set():
+            keys = sorted(f"order:{self._random.randrange(_KEYS)}" for _ in range(10))
+            with suppress(ServerAway):
+                async with database.connection(self._pipeline.settings) as db, db.transaction():
+                    for key in keys:
+                        await self._step(db, key)
+            await asyncio.sleep(0.3)
+
+    async def _step(self, db, key):
+        random, n = self._random, await fetch_value(db, _NEXT_TURN, [key])
+        [kind] = random.choices(list(_STEP_KINDS), list(_STEP_KINDS.values()))
+        event_type = "step.sent" if random.random() < 0.2 else "step.booked"
+        await emit_async(
+            db, event_type, {"n": n, "kind": kind}, key=key, vip=random.random() < 0.15
+        )
 
     async def post_until(self, stop):
         """As a client would: the same key again until there is an answer."""

@@ -31,6 +31,7 @@ def test_the_webhook_has_the_same_rules():
         assert alert["labels"] == {"severity": rule.severity}
         assert set(re.findall(r"by \((\w+)\)", alert["expr"])) == {rule.label} - {""}
     assert ALERTS["FanlineOutboxStuck"]["expr"].endswith(f"> {rules.STUCK_SECONDS}")
+    assert ALERTS["FanlineKeyHeld"]["expr"].endswith(f"> {rules.KEY_HELD_SECONDS}")
     growth = ALERTS["FanlineBacklogGrowing"]["expr"]
     assert f"> {rules.LARGE_BACKLOG} " in growth
     assert f"offset {GROWTH_SECONDS // 60}m" in growth

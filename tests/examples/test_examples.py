@@ -23,9 +23,53 @@ def run_pytest(project, servers=None):
 
 @pytest.mark.slow
 @pytest.mark.embedded
-@pytest.mark.parametrize(("name", "tests"), [("django_orders", 1), ("fastapi_orders", 2)])
+@pytest.mark.parametrize(
+    ("name", "tests"), [("django_orders", 1), ("fastapi_orders", 2), ("food_delivery", 3)]
+)
 def test_the_example_passes_its_own_tests(name, tests, servers):
     assert f"{tests} passed" in run_pytest(EXAMPLES / name, servers)
+
+
+@pytest.mark.slow
+@pytest.mark.embedded
+def test_a_flows_clock_moves_jobs_and_chains_of_timers(tmp_path, servers):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfanline_app = reminders.py")
+    (tmp_path / "reminders.py").write_text(
+        """
+from fanline import Consumer, Permanent, emit
+
+mail = Consumer("mail", ordered=True)
+
+@mail.transactional("remind")
+def remind(events, db):
+    for event in events:
+        if event.data == "dies":
+            raise Permanent("no")
+        db.execute("INSERT INTO seen VALUES ('reminder')")
+        emit(db, "remind", 1, delay="1d", timer="daily")
+
+@mail.cron("0 */6 * * *")
+def report(run, db):
+    db.execute("INSERT INTO seen VALUES ('report')")
+"""
+    )
+    (tmp_path / "test_it.py").write_text(
+        """
+import psycopg
+from fanline import emit, emit_many
+
+def test_it(fanline_flow, fanline_database):
+    with psycopg.connect(fanline_database) as db:
+        db.execute("CREATE TABLE seen (what text)")
+        emit(db, "remind", 1, delay="23h", timer="daily")
+        emit_many(db, "remind", ["dies", "is held"], key="k")
+        db.commit()
+        fanline_flow.advance("3d")
+        seen = db.execute("SELECT what, count(*) FROM seen GROUP BY 1").fetchall()
+    assert dict(seen) == {"reminder": 3, "report": 12}
+"""
+    )
+    assert "1 passed" in run_pytest(tmp_path, servers)
 
 
 def test_the_unused_plugin_loads_nothing(tmp_path):

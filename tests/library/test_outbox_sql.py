@@ -24,7 +24,8 @@ async def test_sql_emits_one_event_a_set_or_none(db):
 async def test_stored_events_are_queued_again_in_the_order_given(db):
     await db.execute("SELECT fanline.emit_many('a', '{1,2}', '{one,two}')")
     stored = """
-        SELECT event_id, event_type, payload, occurred_at, 'orders' AS target, vip, headers
+        SELECT event_id, event_type, payload, occurred_at, 'orders' AS target, vip, headers,
+               key, seq
         FROM fanline.outbox ORDER BY id DESC
     """
     await db.execute(outbox.requeue(stored))

@@ -8,7 +8,7 @@ from tests.support.waiting import eventually
 _HEAD = """
 import asyncio, os, time
 import requests
-from fanline import Consumer, Permanent, Retry, RetryAfter, emit
+from fanline import Consumer, Permanent, Retry, RetryAfter, SomeFailed, emit
 
 WEB = os.environ["WEB"]
 shop = Consumer("shop")
@@ -25,9 +25,11 @@ _DEAD = "SELECT event_id, reason, attempts FROM fanline.dead_letters WHERE state
 class App:
     def __init__(self, pipeline):
         self.pipeline = pipeline
+        self._versions = -1
 
     async def declare(self, source):
-        self.pipeline.write_app(_HEAD + textwrap.dedent(source))
+        self._versions += 1  # This process keeps each file that it has imported.
+        self.pipeline.write_app(_HEAD + textwrap.dedent(source), f"app{self._versions or ''}.py")
         await self.pipeline.declare()
 
     async def queue_up(self, event_type, *data, **options):

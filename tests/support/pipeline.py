@@ -65,6 +65,9 @@ class Process:
                 os.kill(self.pid, signal.SIGTERM)
         return await self.exit_code(timeout)
 
+    def freeze(self):
+        os.kill(self.pid, signal.SIGSTOP)
+
     def kill(self):
         processes.kill(self._child)
 

@@ -7,7 +7,7 @@ from typing import get_args
 from benchmarks.compare.contender import Contender, Job, Load
 from benchmarks.compare.measured import Measured
 from benchmarks.compare.run import Run
-from benchmarks.compare.workloads import drains, http, posts
+from benchmarks.compare.workloads import drains, http, keys, posts
 
 
 @dataclass(frozen=True)
@@ -35,4 +35,10 @@ WORKLOADS = {
     # Runs of about one length, so that the wait for the last retry weighs the same in each.
     "retry": Workload("retry", drains.counted, (15_000, 48_000, 100_000), (2500, 15_000, 30_000)),
     "http": Workload("http", http.posts_per_second, (6000, 6000, 15_000), (1500, 1500, 4000)),
+    "ordered": Workload("ordered", keys.ordered, (150_000,) * 3, (60_000,) * 3, rounds=5),
+    "one_key": Workload("ordered", keys.one_key, (100_000,) * 3, (20_000,) * 3),
+    "keyed_emit": Workload("ordered", keys.keyed_emit, (16_000,) * 3, (3200,) * 3),
+    "held": Workload("ordered", keys.held, (1_000_000,) * 3, (30_000,) * 3, rounds=1),
+    "timers": Workload("ordered", keys.timers, (1_000_000,) * 3, (30_000,) * 3, rounds=1),
+    "rate": Workload("limited", keys.rate, (40_000,) * 3, (11_000,) * 3),
 }

@@ -10,7 +10,7 @@ WEBHOOK_SECONDS = 0.02
 _WARM_UP_SHARE = 0.1
 _LATEST_START = 0.6
 
-_FILL = """
+FILL = """
     INSERT INTO fanline.outbox (event_type, payload)
     SELECT %s, json_build_object('n', n) FROM generate_series(1, %s) n
 """
@@ -27,24 +27,26 @@ _WRONG_COUNTERS = """
 _LAST_COMMIT = "SELECT extract(epoch FROM max(pg_xact_commit_timestamp(xmin)))::float FROM {table}"
 
 
-async def counted(run: Run, events: int) -> Measured:
-    measured = await _drain(run, "counted", events, _COUNTED, "counters")
+async def counted(run: Run, events: int, *, is_filled: bool = False) -> Measured:
+    if not is_filled:
+        await run.db.execute(FILL, ["counted", events])
+    measured = await _drain(run, events, _COUNTED, "counters")
     await run.require_none("counters are wrong", _WRONG_COUNTERS, events)
     return measured
 
 
 async def called(run: Run, events: int) -> Measured:
     run.webhook.seconds = WEBHOOK_SECONDS
-    measured = await _drain(run, "called", events, _RECORDED, "fanline.inbox")
+    await run.db.execute(FILL, ["called", events])
+    measured = await _drain(run, events, _RECORDED, "fanline.inbox")
     numbers = sorted(json.loads(request.body)["n"] for request in run.webhook.requests)
     if numbers != list(range(1, events + 1)):
         raise Disqualified(f"{len(numbers):,} calls are not one for each of {events:,} events")
     return measured
 
 
-async def _drain(run: Run, event_type: str, events: int, done: str, table: str) -> Measured:
+async def _drain(run: Run, events: int, done: str, table: str) -> Measured:
     """Timed from the first tenth, when every process has started, to the last commit."""
-    await run.db.execute(_FILL, [event_type, events])
     await run.start_relay()
     await hint_relay(run.db)
     await run.until("Relayed events", _RELAYED.format(events=events), events, every=0.3)

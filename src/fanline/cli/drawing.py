@@ -17,6 +17,7 @@ from fanline.text import one_line
 _BARS = "▁▂▃▄▅▆▇█"
 _PLOTTED = 24
 _NAMED_TYPES = 5
+_NAMED_KEYS = 3
 
 
 def span(seconds: float) -> str:
@@ -48,9 +49,6 @@ def tables(status: Status) -> RenderableType:
     parts: list[RenderableType] = [totals, "", table(columns, rows)]
     for each in status.consumers:
         parts += [Text.assemble(f"{each.name}: ", why) for why in _reasons(each)]
-        if each.held:
-            held = f"{each.held:,} of its backlog are held until their handler has room"
-            parts.append(Text(f"{each.name}: {held}"))
     if not rows:
         remedy = "" if status.broker_error else " Run `fanline topology declare`."
         parts.append(f"There are no consumers yet.{remedy}")
@@ -163,6 +161,20 @@ def _reasons(consumer: ConsumerStatus) -> list[Text]:
     if consumer.breaker != "closed":
         since, error = cell(consumer.breaker_opened_at), one_line(consumer.breaker_error or "")
         reasons.append(Text(f"breaker opened at {since}: {error}", "red"))
+    if waiting := consumer.held - consumer.blocked:
+        reasons.append(Text(f"{waiting:,} of its backlog are held until their handler has room"))
+    if consumer.blocked:
+        how = ["their key (`fanline keys`)"] * consumer.ordered
+        how += ["a limit (`fanline limits list`)"] * bool(consumer.limits)
+        reasons.append(
+            Text(f"{consumer.blocked:,} of its backlog wait for {' or '.join(how) or 'their key'}")
+        )
+    for each in consumer.held_keys[:_NAMED_KEYS]:
+        key, blocker = one_line(each.key, 80), one_line(each.blocker, 80)
+        held = f"key {key} is held for {span(each.seconds)}, with {each.events:,} behind {blocker}"
+        reasons.append(Text(f"{held}, which {each.why}", "yellow"))
+    if (more := consumer.keys_held - _NAMED_KEYS) > 0:
+        reasons.append(Text(f"{more:,} more keys are held", "yellow"))
     return reasons
 
 

@@ -10,7 +10,7 @@ import jsonpointer
 import msgspec
 
 from fanline.errors import FanlineError, UsageError
-from fanline.event import Envelope, Malformed, PayloadReference, decode_envelope, encode_envelope
+from fanline.event import Malformed, PayloadReference, decode_envelope, encode_envelope
 from fanline.text import one_line
 
 PREVIEW_BYTES = 64 * 1024
@@ -35,6 +35,8 @@ _encode = msgspec.json.Encoder(decimal_format="number").encode
 class Shape(msgspec.Struct, gc=False):
     event_id: str | None = None
     event_type: str | None = None
+    key: str | None = None
+    seq: int | None = None
     occurred_at: datetime | None = None
     data_from: int | None = None
     data_bytes: int | None = None
@@ -49,7 +51,7 @@ def shape_of(body: bytes) -> Shape:
         envelope = decode_envelope(body)
     except Malformed as error:
         return Shape(flaw=one_line(error))
-    shape = Shape(envelope.event_id, envelope.event_type)
+    shape = Shape(envelope.event_id, envelope.event_type, envelope.key, envelope.seq)
     if envelope.occurred_at is not None:
         if not _EARLIEST <= envelope.occurred_at <= _LATEST:
             shape.flaw = "occurred_at is outside the years 1 to 9999."
@@ -57,6 +59,7 @@ def shape_of(body: bytes) -> Shape:
         shape.occurred_at = envelope.occurred_at.astimezone(UTC)
     if envelope.data_ref is not None:
         names = Envelope(envelope.event_id, envelope.event_type, shape.occurred_at)
+        names.key, names.seq = shape.key, shape.seq
         shape.head = encode_envelope(names).decode().removesuffix("}") + ',"data":'
         shape.reference = envelope.data_ref
         shape.flaw = "The payload that it refers to is not in the event log."

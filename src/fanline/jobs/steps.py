@@ -61,7 +61,8 @@ class Steps:
         return Handler(
             function=step,
             transactional=self._job.transactional,
-            capacity=1,
+            batch_size=1 if self._job.transactional else None,
+            concurrency=1,
             timeout=self._timeout,
             retry=retry,
             decode=payload_decoder(Any),

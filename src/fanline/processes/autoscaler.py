@@ -45,6 +45,8 @@ class Autoscaler:
         ranked = sorted(consumers.values(), key=lambda each: _FIRST_SERVED.index(each.importance))
         self._costs = {consumer.name: capacity.connections_of(consumer) for consumer in ranked}
         self._rules: dict[str, Rule] = defaultdict(lambda: Rule(self._tuning))
+        self._progress: dict[str, tuple[int, int]] = {}
+        """Each consumer's blocked and done events, at the last reading."""
 
     def adopt(self, names: list[str]) -> None:
         """The app has these consumers now. A new one counts as the costliest."""
@@ -88,7 +90,7 @@ class Autoscaler:
         scalings, most, now = [], self._tuning.max_workers or capacity.usable_cores(), monotonic()
         for name, cost in self._costs.items():
             running, cap = len(ours[name]), max(floor, min(most, reserved[name] + spare // cost))
-            depth, blocked = _demand(known[name]) if name in known else (None, "")
+            depth, blocked = self._demand(known[name]) if name in known else (None, "")
             decision = self._rules[name].decide(running, depth, cap, blocked, now)
             workers, reason = (0, "retired") if name in retired else decision
             spare -= cost * max(0, workers - reserved[name])
@@ -101,14 +103,20 @@ class Autoscaler:
             return [(socket.gethostname(), child.pid) for child in self._supervisor.workers(name)]
         return [(worker.host, worker.pid) for worker in consumer.workers] if consumer else []
 
-
-def _demand(consumer: ConsumerDepths) -> tuple[int | None, str]:
-    """Its depth, unless a lane is missing, and why more workers would get nothing done."""
-    queues = consumer.queues
-    blocked: str = "" if consumer.state == "active" else consumer.state
-    if consumer.breaker != "closed" and consumer.state != "paused":
-        blocked = "breaker open"
-    if not queues or queues.vip.missing or queues.normal.missing:
-        return None, blocked
-    # With what is in flight, or a new worker's prefetch would make it look unneeded.
-    return queues.backlog + consumer.held + consumer.in_flight, blocked
+    def _demand(self, consumer: ConsumerDepths) -> tuple[int | None, str]:
+        """Its depth, unless a lane is missing, and why more workers would get nothing done."""
+        queues, now = consumer.queues, (consumer.blocked, consumer.outcomes.get("done", 0))
+        before, self._progress[consumer.name] = self._progress.get(consumer.name, (0, now[1])), now
+        blocked: str = "" if consumer.state == "active" else consumer.state
+        if consumer.breaker != "closed" and consumer.state != "paused":
+            blocked = "breaker open"
+        elif not blocked and now[0] - before[0] > now[1] - before[1]:
+            blocked = "most events are held"  # So the rest of the lane is likely to be, too.
+        if not queues or queues.vip.missing or queues.normal.missing:
+            return None, blocked
+        limited = {event_type for each in consumer.limits for event_type in each.event_types}
+        runnable = consumer.held - consumer.blocked
+        if limited and all(t in limited or t.startswith("fanline.") for t in consumer.event_types):
+            return runnable, blocked  # All that is in its lanes is about to be held.
+        # With what is in flight, or a new worker's prefetch would make it look unneeded.
+        return queues.backlog + runnable + consumer.in_flight, blocked

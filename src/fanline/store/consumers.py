@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import msgspec
+
 from fanline import Consumer
 from fanline.errors import FanlineError
 from fanline.logs import log
@@ -16,16 +18,18 @@ from fanline.masking import Masks
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.retry import Retry
+from fanline.store import limit_overrides
 from fanline.store.unsubscribed import END_SUBSCRIBED
 
 _SET = "UPDATE fanline.consumers SET"
 _UNPAUSED = "paused_at = NULL, paused_by = NULL"
 _CLOSED = "breaker_open_until = NULL, breaker_opened_at = NULL"
 _REGISTER = """
-    INSERT INTO fanline.consumers AS known (name, retry_tiers_ms, importance, broadcast, sensitive)
-    VALUES (%s, '{}', %s, %s, %s)
+    INSERT INTO fanline.consumers AS known
+        (name, retry_tiers_ms, importance, broadcast, sensitive, ordered, limits)
+    VALUES (%s, '{}', %s, %s, %s, %s, %s::json)
     ON CONFLICT (name) DO UPDATE
-    SET importance = excluded.importance,
+    SET importance = excluded.importance, ordered = excluded.ordered, limits = excluded.limits,
         sensitive = ARRAY(SELECT DISTINCT unnest(known.sensitive || excluded.sensitive)),
         broadcast = known.broadcast OR excluded.broadcast,
         -- It is subscribed a moment before it is bound.
@@ -173,6 +177,8 @@ async def register(db: Connection, consumers: Iterable[Consumer], *, revive: boo
                 consumer.importance,
                 _broadcast(consumer),
                 consumer.sensitive,
+                consumer.ordered,
+                msgspec.json.encode(limit_overrides.declared_by(consumer)).decode(),
                 revive,
             ]
             if await fetch_value(db, _REGISTER, row):

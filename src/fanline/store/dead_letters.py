@@ -72,7 +72,7 @@ _ADD = f"""
                 error_type text, error text, place text, traceback text, attempts integer,
                 history jsonb, dead_at timestamptz, replay_id bigint, headers jsonb,
                 properties jsonb, fingerprint text, occurred_at timestamptz, data_from integer,
-                data_bytes integer, flaw text, reference json, head text)
+                data_bytes integer, flaw text, reference json, head text, key text, seq bigint)
         ) WITH ORDINALITY letter
         WHERE NOT EXISTS (
             SELECT FROM fanline.withdrawn WHERE consumer = letter.consumer
@@ -95,10 +95,11 @@ _ADD = f"""
     INSERT INTO fanline.dead_letters (
         consumer, event_id, event_type, vip, reason, error_type, error, place, traceback, attempts,
         history, replay_id, headers, properties, fingerprint, occurred_at, dead_at, first_dead_at,
-        state, resolved_at, body, data_from, data_bytes, flaw)
+        state, resolved_at, key, seq, body, data_from, data_bytes, flaw)
     SELECT consumer, event_id, event_type, vip, reason, error_type, error, place, traceback,
            attempts, history, replay_id, headers, properties, fingerprint, occurred_at, died_at,
            died_at, coalesce(resolution, 'open'), CASE WHEN resolution IS NOT NULL THEN now() END,
+           key, seq,
            coalesce(opening || payload || '}}'::bytea,
                     substring(%(bodies)b FROM (%(starts)b::integer[])[ordinality]
                               FOR (%(sizes)b::integer[])[ordinality])),
@@ -120,7 +121,8 @@ _MARK_DONE = f"""
 _REPLAYED_EVENTS = f"""
     SELECT event_id, event_type, coalesce(occurred_at, first_dead_at) AS occurred_at,
            convert_from(substring(body FROM data_from FOR data_bytes), 'UTF8')::json AS payload,
-           consumer AS target, vip, jsonb_build_object('{REPLAY_HEADER}', replay_id::text) || (
+           key, seq, consumer AS target, vip,
+           jsonb_build_object('{REPLAY_HEADER}', replay_id::text) || (
                SELECT coalesce(jsonb_object_agg(key, value), '{{}}') FROM (
                    SELECT *, sum(size) OVER (ORDER BY size, key) AS total
                    FROM jsonb_each(headers),
@@ -163,6 +165,13 @@ _DISCARD = f"""
         ON CONFLICT DO NOTHING
     )
     SELECT id FROM given_up
+"""
+_OPEN_KEYS = """
+    SELECT 0 FROM (
+        SELECT name, array_agg(key) AS keys FROM fanline.dead_letters letter
+        JOIN fanline.consumers ON coalesce(consumer = name, true) AND ordered
+        WHERE id = ANY(%(batch)b::bigint[]) AND key IS NOT NULL GROUP BY name ORDER BY name
+    ) given_up, fanline.open_keys(name, keys)
 """
 _PURGE = f"""
     DELETE FROM fanline.dead_letters letter WHERE {_IN_BATCH} AND state <> 'open' RETURNING id
@@ -267,7 +276,7 @@ async def _change(sql: list[str], db: Connection, action: Action, batch: object)
 
 
 replay = partial(_change, [_REPLAY])
-discard = partial(_change, [_BAR_COPIES, _DISCARD])
+discard = partial(_change, [_BAR_COPIES, _OPEN_KEYS, _DISCARD])
 purge = partial(_change, [_PURGE])
 
 

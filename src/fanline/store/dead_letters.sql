@@ -3,10 +3,10 @@ CREATE OR REPLACE FUNCTION fanline.set_aside(unsendable fanline.outbox, error te
 LANGUAGE sql AS $$
     INSERT INTO fanline.dead_letters AS letter (
         consumer, event_id, event_type, vip, occurred_at, headers, reason, error_type, error,
-        body, data_from, data_bytes, flaw)
+        key, seq, body, data_from, data_bytes, flaw)
     SELECT left(unsendable.target, 255), unsendable.event_id, unsendable.event_type, unsendable.vip,
            unsendable.occurred_at, coalesce(unsendable.headers, '{}'),
-           'unsendable', 'Unsendable', error,
+           'unsendable', 'Unsendable', error, unsendable.key, unsendable.seq,
            head || data || '}'::bytea, length(head) + 1, length(data),
            CASE WHEN length(data) > 33554432
                 THEN 'The payload is above the limit of 33554432 bytes.' END
@@ -53,3 +53,37 @@ CREATE OR REPLACE FUNCTION fanline.letters_settled_at() RETURNS timestamptz LANG
     SELECT pg_advisory_xact_lock(hashtext('fanline'), hashtext('letter stamps'));
     SELECT clock_timestamp();
 $$;
+
+-- Emits the notice that an `on_dead` handler runs on. A letter opens once for each death, however
+-- many copies of its message arrive. The notice has no key, or it would wait behind its own cause.
+CREATE OR REPLACE FUNCTION fanline.announce_death() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    notice_type text := 'fanline.dead.' || NEW.event_type;
+    subscriber text;
+    data json;
+BEGIN
+    FOR subscriber IN
+        SELECT consumer FROM fanline.subscriptions
+        WHERE event_type = notice_type AND coalesce(consumer = NEW.consumer, true)
+    LOOP
+        BEGIN
+            data := CASE WHEN NEW.reason <> 'unsendable' OR NEW.error !~ '^No consumer could decode' THEN
+                convert_from(substring(NEW.body FROM NEW.data_from FOR NEW.data_bytes), 'UTF8')::json END;
+        EXCEPTION WHEN data_exception OR statement_too_complex THEN
+            data := NULL;
+        END;
+        PERFORM fanline.emit_many(notice_type, ARRAY[json_build_object(
+            'event_id', NEW.event_id, 'event_type', NEW.event_type, 'key', NEW.key, 'vip', NEW.vip,
+            'occurred_at', coalesce(NEW.occurred_at, NEW.first_dead_at), 'attempts', NEW.attempts,
+            'error', NEW.error_type || ': ' || NEW.error, 'headers', NEW.headers,
+            -- The notice itself must stay under the limit for a payload.
+            'data', CASE WHEN NEW.data_bytes < 33554432 - 262144 THEN data END
+        )], target => subscriber, vip => true);
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+CREATE OR REPLACE TRIGGER announced AFTER INSERT ON fanline.dead_letters FOR EACH ROW
+    WHEN (NEW.state = 'open') EXECUTE FUNCTION fanline.announce_death();
+CREATE OR REPLACE TRIGGER announced_again AFTER UPDATE OF state ON fanline.dead_letters FOR EACH ROW
+    WHEN (NEW.state = 'open' AND OLD.state <> 'open') EXECUTE FUNCTION fanline.announce_death();

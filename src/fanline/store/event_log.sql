@@ -9,8 +9,9 @@ BEGIN
     WITH sent AS (DELETE FROM fanline.outbox WHERE ctid = ANY (places) RETURNING *),
     logged AS (
         INSERT INTO fanline.event_log
-            (id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers)
-        SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers FROM sent
+            (id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers, key, seq)
+        SELECT id, event_id, event_type, payload, bytes, occurred_at, target, vip, headers, key, seq
+        FROM sent
     )
     SELECT ARRAY(
         SELECT event_type FROM sent

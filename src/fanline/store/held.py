@@ -1,57 +1,183 @@
-"""The writer of `held`: messages that a worker acknowledged unhandled, to keep its lane moving."""
+"""The writer of `held`, the events that may not run yet, and of the `gates` that they wait at.
+
+A worker takes rows when their gate lets them through, and lets go of them once they are settled.
+The functions are in `held.sql`.
+"""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
+import msgspec
+
+from fanline.limits import Limit
+from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import BY_INDEX, fetch
-from fanline.retry_state import RETRY_STATE_HEADER
-from fanline.store import expected
+from fanline.postgres.queries import fetch, fetch_by_index, fetch_value
+from fanline.store import workers
+from fanline.store.expiry import old_rows
 
-DROP_CONSUMER = "DELETE FROM fanline.held WHERE consumer = %(name)s"
-DROP_TYPE = f"{DROP_CONSUMER} AND event_type = %(type)s"
+DROP_CONSUMER = """
+    WITH dropped AS (DELETE FROM fanline.gates WHERE consumer = %(name)s)
+    DELETE FROM fanline.held WHERE consumer = %(name)s
+"""
+LOCK_GATES = """
+    SELECT FROM fanline.gates WHERE consumer = %(name)s ORDER BY for_key, value, handler FOR UPDATE
+"""
+DROP_TYPE = "DELETE FROM fanline.held WHERE consumer = %(name)s AND event_type = %(type)s"
+RECOUNT = """
+    UPDATE fanline.gates SET (events, open_at) = (
+        SELECT count(*), CASE WHEN count(*) > 0 THEN now() END FROM fanline.held
+        WHERE gate = gates.id AND taken_by IS NULL)
+    WHERE consumer = %(name)s
+"""
+JOIN_GATES = """
+    UPDATE fanline.held SET gate = own.id
+    FROM fanline.gates given JOIN fanline.gates own USING (for_key, value, handler)
+    WHERE gate = given.id AND given.consumer = %(old)s AND own.consumer = %(new)s
+"""
+"""For a rename: where both names have a gate, the new one's gets all the rows."""
+OPEN_LIMIT = """
+    UPDATE fanline.gates SET open_at = least(open_at, now()) WHERE events > 0 AND id = ANY(ARRAY(
+        SELECT id FROM fanline.gates WHERE consumer = %(name)s AND handler = %(handler)s
+        AND NOT for_key AND %(value)s IN ('', value) ORDER BY value FOR UPDATE))
+"""
+AGE = """
+    UPDATE fanline.gates SET open_at = open_at - %(by)s, last_slot = last_slot - %(by)s,
+        paused_until = paused_until - %(by)s
+    WHERE NOT for_key
+"""
+"""For a test's clock."""
+# An empty gate still knows when its rate allows the next start, which is at most a day later.
+expire_gates = old_rows(
+    "gates",
+    """events = 0 AND greatest(since, last_slot, paused_until) < %(cutoff)s AND NOT EXISTS (
+        SELECT FROM fanline.held WHERE gate = gates.id AND taken_by IS NOT NULL OFFSET 0)""",
+    keep_at_least=timedelta(days=2),
+)
 
-_ADD = """
-    INSERT INTO fanline.held (consumer, event_id, event_type, vip, headers, body)
-    SELECT %s, * FROM unnest(
-        %b::text[], %b::text[], %b::boolean[], %b::text[]::json[], %b::bytea[])
-    ON CONFLICT DO NOTHING
+_HOLD = """
+    SELECT fanline.hold(%s, %s, %s, %b::boolean[], %b::text[], %b::bigint[], %b::text[], %b::text[],
+                        %b::boolean[], %b::text[]::json[], %b::bytea[])
 """
-# The timeout frees the rows of a frozen worker.
-_BEGIN_RELEASE = f"{BY_INDEX}; SET LOCAL idle_in_transaction_session_timeout = '45s'"
-_RELEASE = f"""
-    WITH oldest AS (
-        SELECT place, sum(size) OVER (ORDER BY vip DESC, id) - size AS bytes_before
-        FROM unnest(%(types)s::text[]) AS of_type, (VALUES (true), (false)) AS lane (is_vip),
-        LATERAL (
-            SELECT ctid AS place, id, vip, octet_length(body) AS size FROM fanline.held
-            WHERE consumer = %(name)s AND event_type = of_type AND vip = is_vip
-            ORDER BY id LIMIT %(limit)s FOR UPDATE SKIP LOCKED
-        ) locked
-        ORDER BY vip DESC, id LIMIT %(limit)s
-    ), released AS (
-        DELETE FROM fanline.held
-        WHERE ctid = ANY(ARRAY(SELECT place FROM oldest WHERE bytes_before < %(bytes)s))
-        RETURNING *
-    ), due AS (
-        SELECT DISTINCT ON (event_id) event_id, vip, now(), headers ->> '{RETRY_STATE_HEADER}'
-        FROM released ORDER BY event_id
-    ), awaited AS ({expected.SET_DUE})
-    SELECT vip, headers, body FROM released ORDER BY id
+_TAKEN = "id, gate, rank, vip, redelivered, headers::text, body"
+# If it is lost in a crash, the rows are back in their line.
+_TAKE_BY_KEY = f"""
+    SELECT {_TAKEN}, '', NULL::float FROM set_config('synchronous_commit', 'off', true),
+    fanline.take_by_key(%s, %s, %s, %s, %s, %s, %s) ORDER BY rank
 """
+_TAKE_BY_LIMIT = f"""
+    SELECT {_TAKEN}, of_value, extract(epoch FROM slot - statement_timestamp())::float
+    FROM (SELECT (taken).*, of_value, slot FROM fanline.take_by_limit(
+        %s, %s, %s, %s, %s, %s, %s, %s::float * interval '1 second', %s)) taken ORDER BY slot
+"""
+_LET_GO = """
+    SELECT fanline.let_go(%s, %s::bigint[], %s::bigint[], %s::boolean[], false),
+           set_config('synchronous_commit', 'off', true)
+"""
+_RECOVER = f"""
+    SELECT fanline.let_go(taken_by, array_agg(gate), array_agg(id), array_agg(false),
+                          taken_by <> %(worker)s)
+    FROM fanline.held WHERE taken_by IS NOT NULL AND (consumer = %(name)s) IS TRUE AND CASE
+        WHEN taken_by = %(worker)s THEN id <> ALL (%(own)s::bigint[])
+        ELSE taken_by NOT IN (SELECT id FROM fanline.workers WHERE {workers.MAY_BE_AT_WORK}) END
+    GROUP BY taken_by
+"""
+_PAUSE = """
+    UPDATE fanline.gates SET paused_until = greatest(paused_until, now() + %s * interval '1 second')
+    WHERE id = %s
+"""
+# With no later booking, unused slots can simply move.
+_BOOK = """
+    UPDATE fanline.gates SET last_slot = CASE
+        WHEN %(unused_since)s::float IS NOT NULL
+         AND last_slot < now() - (%(unused_since)s - 0.05) * interval '1 second' THEN now()
+        ELSE greatest(now() - spacing, last_slot) + spacing * %(events)s END
+    WHERE id = %(gate)s AND (last_slot + spacing < now() + interval '1 second'
+        OR last_slot < now() - (%(unused_since)s - 0.05) * interval '1 second')
+    RETURNING coalesce(extract(epoch FROM last_slot - now())::float, 0)
+"""
+
+
+class Row(NamedTuple):
+    """An event that is to be held."""
+
+    for_key: bool
+    value: str
+    rank: int
+    event_id: str
+    event_type: str
+    vip: bool
+    headers: str
+    body: bytes
+
+
+class Taken(NamedTuple):
+    id: int
+    gate: int
+    rank: int
+    vip: bool
+    redelivered: bool
+    headers: str
+    body: bytes
+    value: str
+    """Of `per`."""
+    start_in: float | None
+    """Under a rate, the seconds from the request until its slot."""
+
+
+class NextGate(msgspec.Struct, array_like=True):
+    handler: str
+    for_key: bool
+    opens_in: float
+    is_subscribed: bool
+
+
+decode_next_gates = msgspec.json.Decoder(list[NextGate]).decode
 
 
 async def add(
-    db: Connection, consumer: str, rows: Sequence[tuple[str, str, bool, str, bytes]]
+    db: Connection, consumer: str, handler: str, limit: Limit | None, rows: Sequence[Row]
 ) -> None:
-    """A row is the event's id, its type, whether it is vip, its headers as JSON, and its body."""
-    await db.execute(_ADD, [consumer, *map(list, zip(*rows, strict=True))])
+    why = limit and ("rate" if limit.rate else limit.max_running and "max_running")
+    await db.execute(_HOLD, [consumer, handler, why, *map(list, zip(*rows, strict=True))])
 
 
-async def release(
-    db: Connection, consumer: str, types: Iterable[str], limit: int, size: int
-) -> list[tuple[bool, dict[str, Any], bytes]]:
-    """Removes and returns the oldest. Call it in a transaction, and publish them before its end."""
-    await db.execute(_BEGIN_RELEASE, prepare=False)
-    where = {"name": consumer, "types": list(types), "limit": limit, "bytes": size}
-    return await fetch(db, _RELEASE, where, binary=True)
+async def take_by_key(db: Connection, *arguments: Any) -> list[Taken]:
+    """The arguments are those of the SQL function."""
+    return [Taken(*row) for row in await fetch(db, _TAKE_BY_KEY, arguments, binary=True)]
+
+
+async def take_by_limit(db: Connection, *arguments: Any) -> list[Taken]:
+    """The arguments are those of the SQL function, with the spacing in seconds."""
+    return [Taken(*row) for row in await fetch(db, _TAKE_BY_LIMIT, arguments, binary=True)]
+
+
+async def let_go(db: Connection, worker: str, rows: Sequence[tuple[int, int, bool]]) -> None:
+    """A row is its gate, its id, and whether it is settled. If not, it returns to its line."""
+    await db.execute(_LET_GO, [worker, *map(array_literal, zip(*rows, strict=True))])
+
+
+async def recover(db: Connection, consumer: str, worker: str, own: Iterable[int]) -> None:
+    """Returns to their line the rows of dead workers, and this one's that it does not know of."""
+    where = {"name": consumer, "worker": worker, "own": array_literal(list(own))}
+    await fetch_by_index(db, _RECOVER, where)
+
+
+async def next_gates(db: Connection, consumer: str) -> list[NextGate]:
+    return decode_next_gates(
+        await fetch_value(db, "SELECT fanline.next_gates(%s)::text", [consumer])
+    )
+
+
+async def pause(db: Connection, gate: int, seconds: float) -> None:
+    await db.execute(_PAUSE, [seconds, gate], prepare=False)
+
+
+async def book(db: Connection, gate: int, events: int, unused_since: float | None) -> float | None:
+    """The seconds until new slots for taken events have come. None if that would take too long.
+
+    `unused_since` is how long ago the last of their own slots was, unless they have used those.
+    """
+    where = {"gate": gate, "events": events, "unused_since": unused_since}
+    return next((wait for (wait,) in await fetch(db, _BOOK, where, prepare=False)), None)

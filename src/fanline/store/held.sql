@@ -1,12 +1,237 @@
--- By index, or a plan made for an empty table would scan a full one every second.
-CREATE OR REPLACE FUNCTION fanline.held_types(of_consumer text) RETURNS text[]
-LANGUAGE plpgsql STABLE
+-- A gate's held rows change only while the gate is locked. Whoever waits for several gates locks
+-- them in the order of their unique key, and whoever takes events waits for none. All is by index,
+-- or a plan made for an empty table would scan a full one.
+
+-- Holds one handler's events. `kinds` has for each whether its value is a key.
+CREATE OR REPLACE FUNCTION fanline.hold(
+    of_consumer text, of_handler text, limited_by text, kinds boolean[], gate_values text[],
+    ranks bigint[], ids text[], types text[], vips boolean[], header_sets json[], bodies bytea[]
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    INSERT INTO fanline.gates AS known (consumer, handler, for_key, value, events, open_at, reason)
+    SELECT of_consumer, of_handler, kind, value, count(*), now(),
+           CASE WHEN kind THEN 'key' ELSE limited_by END
+    FROM unnest(kinds, gate_values) AS given (kind, value)
+    GROUP BY kind, value ORDER BY kind, value COLLATE "C"
+    ON CONFLICT (consumer, for_key, value, handler) DO UPDATE
+    SET events = known.events + excluded.events,
+        since = CASE WHEN known.events = 0 THEN now() ELSE known.since END,
+        -- A new event may be the one that a key waits for, but it makes no limit end sooner.
+        open_at = CASE WHEN known.for_key THEN least(known.open_at, now())
+                       ELSE coalesce(known.open_at, now()) END;
+    INSERT INTO fanline.held (consumer, gate, rank, event_id, event_type, vip, headers, body)
+    SELECT of_consumer,
+           (SELECT id FROM fanline.gates WHERE consumer = of_consumer AND for_key = kind
+            AND value = given.value COLLATE "C" AND handler = of_handler),
+           -- An id that was emitted twice has its first number, or it might wait for itself.
+           least(rank, CASE WHEN kind THEN (
+               SELECT min(seq) FILTER (WHERE key = given.value COLLATE "C") FROM fanline.event_log
+               WHERE event_id = given.event_id COLLATE "C") END),
+           event_id, event_type, vip, headers, body
+    FROM unnest(kinds, gate_values, ranks, ids, types, vips, header_sets, bodies)
+         AS given (kind, value, rank, event_id, event_type, vip, headers, body);
+END
+$$;
+
+-- Takes the events of keys whose turn has come, at most `depth` of each. A key that is still held
+-- is looked at again when its blocker is finished, and now and then in case nobody says so.
+CREATE OR REPLACE FUNCTION fanline.take_by_key(
+    of_consumer text, of_handler text, worker text, room integer, depth integer, bytes bigint,
+    is_ordered boolean
+) RETURNS SETOF fanline.held LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    gate_ids bigint[] := ARRAY(
+        SELECT id FROM fanline.gates
+        WHERE consumer = of_consumer AND handler = of_handler AND for_key AND open_at <= now()
+        ORDER BY open_at LIMIT room FOR UPDATE SKIP LOCKED);
+BEGIN
+    IF gate_ids = '{}' THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
+    WITH line AS MATERIALIZED (
+        SELECT gates.id AS gate, gates.value AS key, front.* FROM fanline.gates LEFT JOIN LATERAL (
+            SELECT ctid AS place, rank, octet_length(body) AS size FROM fanline.held
+            WHERE gate = gates.id AND taken_by IS NULL
+            ORDER BY rank, id LIMIT least(depth, room / cardinality(gate_ids))) front ON true
+        WHERE gates.id = ANY (gate_ids)
+    ), blocked AS MATERIALIZED (
+        SELECT jsonb_object_agg(held_key, jsonb_build_array(blocker_seq, blocker)) AS by_key
+        FROM (SELECT array_agg(key) AS keys, array_agg(high) AS highs
+              FROM (SELECT key, max(rank) AS high FROM line GROUP BY key) ends WHERE is_ordered) asked,
+             fanline.blockers(of_consumer, keys, highs, ARRAY(SELECT rank FROM line WHERE rank IS NOT NULL))
+    ), judged AS MATERIALIZED (
+        SELECT gate, place, NOT is_behind AND sum(size) FILTER (WHERE NOT is_behind)
+                   OVER (ROWS UNBOUNDED PRECEDING) - size < bytes AS goes, blocker
+        FROM (SELECT line.*, by_key -> key ->> 1 AS blocker,
+                     (rank > (by_key -> key ->> 0)::bigint) IS TRUE AS is_behind
+              FROM line, blocked ORDER BY gate, rank) lined_up
+    ), visited AS (
+        UPDATE fanline.gates
+        SET events = CASE WHEN is_empty THEN 0 ELSE events - gone END, blocker = seen.blocker,
+            reason = CASE WHEN seen.blocker IS NOT NULL OR gone > 0 THEN 'key' END,
+            since = CASE WHEN gone = 0 AND gates.blocker = seen.blocker THEN since ELSE now() END,
+            open_at = CASE
+                WHEN events = gone OR is_empty THEN NULL
+                WHEN gone = 0 AND seen.blocker IS NULL THEN now()
+                WHEN gone > 0 AND NOT is_ordered THEN now()
+                WHEN gone = 0 AND gates.blocker = seen.blocker
+                THEN now() + least(greatest((now() - since) / 2, '1 second'), '1 minute')
+                ELSE now() + '1 second' END
+        FROM (SELECT gate, count(*) FILTER (WHERE goes) AS gone, min(blocker) AS blocker,
+                     count(place) = 0 AS is_empty
+              FROM judged GROUP BY gate) seen
+        WHERE gates.id = seen.gate
+    )
+    UPDATE fanline.held SET taken_by = worker
+    WHERE ctid = ANY (ARRAY(SELECT place FROM judged WHERE goes)) RETURNING *;
+END
+$$;
+
+-- Takes events from the gates that have waited longest, an equal share from each, as far as their
+-- limits allow. Under a rate each gets a slot in the near future, so that a worker which comes a
+-- little late wastes none, and no credit for the past can add up to a burst. A taken row counts as
+-- running; for a handler of batches, all of one worker's count as one.
+CREATE OR REPLACE FUNCTION fanline.take_by_limit(
+    of_consumer text, of_handler text, worker text, room integer, bytes bigint, in_batches boolean,
+    is_limited boolean, own_spacing interval, own_most integer
+) RETURNS TABLE (taken fanline.held, of_value text, slot timestamptz) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    lead CONSTANT interval := '30 ms';
+    horizon CONSTANT interval := '60 ms';
+    gate_ids bigint[] := ARRAY(
+        SELECT id FROM fanline.gates
+        WHERE consumer = of_consumer AND handler = of_handler AND NOT for_key AND open_at <= now()
+        ORDER BY open_at LIMIT CASE WHEN in_batches THEN 1 ELSE room END FOR UPDATE SKIP LOCKED);
+    at fanline.gates;
+    step interval;
+    most integer;
+    first_slot timestamptz;
+    share bigint := room / nullif(cardinality(gate_ids), 0);
+    slots bigint;
+    free bigint;
+    gone bigint;
+BEGIN
+    FOR at IN SELECT * FROM fanline.gates WHERE id = ANY (gate_ids) ORDER BY open_at LOOP
+        EXIT WHEN bytes <= 0;
+        SELECT nullif(coalesce(min(spacing) FILTER (WHERE value <> ''), min(spacing), own_spacing), '0'),
+               coalesce(min(max_running) FILTER (WHERE value <> ''), min(max_running), own_most)
+        INTO step, most FROM fanline.limit_overrides
+        WHERE is_limited AND consumer = of_consumer AND handler = of_handler AND value IN ('', at.value);
+        first_slot := greatest(clock_timestamp(), at.last_slot + step);
+        slots := greatest(floor(extract(epoch FROM clock_timestamp() + horizon - first_slot)
+                                / extract(epoch FROM step)) + 1, CASE WHEN step IS NOT NULL THEN 0 END);
+        free := NULL;
+        IF most IS NOT NULL THEN
+            SELECT greatest(most - CASE WHEN in_batches THEN count(DISTINCT taken_by) ELSE count(*) END, 0)
+            INTO free FROM fanline.held WHERE gate = at.id AND taken_by IS NOT NULL;
+            free := CASE WHEN free = 0 OR NOT in_batches THEN free END;
+        END IF;
+        gone := 0;
+        FOR taken IN
+            SELECT * FROM fanline.held WHERE gate = at.id AND taken_by IS NULL ORDER BY rank, id
+            LIMIT CASE WHEN at.paused_until > now() THEN 0 ELSE least(share, slots, free) END
+        LOOP
+            UPDATE fanline.held SET taken_by = worker
+            WHERE consumer = of_consumer AND event_id = taken.event_id AND id = taken.id;
+            of_value := at.value;
+            slot := first_slot + gone * step;
+            RETURN NEXT;
+            gone := gone + 1;
+            bytes := bytes - octet_length(taken.body);
+            EXIT WHEN bytes <= 0;
+        END LOOP;
+        IF gone = 0 AND NOT EXISTS (SELECT FROM fanline.held WHERE gate = at.id AND taken_by IS NULL) THEN
+            UPDATE fanline.gates SET events = 0 WHERE id = at.id;  -- Somebody has deleted its rows.
+        END IF;
+        UPDATE fanline.gates
+        SET events = events - gone, spacing = step,
+            last_slot = CASE WHEN gone > 0 THEN coalesce(slot, now()) ELSE last_slot END,
+            reason = CASE
+                WHEN paused_until > now() THEN 'retry_after' WHEN gone = free THEN 'max_running'
+                WHEN gone = slots OR step IS NOT NULL AND last_slot > now() - interval '250 ms'
+                THEN 'rate' END,
+            open_at = CASE WHEN events > gone THEN greatest(
+                clock_timestamp(), paused_until, first_slot + gone * step - lead,
+                CASE WHEN gone = free THEN now() + '1 second' END) END
+        WHERE id = at.id;
+    END LOOP;
+END
+$$;
+
+-- Removes the rows that the worker has settled, and returns the others to their line.
+CREATE OR REPLACE FUNCTION fanline.let_go(
+    worker text, gate_ids bigint[], ids bigint[], settled boolean[], has_died boolean
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    PERFORM FROM fanline.gates WHERE id = ANY (gate_ids) ORDER BY for_key, value, handler FOR UPDATE;
+    WITH own AS MATERIALIZED (
+        SELECT given.gate, place, is_settled
+        FROM unnest(gate_ids, ids, settled) AS given (gate, id, is_settled), LATERAL (
+            SELECT ctid AS place FROM fanline.held
+            WHERE gate = given.gate AND id = given.id AND taken_by = worker OFFSET 0) found
+    ), removed AS (
+        DELETE FROM fanline.held WHERE ctid = ANY (ARRAY(SELECT place FROM own WHERE is_settled))
+    ), returned AS (
+        UPDATE fanline.held SET taken_by = NULL, redelivered = redelivered OR has_died
+        WHERE ctid = ANY (ARRAY(SELECT place FROM own WHERE NOT is_settled))
+    )
+    UPDATE fanline.gates SET events = events + back, open_at = least(open_at, now())
+    FROM (SELECT gate, count(*) FILTER (WHERE NOT is_settled) AS back FROM own GROUP BY gate) left_by
+    WHERE id = left_by.gate AND (back > 0 OR events > 0 AND (for_key OR reason = 'max_running'));
+    DELETE FROM fanline.gates WHERE id = ANY (gate_ids) AND for_key AND events = 0 AND NOT EXISTS (
+        SELECT FROM fanline.held WHERE gate = gates.id AND taken_by IS NOT NULL OFFSET 0);
+END
+$$;
+
+-- Has the keys looked at again, and returns their gates' handlers.
+CREATE OR REPLACE FUNCTION fanline.open_keys(of_consumer text, of_keys text[]) RETURNS SETOF text
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    WITH opened AS (
+        UPDATE fanline.gates SET open_at = least(open_at, now()) WHERE events > 0 AND id = ANY (ARRAY(
+            SELECT id FROM fanline.gates
+            WHERE consumer = of_consumer AND for_key AND value = ANY (of_keys COLLATE "C")
+            ORDER BY value, handler FOR UPDATE))
+        RETURNING handler
+    )
+    SELECT DISTINCT handler::text FROM opened;
+END
+$$;
+
+-- For each handler that has gates with events, and each kind of gate: the seconds until the first
+-- opens, and whether the consumer still subscribes to the type that names the handler.
+CREATE OR REPLACE FUNCTION fanline.next_gates(of_consumer text) RETURNS json LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    RETURN ARRAY(
-        SELECT event_type FROM fanline.subscriptions wanted
-        WHERE consumer = of_consumer AND EXISTS (
-            SELECT FROM fanline.held
-            WHERE consumer = of_consumer AND event_type = wanted.event_type OFFSET 0));
+    RETURN (
+        WITH RECURSIVE kinds AS (
+            SELECT ''::text COLLATE "C" AS handler, false AS for_key, NULL::timestamptz AS open_at
+            UNION ALL
+            SELECT next.* FROM kinds, LATERAL (
+                SELECT handler, for_key, open_at FROM fanline.gates
+                WHERE consumer = of_consumer AND open_at IS NOT NULL
+                  AND (handler, for_key) > (kinds.handler, kinds.for_key)
+                ORDER BY handler, for_key, open_at LIMIT 1) next
+        )
+        SELECT coalesce(json_agg(json_build_array(
+            handler, for_key, extract(epoch FROM open_at - clock_timestamp()),
+            EXISTS (SELECT FROM fanline.subscriptions
+                    WHERE consumer = of_consumer AND event_type = handler))), '[]')
+        FROM kinds WHERE open_at IS NOT NULL);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.has_taken(of_consumer text) RETURNS boolean LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM fanline.held WHERE taken_by IS NOT NULL AND (consumer = of_consumer) IS TRUE);
 END
 $$;

@@ -1,4 +1,4 @@
-"""The only writer of `fanline.outbox`, with the functions in `outbox.sql`.
+"""The only writer of `outbox`, and of its `keys` and `timers`, with the functions in `outbox.sql`.
 
 An event gets in by `INSERT` from Python, by `fanline.emit_many` from SQL, or by `requeue` if it
 was stored before. The statements are text, so that a caller can make one part of its own.
@@ -11,9 +11,39 @@ INSERT = """
            clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb
     FROM unnest(%(ids)b::text[], %(payloads)b::text[]) AS event (id, payload)
 """
-DELETE_FOR_TARGET = "DELETE FROM fanline.outbox WHERE target = %(name)s AND event_type = %(type)s"
+# The keys are locked in sorted order, so that two calls cannot deadlock.
+INSERT_WITH_KEYS = """
+    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at, headers,
+                                key, timer, max_delay)
+    SELECT event.id, %(type)s, event.payload::json, %(target)s, %(vip)s,
+           clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb,
+           event.key, %(timer)s, %(max_delay)s::bigint * interval '1 millisecond'
+    FROM unnest(%(ids)b::text[], %(payloads)b::text[], %(keys)b::text[])
+         WITH ORDINALITY AS event (id, payload, key, n)
+    ORDER BY event.key COLLATE "C", n
+"""
+CANCEL = "SELECT fanline.cancel(%(timer)s)"
+DELETE_FOR_TARGET = """
+    WITH deleted AS (
+        DELETE FROM fanline.outbox WHERE target = %(name)s AND event_type = %(type)s
+        RETURNING timer)
+    DELETE FROM fanline.timers WHERE name IN (SELECT timer FROM deleted)
+"""
+AGE = """
+    WITH timers AS (UPDATE fanline.timers SET first_at = first_at - %(by)s)
+    UPDATE fanline.outbox SET available_at = available_at - %(by)s
+"""
+"""For a test's clock."""
+LOCK_OLD_KEYS = """
+    SELECT key FROM fanline.keys WHERE key > %(after)s AND created_at < %(cutoff)s
+    ORDER BY key LIMIT %(rows)s FOR UPDATE SKIP LOCKED
+"""
+DELETE_UNUSED_KEYS = """
+    DELETE FROM fanline.keys WHERE key = ANY(%(keys)s)
+    AND NOT EXISTS (SELECT FROM fanline.outbox WHERE key = keys.key OFFSET 0)
+"""
 
-_STORED_COLUMNS = "event_id, event_type, payload, occurred_at, target, vip, headers"
+_STORED_COLUMNS = "event_id, event_type, payload, occurred_at, target, vip, headers, key, seq"
 
 
 def requeue(select: str, *, available_at: str = "clock_timestamp()") -> str:

@@ -35,7 +35,8 @@ BEGIN
         CASE WHEN headers IS NOT NULL THEN (
             SELECT json_object_agg(key, value) FROM jsonb_each_text(headers)
             WHERE value IS NOT NULL) END,
-        target IS NULL OR (target, event_type) IN (SELECT * FROM fanline.active_subscriptions())
+        target IS NULL OR (target, event_type) IN (SELECT * FROM fanline.active_subscriptions()),
+        key, seq
     )), '[]')
     FROM (VALUES (true, vip_mark, vip_skipped), (false, normal_mark, normal_skipped))
         AS lane (is_vip, mark, skipped),
@@ -45,6 +46,7 @@ BEGIN
             SELECT ctid AS place, * FROM fanline.outbox
             WHERE vip = lane.is_vip AND available_at BETWEEN lane.mark AND statement_timestamp()
               AND coalesce(target, '') <> ALL (lane.skipped)
+              AND (timer IS NULL AND (key IS NULL OR seq IS NOT NULL)) IS TRUE
             ORDER BY available_at, id LIMIT lane_rows
             FOR UPDATE SKIP LOCKED
         ) locked
@@ -85,4 +87,114 @@ CREATE OR REPLACE FUNCTION fanline.turn_in_outbox(caused_at timestamptz) RETURNS
 LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN caused_at >= front - interval '2 seconds' THEN front ELSE now() END
     FROM least(now(), (SELECT min(available_at) FROM fanline.outbox WHERE vip = false)) front
+$$;
+
+-- Numbers the delayed events of a key that have fallen due. The caller has locked the key.
+CREATE OR REPLACE FUNCTION fanline.number_due(of_key text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    place tid;
+    moment timestamptz := clock_timestamp();
+BEGIN
+    FOR place IN
+        SELECT ctid FROM fanline.outbox WHERE key = of_key AND seq IS NULL AND available_at <= moment
+        ORDER BY available_at, id FOR UPDATE SKIP LOCKED
+    LOOP
+        UPDATE fanline.outbox SET seq = nextval('fanline.key_numbers') WHERE ctid = place;
+    END LOOP;
+END
+$$;
+
+-- Gives a new row its place in its key's order, and has it replace its timer's pending row. It
+-- runs as its owner, since a writer may have no right but to insert into the outbox.
+CREATE OR REPLACE FUNCTION fanline.place_event() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    set_at timestamptz;
+BEGIN
+    IF octet_length(NEW.key) NOT BETWEEN 1 AND 255 OR octet_length(NEW.timer) NOT BETWEEN 1 AND 255 THEN
+        RAISE check_violation USING MESSAGE = 'A key, and a timer''s name, must be 1 to 255 bytes.',
+            HINT = 'Use NULL for none, and a digest for a longer one.';
+    END IF;
+    IF NEW.key IS NOT NULL AND NEW.seq IS NULL THEN
+        -- It locks the row and writes no new version, which a bulk insert would pile up.
+        INSERT INTO fanline.keys (key) VALUES (NEW.key)
+        ON CONFLICT (key) DO UPDATE SET key = excluded.key WHERE false;
+    END IF;
+    IF NEW.timer IS NOT NULL THEN
+        INSERT INTO fanline.timers AS known (name) VALUES (NEW.timer)
+        ON CONFLICT (name) DO UPDATE SET first_at = known.first_at RETURNING first_at INTO set_at;
+        DELETE FROM fanline.outbox WHERE timer = NEW.timer;
+        NEW.available_at := least(NEW.available_at, set_at + NEW.max_delay);
+    END IF;
+    IF NEW.key IS NOT NULL AND NEW.seq IS NULL AND NEW.available_at <= clock_timestamp() THEN
+        PERFORM fanline.number_due(NEW.key);
+        NEW.seq := nextval('fanline.key_numbers');
+    END IF;
+    RETURN NEW;
+END
+$$;
+CREATE OR REPLACE TRIGGER placed BEFORE INSERT ON fanline.outbox FOR EACH ROW
+    WHEN (NEW.key IS NOT NULL OR NEW.timer IS NOT NULL) EXECUTE FUNCTION fanline.place_event();
+
+-- Returns whether the timer's event was still pending. If so, it never runs.
+CREATE OR REPLACE FUNCTION fanline.cancel(timer text) RETURNS boolean LANGUAGE plpgsql
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+BEGIN
+    IF NOT has_any_column_privilege(caller, 'fanline.outbox', 'INSERT') THEN
+        RAISE insufficient_privilege USING MESSAGE = 'To cancel a timer takes INSERT on fanline.outbox.';
+    END IF;
+    DELETE FROM fanline.timers WHERE name = cancel.timer;
+    IF FOUND THEN
+        DELETE FROM fanline.outbox WHERE outbox.timer = cancel.timer;
+    END IF;
+    RETURN FOUND;
+END
+$$;
+
+-- Numbers delayed events and fires timers, and returns whether more may be due. It must be
+-- committed before the claim: a number or a "too late" that was published cannot be rolled back.
+-- It waits for no writer. One that has a key locked numbers that key's due events itself.
+CREATE OR REPLACE FUNCTION fanline.fire_due(most integer) RETURNS boolean LANGUAGE plpgsql
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
+DECLARE
+    due_keys text[];
+    fired text[];
+BEGIN
+    IF NOT EXISTS (
+        SELECT FROM fanline.outbox
+        WHERE (timer IS NOT NULL OR key IS NOT NULL AND seq IS NULL) AND available_at <= now()
+        ORDER BY available_at OFFSET 0
+    ) THEN
+        RETURN false;
+    END IF;
+    due_keys := ARRAY(
+        SELECT key FROM (
+            SELECT key, seq FROM fanline.outbox
+            WHERE (timer IS NOT NULL OR key IS NOT NULL AND seq IS NULL) AND available_at <= now()
+            ORDER BY available_at OFFSET 0) due
+        WHERE seq IS NULL AND EXISTS (
+            SELECT FROM fanline.keys WHERE keys.key = due.key FOR UPDATE SKIP LOCKED)
+        LIMIT most);
+    PERFORM fanline.number_due(key) FROM unnest(due_keys) AS key;
+    fired := ARRAY(
+        SELECT timer FROM (
+            SELECT timer, key, seq FROM fanline.outbox
+            WHERE (timer IS NOT NULL OR key IS NOT NULL AND seq IS NULL) AND available_at <= now()
+            ORDER BY available_at OFFSET 0) due
+        WHERE (key IS NULL OR seq IS NOT NULL) AND EXISTS (
+            SELECT FROM fanline.timers WHERE name = due.timer FOR UPDATE SKIP LOCKED)
+        LIMIT most);
+    -- Only now are they locked, and one may have been set anew meanwhile.
+    fired := ARRAY(
+        SELECT timer FROM fanline.outbox
+        WHERE timer = ANY (fired) AND (available_at <= now()) IS TRUE
+          AND (key IS NULL OR seq IS NOT NULL) FOR UPDATE SKIP LOCKED);
+    UPDATE fanline.outbox SET timer = NULL WHERE timer = ANY (fired);
+    DELETE FROM fanline.timers WHERE name = ANY (fired);
+    RETURN most IN (cardinality(due_keys), cardinality(fired));
+END
 $$;

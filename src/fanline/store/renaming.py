@@ -2,7 +2,7 @@
 
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, read_committed
-from fanline.store import consumers, watermarks
+from fanline.store import consumers, held, places, watermarks
 from fanline.store.event_log import PUBLISHING_LOCK
 
 # Each table with the columns that, with the consumer, name one row. If the new name has that row
@@ -11,7 +11,9 @@ KEYS = {
     "inbox": "event_id",
     "attempts": "event_id replay_id attempt outcome",
     "expected": "event_id",
-    "held": "event_id event_type",
+    "held": "id",
+    "gates": "for_key value handler",
+    "limit_overrides": "handler value",
     "withdrawn": "event_id event_type",
     "dead_letters": "event_id event_type",
     "crash_marks": "event_id worker",
@@ -39,10 +41,12 @@ async def move_rows(db: Connection, old: str, new: str) -> None:
     """Call it while no worker of either runs."""
     names, began = {"old": old, "new": new}, await clock(db)
     async with read_committed(db):
+        await db.execute(held.JOIN_GATES, names)
         for table, key in KEYS.items():
             same = " AND ".join(f"own.{column} = old.{column}" for column in key.split())
             await db.execute(_MOVE.format(table=table, same=same), names, prepare=False)
             await db.execute(_DROP.format(table=table), names)
+        await db.execute(held.RECOUNT, {"name": new})
         await db.execute(_RETARGET.format(table="event_log"), names)
         # The relays wait only from here on, and the log is searched again only for their last rows.
         await db.execute(f"SELECT pg_advisory_xact_lock({PUBLISHING_LOCK})")
@@ -52,4 +56,5 @@ async def move_rows(db: Connection, old: str, new: str) -> None:
         await db.execute(_SUBSCRIBE.format(table="subscriptions"), names)
         for name in (old, new):  # The accounting begins anew, where the subscriptions do.
             await db.execute(watermarks.DROP_CONSUMER, {"name": name})
+            await db.execute(places.DROP_CONSUMER, {"name": name})
         await consumers.finish_rename(db, old, new)

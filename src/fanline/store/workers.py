@@ -17,15 +17,21 @@ LIVE = f"seen_at > now() - interval '{SILENT_SECONDS} seconds'"
 LONGEST_SILENCE = timedelta(seconds=75)
 """After this a worker is surely dead. Until then a handler may be blocking its heartbeat."""
 
+MAY_BE_AT_WORK = f"""{LIVE} OR seen_at > now() - interval '{LONGEST_SILENCE.seconds} seconds' AND (
+    pg_postmaster_start_time() > now() - interval '15 seconds'
+    OR EXISTS (SELECT FROM pg_stat_get_activity(backend)))"""
+"""A silent worker whose connection has gone is dead, unless the server has only just started."""
+
 _LONG_DEAD = "seen_at < now() - interval '1 hour'"
 expire = old_rows("workers", _LONG_DEAD)
 
 # The last column: a lost heartbeat is not worth a flush to disk.
 _BEAT = """
     WITH seen AS (
-        INSERT INTO fanline.workers (id, consumer, host, pid, version, in_flight)
-        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(in_flight)s)
-        ON CONFLICT (id) DO UPDATE SET seen_at = now(), in_flight = excluded.in_flight
+        INSERT INTO fanline.workers (id, consumer, host, pid, version, in_flight, backend)
+        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(in_flight)s, pg_backend_pid())
+        ON CONFLICT (id) DO UPDATE
+        SET seen_at = now(), in_flight = excluded.in_flight, backend = excluded.backend
     ), counted AS (
         INSERT INTO fanline.outcome_counts AS total (consumer, outcome, count)
         SELECT %(name)s, * FROM unnest(%(outcomes)s::text[], %(counts)s::bigint[]) ORDER BY 2
@@ -36,7 +42,8 @@ _BEAT = """
            concat_ws(':', current_database(), extract(epoch FROM pg_postmaster_start_time()),
                      (SELECT oid FROM pg_database WHERE datname = current_database()),
                      pg_relation_filenode('fanline.inbox'), generation),
-           coalesce(id_scope, name), scoped_ids_since, roll_call_at, fanline.held_types(name),
+           coalesce(id_scope, name), scoped_ids_since, roll_call_at,
+           fanline.next_gates(name)::text, fanline.has_taken(name),
            extract(epoch FROM clock_timestamp())::float,
            (SELECT coalesce(json_object_agg(handler, state), '{}')::text FROM fanline.breakers
             WHERE consumer = name),
@@ -61,7 +68,9 @@ class ConsumerRow(NamedTuple):
     id_scope: str
     scoped_ids_since: datetime | None
     report_asked_at: datetime | None
-    held_types: list[str]
+    next_gates: str
+    has_taken: bool
+    """Whether any of its workers has taken held events."""
     now: float
     breakers: str
     """Each handler's state, as a JSON object."""

@@ -13,7 +13,7 @@ from fanline.headers import checked, of_the_app
 from fanline.postgres import drivers
 
 _OUTBOX = """
-    SELECT event_id, event_type, payload::text, target, vip, available_at, headers::text
+    SELECT event_id, event_type, payload::text, target, vip, available_at, headers::text, key, timer
     FROM fanline.outbox ORDER BY id
 """
 
@@ -28,11 +28,18 @@ class Emitted:
     vip: bool
     available_at: datetime
     headers: dict[str, str] = field(default_factory=dict)
+    key: str | None = None
+    timer: str | None = None
 
     def as_event(self) -> Event:
         """To run a handler on."""
         return make_event(
-            self.event_type, self.data, event_id=self.event_id, vip=self.vip, headers=self.headers
+            self.event_type,
+            self.data,
+            event_id=self.event_id,
+            vip=self.vip,
+            headers=self.headers,
+            key=self.key,
         )
 
 
@@ -45,6 +52,7 @@ def make_event(
     attempt: int = 1,
     vip: bool = False,
     headers: dict[str, str] | None = None,
+    key: str | None = None,
 ) -> Event:
     """`data` is whatever `emit` takes."""
     check_event_type(event_type)
@@ -57,6 +65,7 @@ def make_event(
         attempt,
         vip,
         headers=checked(headers or {}),
+        key=key,
     )
 
 
@@ -92,6 +101,7 @@ def _from_rows(rows: drivers.Rows) -> list[Emitted]:
             vip,
             at,
             of_the_app(decode(given or "{}")),
+            *names,
         )
-        for event_id, event_type, payload, target, vip, at, given in rows
+        for event_id, event_type, payload, target, vip, at, given, *names in rows
     ]

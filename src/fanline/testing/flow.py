@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import chdir
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import psycopg
@@ -16,14 +17,30 @@ from fanline.errors import FanlineError, UsageError
 from fanline.processes.children import Child
 from fanline.settings import Settings
 from fanline.store.dead_letters import IS_OPEN
+from fanline.testing.clock import Clock
 
 _STOP_SECONDS = 10
-# One statement, so that an event which moves on meanwhile is seen in one place or the other.
+# One statement, so that an event which moves on meanwhile is seen in one place or the other. An
+# event whose key is held is left out: its blocker counts by itself, unless that is dead or not due.
 _UNFINISHED = """
+    WITH waiting AS (
+        SELECT held.consumer, event_id, rank, for_key, value, open_at
+        FROM fanline.held JOIN fanline.gates ON gates.id = gate WHERE taken_by IS NULL
+    ), not_due AS (
+        SELECT consumer, event_id FROM waiting WHERE NOT for_key AND open_at > now() + '2 seconds'
+        UNION ALL
+        SELECT consumer, event_id FROM waiting JOIN (
+            SELECT consumer, held_key AS value, blocker_seq FROM (
+                SELECT consumer, array_agg(value) AS keys, array_agg(rank) AS ranks
+                FROM waiting WHERE for_key GROUP BY consumer) asked,
+            fanline.blockers(consumer, keys, ranks, ranks)) blocked USING (consumer, value)
+        WHERE for_key AND rank > blocker_seq
+    )
     SELECT 'the outbox', count(*) FROM fanline.outbox WHERE available_at <= now()
     HAVING count(*) > 0
     UNION ALL
-    SELECT name, count(*) FROM fanline.consumers, fanline.outstanding(name) GROUP BY name
+    SELECT name, count(*) FROM fanline.consumers, fanline.outstanding(name)
+    WHERE (name, event_id) NOT IN (SELECT * FROM not_due) GROUP BY name
 """
 _DEAD_LETTERS = f"""
     SELECT id, event_id, event_type, consumer, reason, error_type, error, attempts
@@ -49,9 +66,13 @@ class Flow:
     def __init__(self, db: psycopg.Connection, project: Path, logs: Path) -> None:
         self._db, self._project, self._logs = db, project, logs
         self._children: list[Child] = []
+        self._clock: Clock | None = None
 
     def drain(self, timeout: Duration = 60) -> None:
-        """Returns when each event that is due, and all that follows from it, is done or dead."""
+        """Returns when each event that is due, and all that follows from it, is done or dead.
+
+        So it does not wait for an event that is held behind a dead one, or for long by a limit.
+        """
         self._start()
         deadline = time.monotonic() + (seconds := to_seconds(timeout))
         while unfinished := self._db.execute(_UNFINISHED).fetchall():
@@ -63,7 +84,14 @@ class Flow:
                     f"Events still wait after {seconds:g} s: {where}. See the workers' logs in "
                     f"{self._logs}."
                 )
-            time.sleep(0.03)
+            time.sleep(0.01)
+
+    def advance(self, duration: Duration, timeout: Duration = 60) -> None:
+        """Lets that much time pass for delays, timers, rates and jobs, and drains on the way."""
+        self._start()
+        with chdir(self._project):
+            self._clock = self._clock or Clock(self._db, Settings.load())
+        self._clock.advance(timedelta(seconds=to_seconds(duration)), lambda: self.drain(timeout))
 
     def dead_letters(self) -> list[DeadLetter]:
         """The open ones, as of the last `drain`."""

@@ -1,15 +1,16 @@
 """Runs events through a consumer's handlers, and says what a worker would do with each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
+from fanline import sequels
 from fanline.consumer import Consumer
 from fanline.diagnosis import diagnose
-from fanline.errors import UsageError
+from fanline.errors import SomeFailed, UsageError
 from fanline.event import Event, InvalidData
 from fanline.handler import Handler
 from fanline.outcome import Again, Dead, Policy, decide
@@ -26,8 +27,9 @@ _IS_INTACT = "SELECT 1"
 
 @dataclass(frozen=True)
 class Result:
-    outcome: Literal["done", "retried", "parked", "dead"]
-    error: Exception | None = None
+    outcome: Literal["done", "retried", "parked", "dead", "held"]
+    """An ordered consumer holds an event after one of its key that is not done."""
+    error: BaseException | None = None
     delay: float | None = None
     """Seconds until it comes back, if it is retried or parked."""
     reason: Reason | None = None
@@ -65,31 +67,68 @@ async def _run(consumer: Consumer, events: list[Event], db: object, plain: bool)
     handlers = [_handler_for(consumer, event, db, plain) for event in events]
     results = [Result("done")] * len(events)
 
+    def is_held(at: int) -> bool:
+        key = consumer.ordered and events[at].key
+        return bool(key) and any(
+            events[before].key == key and results[before].outcome != "done" for before in range(at)
+        )
+
     async def attempt(handler: Handler, positions: list[int], guess: bool = True) -> None:
         batch = {}
         for at in positions:
             try:
-                batch[at] = replace(events[at], data=handler.read(payloads[at]))
+                if is_held(at):
+                    results[at] = Result("held")
+                else:
+                    batch[at] = replace(events[at], data=handler.read(payloads[at]))
             except InvalidData as invalid:
                 results[at] = _result_of(invalid, consumer, events[at])
-        error = await _call(handler, list(batch.values()), db) if batch else None
-        if error is not None and len(batch) == 1:
-            [at] = batch
-            results[at] = _result_of(error, consumer, events[at])
-        elif error is not None:
-            culprit = culprit_among(list(batch.values()), error) if guess else None
+        given = list(batch.values())
+        error, returned = await _call(handler, given, db) if batch else (None, None)
+        errors: Mapping[str, BaseException] = {}
+        if isinstance(error, SomeFailed) and handler.batch_size and not handler.transactional:
+            errors, returned = error.errors, error.results
+            error = error.flaw_for([event.event_id for event in given])
+        if error is not None and len(batch) > 1:
+            culprit = culprit_among(given, error) if guess else None
             for part, worth_a_guess in split(list(batch), culprit):
                 await attempt(handler, part, worth_a_guess)
+            return
+        for at, event in batch.items():
+            own = errors.get(event.event_id) if error is None else error
+            if own is None and handler.then and db is not None:
+                result = (
+                    sequels.result_for(event.event_id, returned) if handler.batch_size else returned
+                )
+                own, _ = await _call(sequels.given(handler.then, result), [event], db)
+            if own is not None:
+                results[at] = _result_of(own, consumer, events[at])
 
-    for handler in dict.fromkeys(handlers):
-        positions = [at for at, each in enumerate(handlers) if each is handler]
-        size = handler.capacity if handler.transactional else 1
-        for start in range(0, len(positions), size):
-            await attempt(handler, positions[start : start + size])
+    for handler, positions in _batches(consumer, events, handlers):
+        await attempt(handler, positions)
     return results
 
 
-async def _call(handler: Handler, batch: list[Event], db: object) -> Exception | None:
+def _batches(
+    consumer: Consumer, events: list[Event], handlers: list[Handler]
+) -> list[tuple[Handler, list[int]]]:
+    """Each handler's events fill its batches, as far as the order of their keys allows."""
+    batches: list[tuple[Handler, list[int]]] = []
+    filling: dict[Handler, int] = {}
+    latest: dict[str | None, int] = {}
+    for at, (event, handler) in enumerate(zip(events, handlers, strict=True)):
+        number, key = filling.get(handler, -1), event.key if consumer.ordered else None
+        first_allowed = latest[key] + (not handler.transactional) if key and key in latest else 0
+        if number < first_allowed or len(batches[number][1]) == (handler.batch_size or 1):
+            filling[handler] = number = len(batches)
+            batches.append((handler, []))
+        batches[number][1].append(at)
+        latest[key] = number
+    return batches
+
+
+async def _call(handler: Handler, batch: list[Event], db: object) -> tuple[Exception | None, Any]:
+    """What it raised, and what it returned."""
     try:
         if handler.transactional and handler.threads:
             with savepoint(db):
@@ -103,15 +142,14 @@ async def _call(handler: Handler, batch: list[Event], db: object) -> Exception |
                 await drivers.execute_async(db, _IS_INTACT, {})
         else:
             with handler.around(batch, None):
-                called = handler.function(*batch)
-                if not handler.threads:
-                    await called
+                called = handler.function(batch if handler.batch_size else batch[0])
+                return None, called if handler.threads else await called
     except Exception as error:
-        return error
-    return None
+        return error, None
+    return None, None
 
 
-def _result_of(error: Exception, consumer: Consumer, event: Event) -> Result:
+def _result_of(error: BaseException, consumer: Consumer, event: Event) -> Result:
     default = Settings.model_construct().default_retry
     rules = consumer.handlers[event.event_type].retry
     policy = Policy(rules, default, sorted(consumer.retry_tiers_ms(default)))
@@ -136,4 +174,6 @@ def _handler_for(consumer: Consumer, event: Event, db: object, plain: bool) -> H
         raise UsageError(f"{handler.name} is {form}. Use {call}, or its form for a batch.")
     if handler.transactional and db is None:
         raise UsageError(f"{handler.name} is transactional. Pass its connection or session as db=.")
+    if plain and db is not None and handler.then and not handler.then.threads:
+        raise UsageError(f"{handler.then.name} is `async def`. Test it with fanline_flow.")
     return handler

@@ -1,6 +1,7 @@
 """Deliveries wait here for their handler, and start in batches as its room and breaker allow."""
 
 import asyncio
+from asyncio import FIRST_COMPLETED
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -36,7 +37,10 @@ def gathering_seconds(importance: Importance, last_batch: int) -> float:
 
 
 class Waiting:
-    """A queue of deliveries. It serves the vip lane four to one, so that neither lane starves."""
+    """A queue of deliveries. It serves the vip lane four to one, so that neither lane starves.
+
+    Events that were held take turns with the normal lane, a batch each.
+    """
 
     def __init__(self, spool: Spool) -> None:
         self.closed = asyncio.Event()
@@ -45,13 +49,15 @@ class Waiting:
         self._spool = spool
         self._vip: deque[Delivery] = deque()
         self._normal: deque[Delivery] = deque()
+        self._released: deque[Delivery] = deque()
+        self._released_first = False
         self._turn = 0
         self._wanted = 1
         self._hurried = False
         self._changed = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self._vip) + len(self._normal)
+        return len(self._vip) + len(self._normal) + len(self._released)
 
     def put(self, delivery: Delivery) -> None:
         if len(delivery.body) > SMALL_BYTES:
@@ -59,8 +65,8 @@ class Waiting:
             if isinstance(delivery.spooled, OnDisk):  # The envelope's data refers to the body.
                 delivery.body = b""
                 delivery.envelope = Envelope(delivery.event_id, delivery.envelope.event_type)
-        if delivery.lane.vip:
-            self._vip.append(delivery)
+        if delivery.lane.vip or delivery.claim:
+            (self._vip if delivery.lane.vip else self._released).append(delivery)
             self.hurry()
         else:
             self._normal.append(delivery)
@@ -92,29 +98,33 @@ class Waiting:
     def take(self, limit: int) -> list[Delivery]:
         """Whatever has arrived, up to the limit and about `BATCH_BYTES`."""
         batch: list[Delivery] = []
-        size, vip, normal = 0, self._vip, self._normal
+        size, vip, first, second = 0, self._vip, self._normal, self._released
+        self._released_first = bool(second) and not self._released_first
+        if self._released_first:
+            first, second = second, first
         for _ in range(min(limit, len(self))):
+            normal = first or second
             if vip:
                 self._turn = (self._turn + 1) % (_VIP_TURNS + 1)
             delivery = (vip if vip and (self._turn or not normal) else normal).popleft()
             batch.append(self._unspooled(delivery) if delivery.spooled else delivery)
             if (size := size + delivery.size) >= BATCH_BYTES:
                 break
-        self._hurried = bool(vip or normal)  # It is behind already.
+        self._hurried = bool(self)  # It is behind already.
         self.taken += len(batch)
         return [] if self.closed.is_set() else batch
 
     def put_untried_first(self) -> None:
-        self._vip, self._normal = (
+        self._vip, self._normal, self._released = (
             deque(sorted(lane, key=lambda delivery: not delivery.state.is_untried))
-            for lane in (self._vip, self._normal)
+            for lane in (self._vip, self._normal, self._released)
         )
 
     def remove(self, is_wanted: Callable[[Delivery], bool]) -> list[Delivery]:
         """Up to about `BATCH_BYTES` of them, in order. The test may see no body."""
         removed: list[Delivery] = []
         size = 0
-        for lane in (self._vip, self._normal):
+        for lane in (self._vip, self._normal, self._released):
             for _ in range(len(lane)):
                 delivery = lane.popleft()
                 if size < BATCH_BYTES and is_wanted(delivery):
@@ -168,6 +178,7 @@ class Batcher:
     async def serve(self) -> None:
         """Returns once `waiting` is closed and all that was running is settled."""
         waiting, breaker, mode = self.waiting, self.runner.breaker, self.runner.slots.mode
+        batches: set[asyncio.Task[None]] = set()
         async with task_group() as self._running:
             while await waiting.ready():
                 if seconds := breaker.seconds_to_probe:
@@ -179,7 +190,9 @@ class Batcher:
                 else:
                     taken, running = await self._start(mode.limit)
                     if not mode.separately:
-                        await running
+                        batches.add(running)
+                        while len(batches) >= mode.batches:
+                            _, batches = await asyncio.wait(batches, return_when=FIRST_COMPLETED)
                     if seconds := gathering_seconds(self.importance, taken):
                         await waiting.gather(max(self._room(), 1), seconds)
 
@@ -222,13 +235,13 @@ class Batcher:
         stuck = handler.threads.stuck if handler.threads else 0
         if handler.transactional:
             return slots.room if stuck < _MOST_CUT_OFF_THREADS else 0
-        return min(slots.room, handler.capacity - slots.busy - stuck)
+        return min(slots.room, handler.capacity - slots.busy - stuck * (handler.batch_size or 1))
 
     async def _until_freed(self) -> None:
         handler, freed = self.runner.handler, self.runner.slots.freed
         freed.clear()
         if handler.threads and handler.threads.stuck:
-            most = _MOST_CUT_OFF_THREADS if handler.transactional else handler.capacity
+            most = _MOST_CUT_OFF_THREADS if handler.transactional else handler.concurrency
             await handler.threads.until_fewer_stuck(most, self.runner.stop)
             await wait_any(freed, timeout=POLL_SECONDS)
         else:

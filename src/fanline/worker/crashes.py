@@ -70,6 +70,7 @@ class Marks:
     def settled(self, results: Results) -> None:
         """Notes what `clear` is to remove."""
         self.given_back(failure.delivery for failure in results.failed)
+        self.given_back(each.delivery for each in results.held)
         ran = [failure.delivery for failure in results.failed if failure.began]
         self._innocent.update(*map(_suspects, (results.done, results.duplicate, ran)))
         self._settled |= self._innocent

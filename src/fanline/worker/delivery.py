@@ -1,18 +1,18 @@
 """A message from its arrival until it is acknowledged, and what can become of it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from fanline.diagnosis import Diagnosis, diagnose
+from fanline.errors import FanlineError
 from fanline.event import Envelope
 from fanline.headers import is_reserved
 from fanline.logs import log
 from fanline.masking import Hide
 from fanline.retry_state import REPLAY_HEADER, RETRY_STATE_HEADER, RetryState, as_header
-from fanline.worker.lane import Lane
 from fanline.worker.spool import OnDisk
 
 BATCH_BYTES = 4 * 1024 * 1024
@@ -20,8 +20,39 @@ BATCH_BYTES = 4 * 1024 * 1024
 _CARRIED_BYTES = 24 * 1024
 
 
+class Source(Protocol):
+    """Where a delivery came from: a lane, or the held events."""
+
+    vip: bool
+    queue: str
+
+    @property
+    def give_up(self) -> Callable[[FanlineError], None]: ...
+
+    @property
+    def is_open(self) -> bool: ...
+
+    def acknowledge(self, tags: Collection[int], *, at_once: bool = False) -> None: ...
+
+    def give_back(self, tag: int) -> None: ...
+
+
+class Claim(msgspec.Struct, gc=False):
+    """How a held event was taken."""
+
+    gate: int
+    value: str
+    """Of `per`."""
+    is_admitted: bool
+    """Under its handler's limits."""
+    taken_at: float
+    slot: float | None
+    """When its rate lets it start. Both are on the monotonic clock."""
+    has_started: bool = False
+
+
 class Delivery(msgspec.Struct, eq=False, gc=False):
-    lane: Lane
+    lane: Source
     tag: int
     body: bytes
     headers: Mapping[Any, Any] | None
@@ -35,6 +66,12 @@ class Delivery(msgspec.Struct, eq=False, gc=False):
     arrived: float = 0
     """On the monotonic clock."""
     spooled: bytes | OnDisk | None = None
+    claim: Claim | None = None
+    key: str = ""
+    seq: int = 0
+    """This and the key are set only where the order counts."""
+    generation: int = 0
+    """The consumer's, when its turn was checked."""
 
     def headers_with(self, state: RetryState) -> dict[str, Any]:
         """For its next copy: the publisher's simple headers, as far as they fit. Trace first."""
@@ -58,6 +95,14 @@ class Failed(NamedTuple):
     """When the batch began in which the handler failed on it. None if it did not get that far."""
 
 
+class Held(NamedTuple):
+    """A delivery that is to wait at the gate of a key, or else of a value of `per`."""
+
+    delivery: Delivery
+    for_key: bool
+    value: str
+
+
 @dataclass
 class Results:
     """What became of some deliveries. One that is in no list goes back to its queue."""
@@ -68,6 +113,19 @@ class Results:
     """Further copies of events that are in the same batch, and not done yet."""
     ignored: list[Delivery] = field(default_factory=list)
     failed: list[Failed] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    @property
+    def deliveries(self) -> list[Delivery]:
+        unfinished = [each.delivery for each in self.failed] + [h.delivery for h in self.held]
+        return [*self.done, *self.duplicate, *self.repeated, *self.ignored, *unfinished]
+
+    def add(self, other: "Results") -> None:
+        for name, more in vars(other).items():
+            getattr(self, name).extend(more)
 
     def fail(self, deliveries: Iterable[Delivery], error: BaseException) -> None:
         """For a failure that is not the handler's."""

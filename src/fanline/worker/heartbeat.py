@@ -7,6 +7,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
@@ -18,7 +19,7 @@ from fanline.handler import Handler
 from fanline.lifecycle import keep_running, wait_any
 from fanline.logs import log
 from fanline.postgres import database
-from fanline.store import breakers, consumers, workers
+from fanline.store import breakers, consumers, held, workers
 from fanline.worker.breaker import Breaker, BreakerState, Opening
 from fanline.worker.lane import Lane
 from fanline.worker.pools import Pools
@@ -49,7 +50,9 @@ class Heartbeat:
         """Names the inbox as it is now. Empty while the database is away."""
         self.retired = self._paused = self._gave_back = False
         self.scoped_ids_since: datetime | None = None
-        self.held_types: set[str] = set()
+        self.taken = 0
+        """How many held events the worker has in hand."""
+        self.on_gates: Callable[[list[held.NextGate], bool], None] = lambda gates, has_taken: None
         self.changed = asyncio.Event()
         """Set when `may_consume` or a breaker may have changed. Its one waiter clears it."""
         self._report_asked_at: datetime | None = None
@@ -140,7 +143,10 @@ class Heartbeat:
         if self._gave_back:
             await consumers.note_requeue(db, self._consumer)
             self._gave_back = False
-        asked, in_flight = time.monotonic(), sum(len(lane.unacked) for lane in self.lanes)
+        asked, in_flight = (
+            time.monotonic(),
+            self.taken + sum(len(each.unacked) for each in self.lanes),
+        )
         row = await workers.beat(
             db, self.worker_id, self._consumer, self.version, in_flight, counts
         )
@@ -148,7 +154,8 @@ class Heartbeat:
         self.retired = row is None or row.retired
         if row:
             self._paused, self.scoped_ids_since = row.paused, row.scoped_ids_since
-            self.held_types, self.id_scope = set(row.held_types), row.id_scope
+            self.id_scope = row.id_scope
+            self.on_gates(held.decode_next_gates(row.next_gates), row.has_taken)
             # A slow answer says little about the time.
             if (took := time.monotonic() - asked) < max(self._clock_error, _PROMPT_SECONDS):
                 self._clock_offset, self._clock_error = row.now - (asked + took), took

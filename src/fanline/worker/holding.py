@@ -1,156 +1,329 @@
-"""Keeps one handler's backlog from holding up the others.
+"""Holds the events that may not run yet, and takes them back when their way is clear.
 
-A lane is first in, first out, and its prefetch is shared. So when a slow or failing handler fills
-it, that handler's events are written to `held` and acknowledged. They are published to the lane
-again as it makes room.
+A held event is a row in PostgreSQL, and its message is acknowledged. So it spends no attempt and
+fills no prefetch. It waits for its key's turn, for a limit, or for room in a worker, and then runs
+from its row, without another pass through the broker.
 """
 
 import asyncio
 import time
-from collections import defaultdict
-from dataclasses import dataclass, field
-from itertools import count
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from fanline import Consumer
-from fanline.amqp.publisher import Blocked, Message, Publisher
-from fanline.errors import ServerAway
+from fanline.consumer import MAX_IN_FLIGHT
+from fanline.errors import FanlineError, ServerAway
+from fanline.event import decode_envelope
 from fanline.handler import Handler
-from fanline.lifecycle import wait_any
-from fanline.retry_state import RETRY_STATE_HEADER, as_header, read_retry_state
+from fanline.lifecycle import keep_running
+from fanline.retry_state import read_retry_state
 from fanline.store import held
 from fanline.topology.layout import Layout
-from fanline.worker.batching import Waiting
-from fanline.worker.delivery import BATCH_BYTES, Delivery, acknowledge
+from fanline.worker.delivery import BATCH_BYTES, Claim, Delivery, Held, Results
 from fanline.worker.heartbeat import Heartbeat
+from fanline.worker.order import Order
 from fanline.worker.pools import Pools
 
-_TICK_SECONDS = 1
-_RELEASE_POLL_SECONDS = 0.02
-# Holding is far quicker than this, so it adds little to the cost of a handler that is slower.
-_QUICK_PER_TICK = 1000
-_SLOW_TICKS = 2
+# A gate that is open and gave nothing is locked by another worker.
+_CONTENDED_SECONDS = 0.01
+_BREAKER_SECONDS = 0.1
+# Together with the spread of a batch's slots, within the margin of a rate over ten seconds.
+_TOO_LATE_SECONDS = 0.12
+_VIP_HEAD_START = 10**18
 
 
-@dataclass
-class Backlog:
-    """One handler's."""
+class Line(NamedTuple):
+    """The gates of one kind in front of one handler, which is named by its first event type."""
 
-    types: set[str] = field(default_factory=set)
-    queues: list[Waiting] = field(default_factory=list)
-    taken_by_last_tick: int = 0
-    is_quick: bool = False
-    clogged_ticks: int = 0
-    next_release: tuple[float, int] = (0, 0)
-    """It comes at this time, or when this many deliveries have arrived."""
+    handler: str
+    for_key: bool
 
-    @property
-    def taken(self) -> int:
-        return sum(queue.taken for queue in self.queues)
+
+class Outlet(NamedTuple):
+    """Where taken events go: a session."""
+
+    route: Callable[[Delivery], None]
+    give_up: Callable[[FanlineError], None]
+
+
+@dataclass(eq=False)
+class HeldLane:
+    """Stands in for the lane of the events that a worker has taken. A tag is a row's id."""
+
+    holding: "Holding"
+    vip: bool
+    queue: str
+    give_up: Callable[[FanlineError], None]
+    is_open: bool = True
+
+    def acknowledge(self, tags: Collection[int], *, at_once: bool = False) -> None:
+        self.holding.let_go(tags, settled=True)
+
+    def give_back(self, tag: int) -> None:
+        self.holding.let_go([tag], settled=False)
 
 
 class Holding:
-    def __init__(
-        self, consumer: Consumer, pools: Pools, publisher: Publisher, heartbeat: Heartbeat
-    ) -> None:
-        self.lane_is_full = asyncio.Event()
-        self.backlogs: dict[Handler, Backlog] = defaultdict(Backlog)
-        for event_type, handler in consumer.handlers.items():
-            self.backlogs[handler].types.add(event_type)
-        self._consumer = consumer.name
+    def __init__(self, consumer: Consumer, pools: Pools, heartbeat: Heartbeat) -> None:
+        self.order = Order(consumer.name, pools) if consumer.ordered else None
+        self._consumer = consumer
         self._pools = pools
-        self._publisher = publisher
         self._heartbeat = heartbeat
-        self._held_lately = False
+        self._outlet: Outlet | None = None
+        self._lanes: dict[bool, HeldLane] = {}
+        self._taken: dict[int, tuple[Line, int, int]] = {}
+        """By the row's id: its line, its gate and its size."""
+        self._in_hand: Counter[Line] = Counter()
+        self._bytes: Counter[Line] = Counter()
+        self._leaving: list[tuple[int, int, bool]] = []
+        self._open_at: dict[Line, float] = {}
+        """On the monotonic clock."""
+        self._asked_for: set[Line] = set()
+        """They have had news since their last look began."""
+        self._new_pauses: dict[int, float] = {}
+        """By gate, the seconds that it has yet to be told of."""
+        self._paused_at: dict[int, float] = {}
+        """When each was told. What was taken from it before then must not start."""
+        self._may_have_strays = False
+        self._changed = asyncio.Event()
+        heartbeat.on_gates = self._learn
 
-    async def run(self, ending: asyncio.Event) -> None:
-        """Raises `ServerAway`."""
-        next_tick = time.monotonic() + _TICK_SECONDS
-        while not ending.is_set():
-            self.lane_is_full.clear()
-            slow = [h for h, each in self.backlogs.items() if each.clogged_ticks >= _SLOW_TICKS]
-            for handler in slow:
-                await self._hold_surplus(handler)
-            holders = [handler for handler in self.backlogs if self._held_types(handler)]
-            for handler in holders:
-                await self._release(handler)
-            seconds = _RELEASE_POLL_SECONDS if holders else next_tick - time.monotonic()
-            await wait_any(ending, *([self.lane_is_full] if slow else []), timeout=seconds)
-            if time.monotonic() >= next_tick:
-                next_tick = time.monotonic() + _TICK_SECONDS
-                self._tick()
+    def open(self, outlet: Outlet) -> None:
+        layout, name = Layout(self._pools.settings.prefix), self._consumer.name
+        self._outlet = outlet
+        self._lanes = {
+            vip: HeldLane(self, vip, layout.lane(name, vip=vip), outlet.give_up)
+            for vip in (True, False)
+        }
+        self._changed.set()
 
-    def _tick(self) -> None:
-        clogged, self._held_lately = self._held_lately, False
-        for lane in self._heartbeat.lanes:
-            # Jobs come by the vip lane alone.
-            sharing = sum(lane.vip or handler.broadcast for handler in self.backlogs)
-            clogged |= sharing > 1 and len(lane.unacked) >= 0.9 * lane.prefetch
-        for each in self.backlogs.values():
-            each.is_quick = each.taken - each.taken_by_last_tick >= _QUICK_PER_TICK
-            each.taken_by_last_tick = each.taken
-            each.clogged_ticks = each.clogged_ticks + 1 if clogged and not each.is_quick else 0
+    def stop_taking(self) -> None:
+        self._outlet = None
 
-    def _share(self, handler: Handler) -> int:
-        """How many of its deliveries may wait in a worker whose prefetch is short."""
-        prefetch = self._heartbeat.lanes[0].prefetch
-        return max(prefetch // (2 * len(self.backlogs)), min(handler.capacity, prefetch // 4), 1)
+    def give_all_back(self) -> None:
+        """Once nothing runs any more."""
+        self.let_go(list(self._taken), settled=False)
 
-    def _held_types(self, handler: Handler) -> set[str]:
-        return self.backlogs[handler].types & self._heartbeat.held_types
+    def has_backlog(self, handler: Handler) -> bool:
+        return Line(handler.key, False) in self._open_at
 
-    async def _hold_surplus(self, handler: Handler) -> None:
-        share, kept, has_held = self._share(handler), count(), bool(self._held_types(handler))
-
-        def is_surplus(delivery: Delivery) -> bool:
-            # A new event must not overtake those that are held already.
-            return (has_held and delivery.state.due is None) or next(kept) >= share
-
-        for queue in list(self.backlogs[handler].queues):
-            if surplus := queue.remove(is_surplus):
-                async with self._pools.connection() as db:
-                    await held.add(db, self._consumer, [_row(delivery) for delivery in surplus])
-                acknowledge(surplus, at_once=True)
-                self._heartbeat.held_types.update(each.envelope.event_type for each in surplus)
-                self._held_lately = True
-                self.lane_is_full.set()  # More may have come meanwhile.
-
-    async def _release(self, handler: Handler) -> None:
-        backlog, now, share = self.backlogs[handler], time.monotonic(), self._share(handler)
-        waiting = sum(map(len, backlog.queues))
-        arrived, (patient_until, awaited) = backlog.taken + waiting, backlog.next_release
-        if not backlog.is_quick:
-            share = share - waiting if waiting <= share // 2 else 0
-        # The last ones may still be on their way, or have gone to other workers.
-        if not share or (now < patient_until and arrived < awaited):
-            return
-        types = self._held_types(handler)
+    async def hold(self, events: Sequence[Held]) -> list[Delivery]:
+        """Returns those that are safe to acknowledge. If any is not, the session ends."""
+        by_handler, stored = defaultdict(list), []
+        for each in events:
+            by_handler[self._consumer.handlers[each.delivery.envelope.event_type]].append(each)
         try:
-            released = await self._publish_oldest(types, share)
-        except Blocked:  # They stay held until the alarm ends.
-            released = 0
-        if not released:
-            self._heartbeat.held_types -= types
-        backlog.next_release = (now + _TICK_SECONDS / 4, arrived + released)
+            for handler, its in by_handler.items():
+                async with self._pools.connection() as db:
+                    rows = list(map(_row, its))
+                    await held.add(db, self._consumer.name, handler.key, handler.limit, rows)
+                stored += [each.delivery for each in its]
+                self._look_at({Line(handler.key, each.for_key) for each in its})
+        except ServerAway as away:
+            events[0].delivery.lane.give_up(away)
+        return stored
 
-    async def _publish_oldest(self, types: set[str], limit: int) -> int:
-        name, layout = self._consumer, Layout(self._pools.settings.prefix)
-        async with self._pools.connection() as db, db.transaction():
-            rows = await held.release(db, name, types, limit, BATCH_BYTES)
-            messages, now = [], self._heartbeat.clock()
-            for vip, headers, body in rows:
-                headers[RETRY_STATE_HEADER] = as_header(replace(read_retry_state(headers), due=now))
-                messages.append(Message("", layout.lane(name, vip=vip), body, headers))
-            if not all(await self._publisher.publish(messages)):
-                raise ServerAway(f"A queue of {name} is missing or full.")
-        return len(rows)
+    def finished(self, results: Results) -> None:
+        if self.order:
+            self.order.finished(results)
+            if self.order.has_news:
+                self._changed.set()
+
+    def let_go(self, ids: Collection[int], *, settled: bool) -> None:
+        for id_ in self._taken.keys() & ids:
+            line, gate, size = self._taken.pop(id_)
+            self._in_hand[line] -= 1
+            self._bytes[line] -= size
+            self._leaving.append((gate, id_, settled))
+        self._heartbeat.taken = len(self._taken)
+        if not self._taken:
+            self._paused_at.clear()
+        self._changed.set()
+
+    def slow_down(self, claim: Claim, seconds: float) -> None:
+        """Nothing more starts from its gate for that long, in any worker."""
+        self._new_pauses[claim.gate] = max(seconds, self._new_pauses.get(claim.gate, 0))
+        self._changed.set()
+
+    async def pace(self, call: Sequence[Delivery], results: Results) -> bool:
+        """Waits until a limited handler may be called for these. If False, they are held again."""
+        claims = [delivery.claim for delivery in call if delivery.claim]
+        first, wait = claims[0], await self._until_slot(claims)
+        if wait:
+            await asyncio.sleep(wait)
+        is_paused = (
+            first.gate in self._new_pauses or self._paused_at.get(first.gate, 0) > first.taken_at
+        )
+        if wait is not None and not is_paused:
+            return True
+        results.held += [Held(delivery, False, first.value) for delivery in call]
+        return False
+
+    async def run(self) -> None:
+        await keep_running(self._tend, asyncio.Event())
+
+    async def leave(self) -> None:
+        with suppress(ServerAway):
+            await self._write()
+
+    async def _until_slot(self, claims: list[Claim]) -> float | None:
+        """Slots that were missed or used are booked anew, or starts would bunch up."""
+        if not (slots := [claim.slot for claim in claims if claim.slot is not None]):
+            return 0
+        now, unused = time.monotonic(), not any(claim.has_started for claim in claims)
+        for claim in claims:
+            claim.has_started = True
+        if unused and now < min(slots) + _TOO_LATE_SECONDS:
+            return max(max(slots) - now, 0)
+        with suppress(ServerAway):
+            async with self._pools.connection() as db:
+                late = now - max(slots) if unused else None
+                return await held.book(db, claims[0].gate, len(claims), late)
+        return None
+
+    async def _tend(self) -> None:
+        while True:
+            self._changed.clear()
+            await self._write()
+            rests = [await self._serve(line) for line in list(self._open_at)]
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min((r for r in rests if r is not None), default=None)):
+                    await self._changed.wait()
+
+    async def _write(self) -> None:
+        name, worker = self._consumer.name, self._heartbeat.worker_id
+        if self.order and self.order.has_news:
+            self._look_at({Line(handler, True) for handler in await self.order.write()})
+        if not (self._new_pauses or self._leaving or self._may_have_strays):
+            return
+        async with self._pools.connection() as db:
+            for gate, seconds in list(self._new_pauses.items()):
+                await held.pause(db, gate, seconds)
+                del self._new_pauses[gate]
+                self._paused_at[gate] = time.monotonic()
+            if leaving := list(self._leaving):
+                await held.let_go(db, worker, leaving)
+                del self._leaving[: len(leaving)]
+            if self._may_have_strays:
+                self._may_have_strays = False
+                await held.recover(db, name, worker, [*self._taken, *(r[1] for r in self._leaving)])
+            self._know(await held.next_gates(db, name))
+
+    async def _serve(self, line: Line) -> float | None:
+        """Takes what it can. Returns the seconds until it is worth another try, if time helps."""
+        handler = self._consumer.handlers.get(line.handler)
+        # The gates of a handler that has changed its first type lead to those of its new one.
+        handler = handler if handler and handler.key == line.handler else None
+        if not (self._outlet and line in self._open_at and (room := self._room(line, handler))):
+            return None
+        if handler and (breaker := self._heartbeat.breakers[handler]).state.opening:
+            if breaker.seconds_to_probe or self._in_hand[line]:
+                return _BREAKER_SECONDS
+            room = min(room, breaker.probe_width)
+        if (rest := self._open_at[line] - time.monotonic()) > 0:
+            return rest
+        return 0 if await self._take(line, handler, room) else _CONTENDED_SECONDS
+
+    def _room(self, line: Line, handler: Handler | None) -> int:
+        in_hand = self._in_hand[line]
+        if self._bytes[line] >= BATCH_BYTES:
+            return 0
+        if handler and handler.limit and not line.for_key:
+            if handler.batch_size:  # What is taken together is one call.
+                return 0 if in_hand else handler.batch_size
+            if handler.limit.max_running:  # A taken event counts as running.
+                return handler.capacity - in_hand
+        # So that the next ones are there when the handler has room.
+        most = min(2 * handler.capacity, MAX_IN_FLIGHT) if handler else MAX_IN_FLIGHT
+        return most - in_hand if in_hand <= most // 2 else 0
+
+    async def _take(self, line: Line, handler: Handler | None, room: int) -> bool:
+        consumer, lanes, limit = self._consumer, self._lanes, handler and handler.limit
+        where = consumer.name, line.handler, self._heartbeat.worker_id, room
+        async with self._pools.connection() as db:
+            asked = time.monotonic()
+            self._asked_for.discard(line)
+            if line.for_key:
+                commits_together = not handler or handler.transactional or not consumer.ordered
+                depth = ((handler and handler.batch_size) or room) if commits_together else 1
+                rows = await held.take_by_key(db, *where, depth, BATCH_BYTES, consumer.ordered)
+            elif handler and limit:
+                own = limit.rate and limit.rate.spacing, limit.max_running
+                kind = bool(handler.batch_size), True
+                rows = await held.take_by_limit(db, *where, BATCH_BYTES, *kind, *own)
+            else:
+                rows = await held.take_by_limit(db, *where, BATCH_BYTES, False, False, None, None)
+            for row in rows:
+                self._taken[row.id] = line, row.gate, len(row.body)
+                self._bytes[line] += len(row.body)
+            self._in_hand[line] += len(rows)
+            self._heartbeat.taken = len(self._taken)
+            if self._outlet and lanes is self._lanes:
+                is_admitted = bool(limit) and not line.for_key
+                for row in rows:
+                    slot = None if row.start_in is None else asked + row.start_in
+                    claim = Claim(row.gate, row.value, is_admitted, asked, slot)
+                    self._outlet.route(self._delivery(row, claim, line))
+            else:
+                self.let_go([row.id for row in rows], settled=False)
+            self._know(await held.next_gates(db, consumer.name))
+        return bool(rows)
+
+    def _delivery(self, row: held.Taken, claim: Claim, line: Line) -> Delivery:
+        envelope, headers = decode_envelope(row.body), msgspec.json.decode(row.headers)
+        state, now = read_retry_state(headers), time.monotonic()
+        size = len(row.body) + (envelope.data_ref.bytes if envelope.data_ref else 0)
+        lane, suspect = self._lanes[row.vip], row.redelivered or state.suspect
+        delivery = Delivery(
+            lane, row.id, row.body, headers, state, suspect, envelope, envelope.event_id, size, now
+        )
+        delivery.claim = claim
+        if self.order and envelope.key and envelope.seq:
+            delivery.key, delivery.seq = envelope.key, row.rank if line.for_key else envelope.seq
+        return delivery
+
+    def _look_at(self, lines: set[Line]) -> None:
+        self._asked_for |= lines
+        self._open_at.update(dict.fromkeys(lines, 0))
+        self._changed.set()
+
+    def _learn(self, gates: list[held.NextGate], has_taken: bool) -> None:
+        """From a heartbeat, whose news may be older than the worker's own."""
+        self._open_at |= {
+            line: min(at, self._open_at.get(line, at)) for line, at in self._times(gates).items()
+        }
+        self._may_have_strays |= has_taken
+        if gates or has_taken:
+            self._changed.set()
+
+    def _know(self, gates: list[held.NextGate]) -> None:
+        self._open_at = self._times(gates) | dict.fromkeys(self._asked_for, 0)
+
+    def _times(self, gates: list[held.NextGate]) -> dict[Line, float]:
+        """A handler that this worker lacks is another worker's, unless its type is retired."""
+        now, known = time.monotonic(), self._consumer.handlers
+        return {
+            Line(each.handler, each.for_key): now + each.opens_in
+            for each in gates
+            if each.handler in known or not each.is_subscribed
+        }
 
 
-def _row(delivery: Delivery) -> tuple[str, str, bool, str, bytes]:
+def _row(event: Held) -> held.Row:
     """It keeps the headers that PostgreSQL can read as JSON."""
+    delivery, vip = event.delivery, event.delivery.lane.vip
     headers = delivery.headers_with(replace(delivery.state, suspect=delivery.suspect))
     plain = {k: v for k, v in headers.items() if not isinstance(v, bytes) and "\0" not in f"{k}{v}"}
-    event_type, as_json = delivery.envelope.event_type, msgspec.json.encode(plain).decode()
-    return delivery.event_id, event_type, delivery.lane.vip, as_json, delivery.body
+    # By the time of the emit, so that a retry need not wait through the whole line again.
+    emitted = (delivery.envelope.occurred_at or datetime.now(UTC)).timestamp()
+    rank = delivery.seq if event.for_key else int(emitted * 1e6) - vip * _VIP_HEAD_START
+    names = delivery.event_id, delivery.envelope.event_type
+    as_json = msgspec.json.encode(plain).decode()
+    return held.Row(event.for_key, event.value, rank, *names, vip, as_json, delivery.body)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from structlog.contextvars import bind_contextvars, reset_contextvars
 from fanline import Event, tracing
 from fanline.consumer import MAX_IN_FLIGHT, Consumer
 from fanline.diagnosis import Diagnosis, Kind
-from fanline.errors import IdReused, NotNow, ServerAway
+from fanline.errors import IdReused, NotNow, ServerAway, Unavailable
 from fanline.event import InvalidData, Malformed
 from fanline.handler import Handler
 from fanline.headers import of_the_app
+from fanline.postgres.database import RelayHint
 from fanline.postgres.queries import fetch
 from fanline.retry_state import summary
 from fanline.store import inbox
@@ -25,8 +26,10 @@ from fanline.worker import meters
 from fanline.worker.crashes import Marks
 from fanline.worker.delivery import BATCH_BYTES, Delivery, Failed, Results, hiding, ids_by_type
 from fanline.worker.heartbeat import Heartbeat
+from fanline.worker.holding import Holding
+from fanline.worker.order import behind, by_number
 from fanline.worker.pools import Pools
-from fanline.worker.redis_keys import ProcessedKeys
+from fanline.worker.redis_keys import Leases, ProcessedKeys
 from fanline.worker.settle import Settler
 from fanline.worker.time_limit import TimeLimit
 
@@ -44,12 +47,18 @@ class RunMode(NamedTuple):
     """Each in a call of its own, and not as one batch."""
     alone_in_handler: bool = False
     alone_in_worker: bool = False
+    batches: int = 1
+    """How many batches of up to `limit` run at once."""
 
     @classmethod
     def usual(cls, consumer: Consumer, handler: Handler) -> "RunMode":
         is_only = all(each is handler for each in consumer.handlers.values())
         limit = handler.capacity if is_only else min(handler.capacity, MAX_IN_FLIGHT - _RESERVED)
-        return cls(limit, separately=not handler.transactional)
+        if not handler.batch_size:
+            return cls(limit, separately=True)
+        # Its limit counts all that a worker has taken as one call.
+        batches, alone = (1, True) if handler.limit else (handler.concurrency, False)
+        return cls(min(limit, handler.batch_size), False, alone, batches=batches)
 
 
 class Slots:
@@ -62,9 +71,11 @@ class Slots:
 
     @property
     def room(self) -> int:
-        if self._bytes >= _IN_FLIGHT_BYTES or (self.busy and not self.mode.separately):
+        if self._bytes >= _IN_FLIGHT_BYTES:
             return 0
-        return self.mode.limit - self.busy
+        if self.mode.separately:
+            return self.mode.limit - self.busy
+        return 0 if self.busy and self.mode.batches == 1 else self.mode.limit
 
     def occupy(self, deliveries: Sequence[Delivery]) -> None:
         self.busy += len(deliveries)
@@ -87,6 +98,9 @@ class Runner(ABC):
     processed: ProcessedKeys
     time_limit: TimeLimit
     settler: Settler
+    holding: Holding
+    relay_hint: RelayHint
+    leases: Leases | None
     stop: asyncio.Event
     handler: Handler
     slots: Slots
@@ -100,6 +114,15 @@ class Runner(ABC):
     @abstractmethod
     async def run(self, batch: list[Delivery]) -> None:
         """Handles and settles them, and frees their slots."""
+
+    def in_order(self, batch: list[Delivery]) -> list[Delivery]:
+        return by_number(batch) if self.holding.order else batch
+
+    async def in_turn(self, batch: list[Delivery], results: Results) -> list[Delivery]:
+        """The order check. Holds the events whose key has an earlier one that is unfinished."""
+        if (order := self.holding.order) is None:
+            return batch
+        return await order.in_turn(batch, results, one_each=not self.handler.transactional)
 
     async def without_copies(self, batch: list[Delivery], results: Results) -> list[Delivery]:
         """Leaves out what Redis knows to be done, and further copies of an id in the batch."""
@@ -156,6 +179,9 @@ class Runner(ABC):
         except ServerAway as away:
             results.fail(batch, away)
             return []
+        return await self.with_payloads(batch, results)
+
+    async def with_payloads(self, batch: list[Delivery], results: Results) -> list[Delivery]:
         whole = []
         for delivery in batch:
             try:
@@ -190,26 +216,37 @@ class Runner(ABC):
                     # Release 1 had no scope, and an event of its time must keep its follow-up ids.
                     name if since is None or since <= (envelope.occurred_at or _LONG_AGO) else "",
                     of_the_app(delivery.headers) if delivery.headers else {},
+                    envelope.key,
                 )
             except InvalidData as invalid:
                 results.fail([delivery], invalid)
+        if len(events) < len(batch):
+            for waiting in behind([each for each in batch if each not in events], list(events)):
+                results.held.append(waiting)
+                del events[waiting.delivery]
         return events
 
-    async def call(self, batch: Sequence[Delivery], *arguments: Any) -> BaseException | None:
-        """Calls the handler within its time limit. Returns what it raised, or None."""
-        first, began = batch[0], time.perf_counter()
+    async def call(
+        self, handler: Handler, batch: Sequence[Delivery], *arguments: Any
+    ) -> tuple[BaseException | None, Any]:
+        """Calls a handler within its time limit. Returns what it raised, and what it returned."""
+        first, began, result = batch[0], time.perf_counter(), None
         size = {"batch": len(batch)} if len(batch) > 1 else {}
         bound = bind_contextvars(event_id=first.event_id, attempt=first.state.attempt, **size)
 
+        async def keep_result(run: Callable[..., Awaitable[object]]) -> None:
+            nonlocal result
+            result = await run(*arguments)
+
         def limited(run: Callable[..., Awaitable[object]]) -> Awaitable[BaseException | None]:
-            return self.time_limit.call(self.handler.timeout, run, *arguments)
+            return self.time_limit.call(handler.timeout, keep_result, run)
 
         try:
             if tracing.tracer is None:
-                return await limited(self.handler.run)
+                return await limited(handler.run), result
             from fanline.worker.spans import traced
 
-            return await traced(tracing.tracer, self.consumer, self.handler, batch, limited)
+            return await traced(tracing.tracer, self.consumer, handler, batch, limited), result
         finally:
             reset_contextvars(**bound)
             self._seconds.observe(time.perf_counter() - began)
@@ -218,7 +255,12 @@ class Runner(ABC):
         self, delivery: Delivery, error: BaseException, diagnosis: Diagnosis, began: float
     ) -> Failed:
         """Tells the breaker of an event that failed in a call of its own."""
-        state = delivery.state
+        state, limit = delivery.state, self.handler.limit
+        is_from_outside = diagnosis.kind is Kind.AWAY or Unavailable in diagnosis.classes
+        if limit and delivery.claim and diagnosis.wait_ms and is_from_outside:
+            self.holding.slow_down(delivery.claim, diagnosis.wait_ms / 1000)
+            if limit.per:  # It says nothing of the other values.
+                diagnosis = replace(diagnosis, kind=Kind.LATER)
         if diagnosis.suggests_outage:
             # Only a first failure is evidence, or a few bad events could keep the breaker open.
             first = {delivery.event_id: state.batch_began or began} if state.is_untried else {}

@@ -20,10 +20,12 @@ from fanline.handler import Handler
 from fanline.lifecycle import in_background, repeat, task_group, wait_any
 from fanline.retry_state import FIRST_DELIVERY, read_retry_state
 from fanline.topology.layout import Layout
+from fanline.worker.admission import Admission
 from fanline.worker.batching import SMALL_BYTES, Batcher, ReadWriteLock, Waiting
+from fanline.worker.crowding import Crowding
 from fanline.worker.delivery import Delivery
 from fanline.worker.heartbeat import Heartbeat
-from fanline.worker.holding import Holding
+from fanline.worker.holding import Holding, Outlet
 from fanline.worker.lane import Lane
 from fanline.worker.runner import RunMode, Runner, Slots
 from fanline.worker.spool import Spool
@@ -42,6 +44,7 @@ class Session:
     layout: Layout
     heartbeat: Heartbeat
     new_runner: Callable[[Handler, Slots], Runner]
+    new_admission: Callable[[Handler], Admission]
     triage: Triage
     holding: Holding
     stop: asyncio.Event
@@ -54,6 +57,8 @@ class Session:
         self._queues: dict[tuple[Handler, RunMode], Waiting] = {}
         self._handler_locks: dict[Handler, ReadWriteLock] = defaultdict(ReadWriteLock)
         self._worker_lock = ReadWriteLock()
+        self._admissions: dict[str, Waiting] = {}
+        self._crowding = Crowding(self.consumer, self.holding, self.heartbeat)
 
     async def run(self, connection: Connection) -> None:
         """Raises `ServerAway` if it ended because of a server."""
@@ -71,6 +76,7 @@ class Session:
             for lane in self.heartbeat.lanes:
                 await lane.stop()
         finally:
+            self.holding.give_all_back()
             self.heartbeat.note_giving_back()
 
     async def _consume(self, connection: Connection) -> None:
@@ -78,16 +84,26 @@ class Session:
             event_type: self._queue_of(handler, RunMode.usual(self.consumer, handler))
             for event_type, handler in self.consumer.handlers.items()
         }
+        for handler in {handler for handler in self.consumer.handlers.values() if handler.limit}:
+            queue = Waiting(self._spool)
+            self._admissions |= {
+                t: queue for t, h in self.consumer.handlers.items() if h is handler
+            }
+            self._start(self.new_admission(handler).serve(queue))
         self._start(self.triage.run(self._unusual, self._queue_of))
         for vip in (True, False):
             await self._guarded(self._subscribe(connection, vip))
-        self._start(self.holding.run(self._ending))
+        self._start(self._crowding.run(self._ending))
+        self.holding.open(Outlet(self._route, self._give_up))
         await self._until_ending()
 
     async def _subscribe(self, connection: Connection, vip: bool) -> None:
         # Twice the capacity, so that the next batch arrives while this one runs.
         wanted = sum(2 * handler.capacity for handler in set(self.consumer.handlers.values()))
-        prefetch = min(max(wanted, _MIN_PREFETCH), MAX_IN_FLIGHT)
+        # What is to be held leaves at once, and goes faster in large batches.
+        prefetch = min(
+            max(wanted, _MIN_PREFETCH, MAX_IN_FLIGHT * bool(self._admissions)), MAX_IN_FLIGHT
+        )
         queue = self.layout.lane(self.consumer.name, vip=vip)
         lane = Lane(await connection.channel(), queue, vip, prefetch, self._give_up)
         self.heartbeat.lanes.append(lane)
@@ -113,20 +129,28 @@ class Session:
             lane.first_deliveries += 1
             lane.arrivals.append((event_id, now, state.due))
         delivery = Delivery(lane, tag, body, headers, state, suspect, envelope, event_id, size, now)
-        if suspect or state.runs_singly or state.failed_in:
-            self._unusual.put(delivery)
-        else:
-            self._usual.get(envelope.event_type, self._unusual).put(delivery)
+        if envelope.seq and envelope.key and self.consumer.ordered:
+            delivery.key, delivery.seq = envelope.key, envelope.seq
+        self._route(delivery)
         if len(lane.unacked) >= lane.prefetch:  # No more will come, so no batch can grow.
             for queue in self._queues.values():
                 queue.hurry()
-            self.holding.lane_is_full.set()
+            self._crowding.lane_is_full.set()
+
+    def _route(self, delivery: Delivery) -> None:
+        event_type, state, claim = delivery.envelope.event_type, delivery.state, delivery.claim
+        if event_type in self._admissions and not (claim and claim.is_admitted):
+            self._admissions[event_type].put(delivery)
+        elif delivery.suspect or state.runs_singly or state.failed_in:
+            self._unusual.put(delivery)
+        else:
+            self._usual.get(event_type, self._unusual).put(delivery)
 
     def _queue_of(self, handler: Handler, mode: RunMode) -> Waiting:
         """Starts its batcher, the first time."""
         if (handler, mode) not in self._queues:
             queue = self._queues[handler, mode] = Waiting(self._spool)
-            self.holding.backlogs[handler].queues.append(queue)
+            self._crowding.backlogs[handler].queues.append(queue)
             runner = self.new_runner(handler, Slots(mode))
             locks = self._handler_locks[handler], self._worker_lock
             self._start(Batcher(runner, self.consumer.importance, queue, *locks).serve())
@@ -165,5 +189,6 @@ class Session:
 
     def _end(self) -> None:
         self._ending.set()
-        for queue in (self._unusual, *self._queues.values()):
+        self.holding.stop_taking()
+        for queue in (self._unusual, *self._admissions.values(), *self._queues.values()):
             queue.close()

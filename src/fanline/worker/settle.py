@@ -41,6 +41,7 @@ from fanline.worker import meters
 from fanline.worker.crashes import Marks
 from fanline.worker.delivery import Delivery, Failed, Results, acknowledge, hiding
 from fanline.worker.heartbeat import Heartbeat
+from fanline.worker.holding import Holding
 from fanline.worker.pools import Pools
 
 _MOST_UNRECORDED = 20_000
@@ -55,7 +56,7 @@ _REPORTS: dict[
 _DEFER = f"WITH forgotten AS ({expected.DROP_EVENT})" + outbox.requeue(
     """SELECT %(id)s AS event_id, %(type)s AS event_type, %(name)s AS target, %(vip)s AS vip,
               convert_from(%(data)b, 'UTF8')::json AS payload, %(headers)s AS headers,
-              coalesce(%(at)s, now()) AS occurred_at""",
+              coalesce(%(at)s, now()) AS occurred_at, %(key)s AS key, %(seq)s::bigint AS seq""",
     available_at="now() + %(ms)s * interval '1 millisecond'",
 )
 
@@ -67,6 +68,7 @@ class Settler:
     publisher: Publisher
     heartbeat: Heartbeat
     marks: Marks
+    holding: Holding
     stop: asyncio.Event
 
     def __post_init__(self) -> None:
@@ -84,6 +86,9 @@ class Settler:
         emitted = filter(None, [each.envelope.occurred_at for each in results.done])
         if oldest := min(emitted, default=None):
             self._latency.observe(max((datetime.now(UTC) - oldest).total_seconds(), 0))
+        self.holding.finished(results)
+        if held := [each for each in results.held if each.delivery.lane.is_open]:
+            settled += await self.holding.hold(held)
         # The broker has taken back whatever came by a lane that has closed since.
         if failed := [each for each in results.failed if each.delivery.lane.is_open]:
             settled += await self._pass_on(failed, handler)
@@ -218,6 +223,8 @@ def _outbox_row(name: str, delivery: Delivery, headers: dict[str, Any], ms: int)
         "type": delivery.envelope.event_type,
         "data": bytes(delivery.envelope.data),
         "at": delivery.envelope.occurred_at,
+        "key": delivery.envelope.key,
+        "seq": delivery.envelope.seq,
         "name": name,
         "vip": delivery.lane.vip,
         "headers": Jsonb({key: value for key, value in headers.items() if isinstance(value, str)}),

@@ -90,13 +90,15 @@ class Triage:
         # An event that was only in a batch when an outage struck can be in one again after it.
         breaker = self.heartbeat.breakers[handler]
         is_cleared = state.is_untried and breaker.has_recovered_since(state.due)
-        if handler.transactional and handler.capacity > 1 and state.runs_singly and not is_cleared:
+        if (handler.batch_size or 1) > 1 and state.runs_singly and not is_cleared:
             most = _MOST_SIDE_BY_SIDE_ON_ORM if handler.has_orm else MOST_SIDE_BY_SIDE
             mode = RunMode(min(most, self._spare_connections), separately=True)
-            if state.blocked:
+            if state.blocked or handler.limit:
                 mode = RunMode(1, separately=False, alone_in_handler=True)
         if suspicion:
-            return mode._replace(limit=suspicion.group_size(mode.limit), alone_in_worker=True)
+            return mode._replace(
+                limit=suspicion.group_size(mode.limit), alone_in_worker=True, batches=1
+            )
         return mode
 
     def _verdict(self, suspicion: Suspicion) -> Exception:

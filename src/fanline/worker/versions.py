@@ -15,6 +15,7 @@ from fanline.django import connections as django_support
 def version_of(consumer: Consumer) -> str:
     """A digest of the loaded source of the packages that have its handlers and their data types."""
     parts = [inspect.unwrap(handler.function) for handler in consumer.handlers.values()]
+    parts += [inspect.unwrap(h.then.function) for h in consumer.handlers.values() if h.then]
     parts += [job.function for job in consumer.jobs.values()]
     parts += [kind for handler in consumer.handlers.values() for kind in _within(handler.data)]
     packages = {str(getattr(part, "__module__", "")).partition(".")[0] for part in parts}

@@ -24,14 +24,15 @@ from fanline.topology import identity
 from fanline.topology.declare import declare, declare_app
 from fanline.topology.layout import Layout
 from fanline.worker import meters, signals
+from fanline.worker.admission import Admission
 from fanline.worker.crashes import Marks
-from fanline.worker.external import External
+from fanline.worker.external import THEN_CONNECTIONS, External, ExternalBatches
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.holding import Holding
 from fanline.worker.pools import Pools
 from fanline.worker.redis_keys import Leases, ProcessedKeys
 from fanline.worker.redis_link import RedisLink
-from fanline.worker.runner import Runner, Slots
+from fanline.worker.runner import RunMode, Runner, Slots
 from fanline.worker.session import Session
 from fanline.worker.settle import Settler
 from fanline.worker.time_limit import LONGEST_BLOCK_SECONDS, TimeLimit
@@ -47,8 +48,9 @@ def pool_size(consumer: Consumer) -> int:
 
 
 def _lent_connections(consumer: Consumer) -> int:
-    transactional = {handler for handler in consumer.handlers.values() if handler.transactional}
-    return len(transactional) + (_FOR_LIFESPANS if consumer.lifespans else 1)
+    handlers = set(consumer.handlers.values())
+    for_handlers = sum(THEN_CONNECTIONS if each.then else each.transactional for each in handlers)
+    return for_handlers + (_FOR_LIFESPANS if consumer.lifespans else 1)
 
 
 async def run_worker(
@@ -81,16 +83,22 @@ async def run_worker(
         publisher = await enter(Publisher(settings, heartbeat=amqp_heartbeat))
         heartbeat = Heartbeat(consumer, pools)
         marks = Marks(name, heartbeat.worker_id, pools)
-        settler = Settler(consumer, pools, publisher, heartbeat, marks, stop)
+        holding = Holding(consumer, pools, heartbeat)
+        settler = Settler(consumer, pools, publisher, heartbeat, marks, holding, stop)
         processed = ProcessedKeys(redis, name, lambda: heartbeat.inbox_stamp)
         relay_hint, time_limit = database.RelayHint(pools.main), TimeLimit(longest_timeout)
 
+        shared = name, pools, heartbeat, marks, processed, time_limit, settler, holding, relay_hint
+
         def new_runner(handler: Handler, slots: Slots) -> Runner:
-            shared = name, pools, heartbeat, marks, processed, time_limit, settler, stop
-            if handler.transactional:
-                return Transactional(*shared, handler, slots, relay_hint)
-            assert leases is not None
-            return External(*shared, handler, slots, leases)
+            external = ExternalBatches if handler.batch_size else External
+            kind = Transactional if handler.transactional else external
+            return kind(*shared, leases, stop, handler, slots)
+
+        def new_admission(handler: Handler) -> Admission:
+            return Admission(
+                *shared, leases, stop, handler, Slots(RunMode.usual(consumer, handler))
+            )
 
         async def consume() -> None:
             while await _until_it_may_consume(name, pools, heartbeat, stop):
@@ -99,8 +107,9 @@ async def run_worker(
                     log.masks = await consumers.masks(db)
                     await declare(db, broker, layout, tiers, only=name, api=Management(settings))
                 triage = Triage(consumer, pools, heartbeat, marks, settler)
-                holding = Holding(consumer, pools, publisher, heartbeat)
-                session = Session(consumer, layout, heartbeat, new_runner, triage, holding, stop)
+                session = Session(
+                    consumer, layout, heartbeat, new_runner, new_admission, triage, holding, stop
+                )
                 async with open_connection(settings, heartbeat=amqp_heartbeat) as connection:
                     if not heartbeat.is_any_breaker_open:
                         log.info("Consuming", consumer=name)
@@ -113,6 +122,7 @@ async def run_worker(
         async with in_background(
             heartbeat.run(),
             heartbeat.keep_reporting(),
+            holding.run(),
             relay_hint.run(),
             time_limit.watch(),
             processed.keep_written(),
@@ -121,6 +131,7 @@ async def run_worker(
             *([leases.keep_renewed()] if leases else []),
         ):
             await keep_running(consume, stop)
+        await holding.leave()
         await processed.write()
         await settler.catch_up()
         await heartbeat.leave()

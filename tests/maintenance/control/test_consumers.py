@@ -56,8 +56,8 @@ async def test_a_backlog_is_dropped_only_once_that_is_confirmed(shop, pipeline, 
     assert await pipeline.depth("shop.worker") == 2
 
     await db.execute("""
-        INSERT INTO fanline.held (vip, consumer, event_type, event_id, headers, body)
-        VALUES (false, 'shop', 'order.paid', 'foreign', '{}', '');
+        INSERT INTO fanline.held (gate, rank, vip, consumer, event_type, event_id, headers, body)
+        VALUES (0, 0, false, 'shop', 'order.paid', 'foreign', '{}', '');
         INSERT INTO fanline.expected VALUES ('shop', 'retrying', false, now())
     """)
     assert await control.retire(pipeline.settings, db, "shop", drop_backlog=True) == 3

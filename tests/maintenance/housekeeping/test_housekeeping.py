@@ -26,7 +26,7 @@ OLD = "now() - interval '15 days'"
 # docs/how-to/jobs.md says why each of them needs no expiry.
 BOUNDED_OTHERWISE = """
     alerts breakers consumers expected held installation migrations outbox outcome_counts
-    replacements samples shedding subscriptions watermarks
+    replacements samples shedding subscriptions watermarks limit_overrides timers
     author_totals blocks devices feed_settings follower_counts follows mutes posts
     timeline_entries timeline_floors users
 """
@@ -150,8 +150,8 @@ async def test_a_copy_outside_the_lanes_keeps_its_inbox_row(db, subscribed, run_
         await mark_done(db, event_id, "mail")
     await db.execute("""
         INSERT INTO fanline.expected VALUES ('mail', 'retrying', false, now() + interval '1 day');
-        INSERT INTO fanline.held (vip, consumer, event_type, event_id, headers, body)
-        VALUES (false, 'mail', 'paid', 'held', '{}', '');
+        INSERT INTO fanline.held (gate, rank, vip, consumer, event_type, event_id, headers, body)
+        VALUES (0, 0, false, 'mail', 'paid', 'held', '{}', '');
         INSERT INTO fanline.workers
             (id, consumer, host, pid, seen_at, in_flight, answer)
         VALUES ('w', 'mail', '', 1, now() - interval '9 s', 1, '[{"held": ["in-hand"]}]')

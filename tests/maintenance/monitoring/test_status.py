@@ -136,13 +136,3 @@ async def test_held_events_are_backlog_wherever_that_is_shown_or_acted_on(
         assert [each.depth for each in await autoscaler.plan((db, broker))] == [32]
         await db.execute("UPDATE fanline.consumers SET breaker_open_until = 'infinity'")
         assert [each.workers for each in await autoscaler.plan((db, broker))] == [1]
-
-
-async def test_many_held_events_are_estimated_and_a_few_beside_them_counted(db, monkeypatch):
-    monkeypatch.setattr(depths, "EXACT_ROWS", 100)
-    monkeypatch.setattr(depths, "_SAMPLED_PAGES", 200)
-    for name, count in (("many", 30_000), ("few", 7), ("none", 0)):
-        await db.execute("INSERT INTO fanline.consumers VALUES (%s, '{}')", [name])
-        await hold(db, name, count)
-    held = {each.name: each.held for each in await depths.read_depths(db, None, Layout())}
-    assert held == {"many": pytest.approx(30_000, rel=0.3), "few": 7, "none": 0}

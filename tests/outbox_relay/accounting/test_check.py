@@ -103,8 +103,8 @@ async def test_a_watermark_passes_what_is_finished_and_no_open_pass(shop, pipeli
         [done, reused],
     )
     await db.execute(
-        "INSERT INTO fanline.held (vip, consumer, event_type, event_id, headers, body) "
-        "VALUES (false, 'shop', 'order.paid', %s, '{}', '')",
+        "INSERT INTO fanline.held (gate, rank, vip, consumer, event_type, event_id, headers, body) "
+        "VALUES (0, 0, false, 'shop', 'order.paid', %s, '{}', '')",
         [held],
     )
     await db.execute(

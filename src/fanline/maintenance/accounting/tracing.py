@@ -11,6 +11,7 @@ from psycopg.rows import namedtuple_row
 from fanline.dead_letters import Details, Selection, details, snapshot
 from fanline.errors import FanlineError, UsageError
 from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
+from fanline.maintenance.monitoring.holds import HeldKey, held_keys
 from fanline.postgres.database import Connection
 from fanline.text import one_line
 
@@ -23,13 +24,14 @@ _COPIES = f"""
         SELECT consumer FROM fanline.subscriptions WHERE event_type = copies.event_type
         AND coalesce(target = consumer, what <> 'published' OR at >= since)) AS owed_to
     FROM (
-        (SELECT 'published' AS what, published_at AS at, occurred_at, event_type, target, vip FROM (
+        (SELECT 'published' AS what, published_at AS at, occurred_at, event_type, target, vip,
+                key, NULL AS timer FROM (
             SELECT *, row_number() OVER (ORDER BY published_at, id) AS n, count(*) OVER () AS total
             FROM fanline.event_log WHERE event_id = %(id)s
          ) log WHERE n = 1 OR n > total - {MAX_ROWS - 1} ORDER BY n)
         UNION ALL
         (SELECT CASE WHEN available_at > now() THEN 'deferred' ELSE 'in outbox' END,
-                available_at, occurred_at, event_type, target, vip
+                available_at, occurred_at, event_type, target, vip, key, timer
          FROM fanline.outbox WHERE event_id = %(id)s ORDER BY available_at LIMIT {MAX_ROWS})
     ) copies ORDER BY what <> 'published', at
 """
@@ -38,16 +40,27 @@ _ATTEMPTS = f"""
     SELECT * FROM fanline.attempts WHERE {_ITS_ROWS} ORDER BY last_at DESC LIMIT {MAX_ROWS}
 """
 _STATES = f"""
-    SELECT consumer, NULL AS event_type, 'retrying' AS what, due_at AS at
+    SELECT consumer, NULL AS event_type, 'retrying' AS what, due_at AS at, NULL AS why
     FROM fanline.expected WHERE {_ITS_ROWS} AND due_at > now()
     UNION ALL
-    SELECT consumer, event_type, 'held', held_at FROM fanline.held WHERE {_ITS_ROWS}
+    SELECT consumer, event_type, 'held', held_at, (
+        SELECT CASE WHEN for_key THEN 'key' ELSE reason END FROM fanline.gates WHERE id = gate)
+    FROM fanline.held WHERE {_ITS_ROWS} AND taken_by IS NULL
     UNION ALL
-    SELECT consumer, event_type, 'withdrawn', withdrawn_at FROM fanline.withdrawn WHERE {_ITS_ROWS}
+    SELECT consumer, event_type, 'withdrawn', withdrawn_at, NULL
+    FROM fanline.withdrawn WHERE {_ITS_ROWS}
     UNION ALL
-    SELECT consumer, event_type, CASE WHEN discarded THEN 'discarded' ELSE 'done' END, done_at
+    SELECT consumer, event_type, CASE WHEN discarded THEN 'discarded' ELSE 'done' END, done_at, NULL
     FROM fanline.inbox WHERE {_ITS_ROWS}
 """
+
+_HELD_FOR = {
+    None: "held until a worker has room for it",
+    "key": "held behind earlier events of its key",
+    "rate": "held by its handler's rate",
+    "max_running": "held by its handler's max_running",
+    "retry_after": "held because the other side asked for a wait",
+}
 
 State = Literal["waiting", "done", "dead", "discarded"]
 
@@ -82,6 +95,9 @@ class Trace:
     """The first one. If events of several types share the id, each detail begins with its type."""
     consumers: list[Standing]
     steps: list[Step]
+    key: str | None
+    held_keys: list[HeldKey]
+    """Where its key is held, by this event or by another."""
 
 
 @dataclass
@@ -116,6 +132,9 @@ async def trace(db: Connection, event_id: str) -> Trace:
             for query in (_COPIES, _ATTEMPTS, _STATES)
         ]
         rows = _Rows(copies, attempts, states, [each async for each in details(db, its_letters)])
+        key = next((copy.key for copy in rows.copies if copy.key), None)
+        ordered = [name for name, each in known.items() if each.ordered and key]
+        held = [found for name in ordered for found in await held_keys(db, name, key=key)]
     if not (copies or attempts or states or rows.letters):
         raise UnknownEvent(
             f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
@@ -129,7 +148,9 @@ async def trace(db: Connection, event_id: str) -> Trace:
         for each in types or [first_type]:
             standings[name, each] = Standing(name, state, rows.detail(each, text))
     by_name = sorted(standings.values(), key=lambda standing: standing.consumer or "")
-    return Trace(event_id, first_type, by_name, sorted(_steps(rows), key=lambda step: step.at))
+    return Trace(
+        event_id, first_type, by_name, sorted(_steps(rows), key=lambda step: step.at), key, held
+    )
 
 
 def _evidence(
@@ -145,7 +166,7 @@ def _evidence(
         if row.what == "retrying":
             yield row.consumer, None, "waiting", f"next try at {_clock(row.at)}"
         elif row.what == "held":
-            yield row.consumer, row.event_type, "waiting", "held until a worker has room for it"
+            yield row.consumer, row.event_type, "waiting", _HELD_FOR[row.why]
         elif row.what == "withdrawn":
             yield row.consumer, row.event_type, "discarded", ""
     for copy in rows.copies:
@@ -172,7 +193,8 @@ def _steps(rows: _Rows) -> Iterator[Step]:
     for first in {copy.event_type: copy for copy in reversed(rows.copies)}.values():
         yield Step(first.occurred_at, first.target, "emitted", rows.detail(first.event_type))
     for copy in rows.copies:
-        lane = rows.detail(copy.event_type, "vip lane" if copy.vip else "")
+        notes = [copy.vip and "vip lane", copy.timer and f"timer {copy.timer}"]
+        lane = rows.detail(copy.event_type, ", ".join(filter(None, notes)))
         yield Step(copy.at, copy.target, copy.what, lane)
     for row in reversed(rows.attempts):
         notes = [f"{row.times} times, last at {_clock(row.last_at)}"] if row.times > 1 else []

@@ -12,6 +12,7 @@ from fanline.maintenance.monitoring.status import Reading
 
 LARGE_BACKLOG = 1000
 STUCK_SECONDS = 60
+KEY_HELD_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ def _backlog_growing(now: Reading) -> Findings:
         before = now.earlier.consumers.get(each.name)
         if before and (each.backlog or 0) > max(before.backlog, LARGE_BACKLOG):
             yield Finding(f"The backlog of {each.name} has grown to {each.backlog:,}.", each.name)
+
+
+@Alert("FanlineKeyHeld", "warning", label="consumer")
+def _key_held(now: Reading) -> Findings:
+    for each in now.status.consumers:
+        if (seconds := each.key_held_seconds) > KEY_HELD_SECONDS:
+            yield Finding(f"A key of {each.name} has been held for {seconds:,.0f} s.", each.name)
 
 
 @Alert("FanlineOutboxStuck", "critical")

@@ -9,7 +9,17 @@ from fanline.maintenance.monitoring.consumers import ConsumerState, find_consume
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.postgres.database import Connection
 from fanline.settings import Settings
-from fanline.store import breakers, consumers, expected, held, outbox, rewinds, watermarks
+from fanline.store import (
+    breakers,
+    consumers,
+    expected,
+    held,
+    limit_overrides,
+    outbox,
+    places,
+    rewinds,
+    watermarks,
+)
 from fanline.store.event_log import linear_snapshot
 from fanline.text import one_line
 from fanline.topology import identity
@@ -69,7 +79,12 @@ async def retire(
     if event_type is not None:
         async with db.transaction():
             await consumers.unsubscribe(db, name, event_type)
-            for statement in (held.DROP_TYPE, outbox.DELETE_FOR_TARGET):
+            for statement in (
+                held.LOCK_GATES,
+                held.DROP_TYPE,
+                held.RECOUNT,
+                outbox.DELETE_FOR_TARGET,
+            ):
                 await db.execute(statement, {"name": name, "type": event_type})
         return backlog
     layout = Layout(settings.prefix)
@@ -81,7 +96,7 @@ async def retire(
         await workers_stopped(settings, db, name)
         await remove_from_broker(db, broker, layout, name)
     # Last, since a stopping worker may still add rows.
-    for table in (held, expected, breakers, watermarks):
+    for table in (held, places, limit_overrides, expected, breakers, watermarks):
         await db.execute(table.DROP_CONSUMER, {"name": name})
     return backlog
 

@@ -81,15 +81,20 @@ _NEXT = f"""
 # Each event starts with all its attempts, and in the normal lane, so as to overtake no live one.
 _SEND = outbox.requeue(f"""
     SELECT event_id, event_type, payload, occurred_at, %(name)s AS target, false AS vip,
-           headers - '{RETRY_STATE_HEADER}' AS headers
+           headers - '{RETRY_STATE_HEADER}' AS headers, key, seq
     FROM unnest(%(times)s::timestamptz[], %(ids)s::bigint[]) AS chosen (published_at, id)
     JOIN fanline.event_log USING (published_at, id)
 """)
 _SENT_AND_IN = """SELECT sent FROM unnest(%(sent)s::text[]) AS sent, LATERAL (
-    SELECT FROM fanline.{} WHERE consumer = %(name)s AND event_id = sent LIMIT 1) found"""
+    SELECT FROM {} consumer = %(name)s AND event_id = sent LIMIT 1) found"""
+_DONE = _SENT_AND_IN.format("fanline.inbox WHERE")
+# An event that waits for its key may wait for one that the rewind has yet to send.
+_HELD = _SENT_AND_IN.format(
+    "fanline.held WHERE NOT (SELECT for_key FROM fanline.gates WHERE id = gate) AND"
+)
 # The sent events that are done and that are held, and what is still to be relayed.
 _UNDER_WAY = f"""
-    SELECT ARRAY({_SENT_AND_IN.format("inbox")}), cardinality(ARRAY({_SENT_AND_IN.format("held")})),
+    SELECT ARRAY({_DONE}), cardinality(ARRAY({_HELD})),
            count(*) FILTER (WHERE target = %(name)s), count(*) = {2 * _MOST_AHEAD}
     FROM (SELECT target FROM fanline.outbox WHERE NOT vip AND available_at <= now()
           ORDER BY available_at LIMIT {2 * _MOST_AHEAD}) due
@@ -137,9 +142,12 @@ async def rewind(
     async with connected(settings) as broker, RedisLink(settings) as redis:
         window = _Window(db, broker, Layout(settings.prefix), name, pacer)
         await identity.check(db, broker, window.layout)
-        await db.execute(rewinds.START, position)
+        async with db.transaction():
+            # From here on its events hold their keys, and no place in `places` hides that.
+            await db.execute(rewinds.START, position)
+            if sent < total:
+                await consumers.new_generation(db, name)
         if request.reprocess and sent < total:
-            await consumers.new_generation(db, name)
             await workers_informed(db, name)
         while True:
             report(sent, max(total, sent))

@@ -9,11 +9,12 @@ from psycopg.rows import dict_row
 
 from fanline.errors import FanlineError
 from fanline.postgres.database import Connection
+from fanline.store.limit_overrides import Declared
 from fanline.store.workers import LIVE
 from fanline.text import one_line
 
 _CONSUMERS = f"""
-    SELECT name, importance, retry_tiers_ms, paused_at, paused_by,
+    SELECT name, importance, ordered, limits, retry_tiers_ms, paused_at, paused_by,
            CASE WHEN retired_at IS NOT NULL THEN 'retired' WHEN paused_at IS NOT NULL THEN 'paused'
                 WHEN shed_until > now() THEN 'shed' ELSE 'active' END AS state,
            CASE WHEN breaker_open_until IS NULL THEN 'closed'
@@ -50,6 +51,8 @@ class ConsumerState:
     name: str
     state: Literal["active", "paused", "shed", "retired"]
     importance: str
+    ordered: bool
+    limits: list[Declared]
     event_types: list[str]
     retry_tiers_ms: list[int]
     paused_at: datetime | None

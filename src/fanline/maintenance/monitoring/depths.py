@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from fanline.amqp.connection import Broker, connected
+from fanline.maintenance.monitoring import holds
 from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
 from fanline.postgres import database
 from fanline.postgres.database import Connection
@@ -36,20 +36,13 @@ _COUNT_OUTBOX = """
                 WHERE vip = is_vip AND available_at > now()) AS soonest
     ) ends
 """
-_COUNT_HELD = """
-    SELECT name, (SELECT count(*) FROM (
-                      SELECT FROM fanline.held WHERE consumer = name LIMIT %(limit)s) counted)
-    FROM fanline.consumers
-"""
 # The same pages each time, so that a backlog which stands still does not seem to move.
 _ESTIMATE = """
     WITH share AS (SELECT least(1, %s::float * current_setting('block_size')::int
-                                   / greatest(pg_relation_size('{table}'), 1)))
-    SELECT {key}, (count(*) / (TABLE share))::bigint
-    FROM {table} TABLESAMPLE SYSTEM (100 * (TABLE share)) REPEATABLE (0) GROUP BY 1
+                                   / greatest(pg_relation_size('fanline.outbox'), 1)))
+    SELECT available_at <= now(), (count(*) / (TABLE share))::bigint
+    FROM fanline.outbox TABLESAMPLE SYSTEM (100 * (TABLE share)) REPEATABLE (0) GROUP BY 1
 """
-_ESTIMATE_OUTBOX = _ESTIMATE.format(table="fanline.outbox", key="available_at <= now()")
-_ESTIMATE_HELD = _ESTIMATE.format(table="fanline.held", key="consumer")
 
 
 @dataclass(frozen=True)
@@ -96,9 +89,7 @@ class ConsumerQueues:
 
 
 @dataclass(frozen=True)
-class ConsumerDepths(ConsumerState):
-    held: int
-    """Events that wait in PostgreSQL for a busy handler, so that the lanes keep moving."""
+class ConsumerDepths(holds.Totals, ConsumerState):
     queues: ConsumerQueues | None
     """This and the next are None while the broker is away."""
     backlog: int | None
@@ -114,14 +105,13 @@ async def both_servers(settings: Settings) -> AsyncIterator[Servers]:
 async def read_depths(
     db: Connection, broker: Broker | None, layout: Layout, *, retired: bool = False
 ) -> list[ConsumerDepths]:
-    counted = dict(await fetch_by_index(db, _COUNT_HELD, {"limit": EXACT_ROWS + 1}))
-    held_by, depths = await _estimate_large(db, _ESTIMATE_HELD, counted), []
+    totals, depths = await holds.totals(db), []
     for each in await list_consumers(db, retired=retired):
-        held, queues, backlog = held_by.get(each.name, 0), None, None
+        held, queues, backlog = totals.get(each.name, holds.Totals(0, 0, 0)), None, None
         if broker and each.state != "retired":
             queues = await read_queues(broker, layout, each.name, each.retry_tiers_ms)
-            backlog = queues.backlog + held
-        depths.append(ConsumerDepths(**vars(each), held=held, queues=queues, backlog=backlog))
+            backlog = queues.backlog + held.held
+        depths.append(ConsumerDepths(**vars(each), **vars(held), queues=queues, backlog=backlog))
     return depths
 
 
@@ -151,13 +141,13 @@ async def read_queues(
 
 async def read_outbox(db: Connection) -> Outbox:
     [(due, deferred, *ends)] = await fetch_by_index(db, _COUNT_OUTBOX, {"limit": EXACT_ROWS + 1})
-    by_due = await _estimate_large(db, _ESTIMATE_OUTBOX, {True: due, False: deferred})
+    by_due = await _estimate_large(db, {True: due, False: deferred})
     return Outbox(by_due[True], by_due[False], max(due, deferred) > EXACT_ROWS, *ends)
 
 
-async def _estimate_large(db: Connection, query: str, counts: dict[Any, int]) -> dict[Any, int]:
+async def _estimate_large(db: Connection, counts: dict[bool, int]) -> dict[bool, int]:
     """Replaces each count that was cut off above `EXACT_ROWS`."""
     if large := {key for key, count in counts.items() if count > EXACT_ROWS}:
-        rows = await fetch(db, query, [_SAMPLED_PAGES])
+        rows = await fetch(db, _ESTIMATE, [_SAMPLED_PAGES])
         return counts | {key: max(counts[key], guess) for key, guess in rows if key in large}
     return counts

@@ -13,7 +13,7 @@ import psycopg
 from fanline.amqp.connection import connected
 from fanline.dead_letters.browse import open_by_consumer
 from fanline.errors import ServerAway
-from fanline.maintenance.monitoring import depths
+from fanline.maintenance.monitoring import depths, holds
 from fanline.maintenance.monitoring.retention import HoldingBack, holding_back
 from fanline.postgres import database
 from fanline.postgres.database import Connection
@@ -68,12 +68,11 @@ _OLDEST_HELD = """
         (SELECT max(published_at) FROM fanline.event_log
          WHERE event_id = head.event_id AND coalesce(target, %(name)s) = %(name)s),
         held_at)))::float
-    FROM fanline.subscriptions wanted, (VALUES (true), (false)) AS lane (is_vip), LATERAL (
-        SELECT event_id, held_at FROM fanline.held
-        WHERE consumer = wanted.consumer AND event_type = wanted.event_type AND vip = is_vip
-        ORDER BY id LIMIT 1
+    FROM (SELECT id FROM fanline.gates WHERE consumer = %(name)s AND events > 0
+          ORDER BY since LIMIT 10) gates, LATERAL (
+        SELECT event_id, held_at FROM fanline.held WHERE gate = gates.id AND taken_by IS NULL
+        ORDER BY rank, id LIMIT 1
     ) head
-    WHERE wanted.consumer = %(name)s
 """
 # Any publisher can name any consumer in a letter, so only registered names become labels.
 _NEW_LETTERS = f"""
@@ -110,11 +109,17 @@ _JOBS = """
 @dataclass(frozen=True)
 class ConsumerStatus(depths.ConsumerDepths):
     dead_letters: int
+    held_keys: list[holds.HeldKey]
+    """The ten of `keys_held` that have been held longest."""
     backlog_age_seconds: float | None
     rates: Rates | None
     """None unless a monitor runs or the status is being watched."""
     drain_seconds: float | None
     """None unless the backlog is shrinking or empty."""
+
+    @property
+    def key_held_seconds(self) -> float:
+        return max((each.seconds for each in self.held_keys), default=0)
 
 
 @dataclass(frozen=True)
@@ -191,6 +196,7 @@ async def read_status(
         ConsumerStatus(
             **vars(each),
             dead_letters=letters.get(each.name, 0),
+            held_keys=await holds.held_keys(db, each.name) if each.keys_held else [],
             backlog_age_seconds=await _backlog_age(db, each),
             rates=(rates := rates_between(earlier, sample, each.name)),
             drain_seconds=_drain_seconds(each.backlog or 0, rates.growth) if rates else None,

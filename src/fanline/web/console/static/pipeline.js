@@ -3,18 +3,25 @@
 import { get } from "./api.js";
 import { h, render, svg } from "./dom.js";
 import { drawing } from "./drawing.js";
-import { count, counted, rate, span, sum } from "./format.js";
-import { failure, loading, sentence } from "./parts.js";
+import { address, count, counted, rate, span, sum } from "./format.js";
+import { failure, loading, sentence, table } from "./parts.js";
 import { Plot } from "./plot.js";
 import { poll } from "./polling.js";
 import { connect } from "./wires.js";
 
 const STUCK_SECONDS = 10;
 const BEHIND_SECONDS = 60;
+const BLOCKER_STATES = {
+  dead: "dead: replay or discard it",
+  retrying: "to be retried",
+  rewinding: "waiting for a rewind",
+  waiting: "queued or running",
+};
 const SHEDDING_LEVELS = [1, 2, 3];
 
 export function pipelinePage(root, { signal, status }) {
   const [trouble, summary, nodes] = [h(".failure"), h(".summary"), h(".nodes")];
+  const held = h(".held");
   const wires = svg("svg.wires", { "aria-hidden": "true" });
   const plots = [
     new Plot("Done per second", "done", signal),
@@ -23,6 +30,7 @@ export function pipelinePage(root, { signal, status }) {
   const body = h(
     ".stack",
     h("section.flow", { "aria-label": "The way of an event" }, wires, nodes),
+    held,
     h(
       ".plots",
       plots.map((plot) => plot.element),
@@ -41,6 +49,9 @@ export function pipelinePage(root, { signal, status }) {
     if (!data) return render(summary, !error && loading());
     render(summary, headline(data), totals(data));
     render(nodes, drawing(data, status.refresh));
+    const keys = data.consumers.flatMap((each) => each.held_keys);
+    held.hidden = !keys.length;
+    render(held, heldKeys(keys, sum(data.consumers, (each) => each.keys_held)));
     connect(wires, nodes);
   }, signal);
   poll(
@@ -88,8 +99,32 @@ function concerns({ broker_error, outbox, consumers, queues, dead_letters, shedd
       !workers.length && ["warn", `${name} has no worker`],
       age > BEHIND_SECONDS && ["warn", `${name} is ${span(age)} behind`],
     ]),
+    ...consumers.map(
+      ({ name, held_keys: [first] }) =>
+        first?.seconds > BEHIND_SECONDS && [
+          "warn",
+          `${name} has held the key ${first.key} for ${span(first.seconds)}`,
+        ],
+    ),
     shedding_level && ["warn", `Shedding at level ${shedding_level}`],
   ].filter(Boolean);
+}
+
+function heldKeys(keys, all) {
+  const rows = keys.map((each) => ({
+    key: `${each.consumer} ${each.key}`,
+    cells: [
+      each.key,
+      each.consumer,
+      count(each.events),
+      span(each.seconds),
+      h("a", { href: address("#/trace", { event_id: each.blocker }) }, each.blocker),
+      BLOCKER_STATES[each.blocker_state],
+    ],
+  }));
+  const columns = ["Key", "Consumer", "Events behind", "Held for", "By the event", "Which is"];
+  const title = all > keys.length ? `Held keys: the oldest of ${count(all)}` : "Held keys";
+  return h("section.card", h(".title", h("h2", title)), table("Held keys", columns, rows));
 }
 
 function totals({ consumers, broker_error, shedding_level, shedding_effect, monitored }) {

@@ -57,7 +57,7 @@ export function tracePage(root, { query: { event_id }, signal }) {
   poll((until) => get("trace", { event_id }, until), 3, signal, show);
 }
 
-function story({ event_id, event_type, consumers, steps }) {
+function story({ event_id, event_type, key, held_keys, consumers, steps }) {
   const standings = consumers.map(({ consumer, state: where, detail }) => {
     const letter = detail.match(/^letter (\d+)$/)?.[1];
     const more = letter ? h("a", { href: address("#/dead-letters", { letter }) }, detail) : detail;
@@ -74,7 +74,8 @@ function story({ event_id, event_type, consumers, steps }) {
     h(
       "section.card",
       { "aria-label": "Where it stands" },
-      facts({ Event: h("span.mono", event_id), Type: event_type }),
+      facts({ Event: h("span.mono", event_id), Type: event_type, Key: key }),
+      held_keys.map((held) => heldKey(held, event_id)),
       h(
         "ul.standings",
         standings.length ? standings : h("li.note", "No consumer subscribes to it."),
@@ -92,5 +93,15 @@ function story({ event_id, event_type, consumers, steps }) {
         ),
       ),
     ),
+  );
+}
+
+function heldKey({ consumer, seconds, blocker, blocker_state }, event_id) {
+  const link = h("a", { href: address("#/trace", { event_id: blocker }) }, blocker);
+  return h(
+    "p.notice",
+    `${consumer} has held the key for ${span(seconds)}, behind `,
+    blocker === event_id ? "this event" : link,
+    `, which is ${blocker_state}.`,
   );
 }

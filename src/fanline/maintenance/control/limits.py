@@ -1,0 +1,72 @@
+"""Shows the handlers' limits, and changes them while the workers run."""
+
+from dataclasses import dataclass
+
+from fanline.errors import FanlineError, UsageError
+from fanline.limits import MAX_RUNNING, Rate, gate_value
+from fanline.maintenance.monitoring import holds
+from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
+from fanline.postgres.database import Connection
+from fanline.store import limit_overrides
+from fanline.store.limit_overrides import Declared, Override
+from fanline.text import one_line
+
+
+@dataclass(frozen=True)
+class HandlerLimits(Declared):
+    consumer: str
+    overrides: list[Override]
+    lines: list[holds.Line]
+
+
+async def list_limits(db: Connection, name: str | None, most_lines: int) -> list[HandlerLimits]:
+    return [
+        HandlerLimits(
+            **vars(declared),
+            consumer=consumer.name,
+            overrides=await limit_overrides.of_handler(db, consumer.name, declared.event_types[0]),
+            lines=await holds.lines(db, consumer.name, declared.event_types[0], most_lines),
+        )
+        for consumer in ([await find_consumer(db, name)] if name else await list_consumers(db))
+        for declared in consumer.limits
+    ]
+
+
+async def set_limit(
+    db: Connection,
+    name: str,
+    handler: str,
+    per: str | None,
+    rate: str | None,
+    max_running: int | None,
+    by: str,
+) -> None:
+    if rate is None and max_running is None:
+        raise UsageError("Give --rate, --max-running, or both.")
+    if max_running is not None and not 0 <= max_running <= MAX_RUNNING:
+        raise UsageError(f"--max-running is out of range. Use 0 to {MAX_RUNNING}.")
+    parsed = None if rate is None else Rate.parse(rate)
+    gates = await _gates(db, name, handler, per)
+    await limit_overrides.change(db, gates, parsed, max_running, one_line(by, 100))
+
+
+async def reset_limit(db: Connection, name: str, handler: str, per: str | None) -> int:
+    """Returns how many overrides it removed. Without `per` that is all of the handler's."""
+    return await limit_overrides.reset(db, await _gates(db, name, handler, per))
+
+
+async def _gates(db: Connection, name: str, handler: str, per: str | None) -> dict[str, str]:
+    limits = (await find_consumer(db, name)).limits
+    found = [each for each in limits if handler in each.event_types] or [
+        each for each in limits if handler == each.handler
+    ]
+    if len(found) != 1:
+        known = ", ".join(f"{each.handler} ({each.event_types[0]})" for each in limits)
+        raise FanlineError(
+            f"{one_line(handler, 80)!r} does not name one handler of {name} that has a limit. "
+            + (f"Name one of these, or its event type: {known}." if limits else "It has none: ")
+            + "give the handler rate=, max_running= or per= in its code." * (not limits)
+        )
+    if per is not None and not (per and found[0].has_per):
+        raise UsageError(f"--per takes a value of per=, which {handler} must have. Leave it out.")
+    return {"name": name, "handler": found[0].event_types[0], "value": gate_value(per or "")}

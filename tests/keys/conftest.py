@@ -1,0 +1,1 @@
+from tests.promises.conftest import app, web  # noqa: F401

@@ -1,0 +1,157 @@
+"""Limits hold across workers, are fair, and spend no attempt."""
+
+import pytest
+
+from tests.support.waiting import eventually
+
+TIMED = """
+    @shop.external("call", OPTIONS)
+    async def call(event):
+        began = time.time()
+        while os.path.exists("stuck") or time.time() < began + event.data.get("takes", 0):
+            await asyncio.sleep(0.01)
+        with open("times", "a") as file:
+            file.write(f"{event.data['tenant']} {began} {time.time()} {event.attempt}\\n")
+"""
+PER = 'per=lambda event: event.data["tenant"]'
+
+
+def calls(pipeline, tenant):
+    file = pipeline.directory / "times"
+    lines = map(str.split, file.read_text().splitlines() if file.exists() else [])
+    return sorted((float(a), float(b), int(n)) for who, a, b, n in lines if who == tenant)
+
+
+def most_at_once(spans):
+    return max(sum(began <= at < ended for began, ended, _ in spans) for at, _, _ in spans)
+
+
+async def lines(pipeline):
+    [limit] = (await pipeline.cli("limits", "list", "--json")).json
+    return {n["per"]: (n["waiting"], n["running"], n["held_by"]) for n in limit["lines"]}
+
+
+async def test_a_rate_holds_for_each_value_across_workers(app, pipeline):
+    await app.declare(TIMED.replace("OPTIONS", f'rate="20/s", {PER}'))
+    ids = await app.queue_up("call", *[{"tenant": "a"}, {"tenant": "b"}] * 50)
+    app.work(), app.work()
+    await app.until_done(ids)
+    for tenant in "ab":
+        starts = [began for began, _, _ in calls(pipeline, tenant)]
+        assert len(starts) == 50
+        assert starts[-1] - starts[0] > 49 / 20 - 0.1
+        assert {attempt for *_, attempt in calls(pipeline, tenant)} == {1}
+    assert calls(pipeline, "b")[0] < calls(pipeline, "a")[25]
+    assert await pipeline.value("SELECT count(*) FROM fanline.attempts") == 0
+
+
+async def test_max_running_holds_for_each_value_across_workers(app, pipeline):
+    await app.declare(TIMED.replace("OPTIONS", f"max_running=3, {PER}"))
+    ids = await app.queue_up("call", *[{"tenant": t, "takes": 0.05} for t in "ab"] * 40)
+    app.work(), app.work(), app.work()
+    await app.until_done(ids)
+    assert [most_at_once(calls(pipeline, tenant)) for tenant in "ab"] == [3, 3]
+
+
+@pytest.mark.slow
+async def test_a_killed_workers_places_are_freed_and_a_frozen_ones_are_not(app, pipeline):
+    await app.declare(TIMED.replace("OPTIONS", "max_running=2"))
+    (pipeline.directory / "stuck").touch()
+    ids = await app.queue_up("call", *[{"tenant": "a"}] * 5)
+    first = app.work()
+    await eventually(lambda: lines(pipeline), {"": (3, 2, "max_running")})
+    takers = "SELECT array_agg(taken_by) FROM fanline.held WHERE taken_by IS NOT NULL"
+    before = await pipeline.value(takers)
+    first.freeze()
+    app.work()
+    await pipeline.until(
+        "SELECT bool_or(seen_at < now() - interval '8 s') FROM fanline.workers", True
+    )
+    assert await pipeline.value(takers) == before
+    first.kill()
+    (pipeline.directory / "stuck").unlink()
+    await app.until_done(ids)
+
+
+@pytest.mark.parametrize("options", ['rate="5/s"', "max_running=1", "concurrency=1"])
+async def test_a_quiet_tenant_does_not_wait_for_a_busy_one(app, pipeline, options):
+    await app.declare(TIMED.replace("OPTIONS", f"{options}, {PER}"))
+    await app.queue_up("call", *[{"tenant": "busy", "takes": 0.2}] * 5000)
+    quiet = await app.queue_up("call", {"tenant": "quiet"})
+    app.work()
+    await app.until_done(quiet)
+    assert len(calls(pipeline, "busy")) < 100
+
+
+async def test_a_429_slows_its_own_value_alone(app, pipeline):
+    await app.declare(f"""
+        class TooMany(Exception):
+            status_code, headers = 429, {{"Retry-After": "3600"}}
+
+        @shop.external("call", concurrency=1, {PER})
+        def call(event):
+            note(event)
+            if event.data["tenant"] == "busy":
+                raise TooMany
+    """)
+    busy = await app.queue_up("call", *[{"tenant": "busy"}] * 30)
+    app.work()
+    await eventually(lambda: lines(pipeline), {"busy": (29, 0, "retry_after")})
+    await app.until_done(await app.queue_up("call", *[{"tenant": "calm"}] * 30))
+    assert len(app.calls().keys() & set(busy)) == 1
+    assert not await app.is_breaker_open()
+
+
+async def test_an_operator_changes_a_limit_and_the_autoscaler_adds_no_worker(app, pipeline):
+    await app.declare(TIMED.replace("OPTIONS", f'rate="1/h", {PER}'))
+    ids = await app.queue_up("call", *[{"tenant": "a"}] * 20, *[{"tenant": "b"}] * 20)
+
+    async def planned():
+        tuning = {"FANLINE_EVENTS_PER_WORKER": "2", "FANLINE_MAX_WORKERS": "5"}
+        return (await pipeline.cli("autoscale", "--dry-run", "--json", **tuning)).json[0]["workers"]
+
+    assert await planned() == 1
+    app.work()
+    await eventually(lambda: lines(pipeline), dict.fromkeys("ab", (19, 0, "rate")))
+    assert await planned() == 1
+
+    shown = await pipeline.cli("limits", "set", "shop", "call", "--rate", "500/s", "--per", "a")
+    assert "500/s" in shown.out and "1/h" in shown.out
+    await app.until_done(ids[:20])
+    await pipeline.cli("limits", "reset", "shop", "call")
+    await app.queue_up("call", {"tenant": "a"})
+    await eventually(lambda: lines(pipeline), {"a": (1, 0, "rate"), "b": (19, 0, "rate")})
+
+    for wrong, message in [
+        (["call", "--rate", "fast"], "is no rate"),
+        (["call"], "Give --rate"),
+        (["other", "--rate", "1/s"], "Name one of these"),
+    ]:
+        assert message in (await pipeline.cli("limits", "set", "shop", *wrong, code=None)).err
+
+
+async def test_a_per_that_raises_fails_its_event_and_odd_values_are_values(app, pipeline):
+    await app.declare(TIMED.replace("OPTIONS", f'retry=["50ms"], max_running=1, {PER}'))
+    bad, *good = await app.queue_up(
+        "call", {}, *[{"tenant": t} for t in (7, None, "x" * 9000, "\0")]
+    )
+    app.work()
+    assert await app.dead(1) == {bad: ("exhausted", 2)}
+    assert await pipeline.value("SELECT error_type FROM fanline.dead_letters") == "KeyError"
+    await app.until_done(good)
+
+
+async def test_a_transactional_handler_has_limits_and_one_value_in_a_batch(app, pipeline):
+    await app.declare(f"""
+        @shop.transactional("call", max_running=1, batch_size=7, {PER})
+        def record(events, db):
+            [tenant] = {{event.data["tenant"] for event in events}}
+            assert db.execute("SELECT pg_try_advisory_xact_lock(%s)", [tenant]).fetchone()[0]
+            note(*events)
+            time.sleep(0.02)
+    """)
+    ids = await app.queue_up("call", *[{"tenant": 1}, {"tenant": 2}] * 70)
+    app.work(), app.work()
+    await app.until_done(ids)
+    assert max(map(len, app.batches())) == 7
+    assert await pipeline.value("SELECT count(*) FROM fanline.attempts") == 0
