@@ -61,6 +61,7 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     target_subscribes: bool
     key: str | None
     seq: int | None
+    previous: int | None
 
 
 _decode_rows = msgspec.json.Decoder(list[Row]).decode
@@ -176,7 +177,13 @@ async def publish_batch(
 
 
 def _message(layout: Layout, row: Row) -> Message:
-    envelope = Envelope(row.event_id, row.event_type, row.occurred_at, key=row.key, seq=row.seq)
+    envelope = Envelope(
+        row.event_id,
+        row.event_type,
+        row.occurred_at,
+    )
+    if row.key is not None:
+        envelope.key, envelope.seq, envelope.previous = row.key, row.seq, row.previous
     if row.payload is None:
         envelope.data_ref = PayloadReference(row.id, row.bytes)
     else:

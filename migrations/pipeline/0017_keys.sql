@@ -3,11 +3,18 @@
 -- A number is drawn while its key is locked, so a key's numbers rise in the order of the commits.
 CREATE SEQUENCE fanline.key_numbers;
 
--- A row is only there to be locked. It is never updated, and may go whenever nobody needs it.
+-- A writer holds its key's row locked until it commits.
 CREATE TABLE fanline.keys (
-    created_at timestamptz NOT NULL DEFAULT now(),
-    key        text COLLATE "C" PRIMARY KEY
-);
+    -- The key's latest number, if that is known, and the one before it.
+    latest      bigint,
+    previous    bigint DEFAULT 0,
+    -- These two name the transaction that wrote the row.
+    used_at     timestamptz NOT NULL DEFAULT now(),
+    used_by     xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    -- An event was not numbered at once, so each writer looks for one that has fallen due.
+    has_delayed boolean NOT NULL DEFAULT false,
+    key         text COLLATE "C" PRIMARY KEY
+) WITH (fillfactor = 90);
 
 -- A row for each pending timer. Whoever replaces, cancels or fires the timer locks it first.
 CREATE TABLE fanline.timers (
@@ -20,6 +27,8 @@ ALTER TABLE fanline.outbox
     ADD key text COLLATE "C",
     -- From `key_numbers`. A delayed event gets it when it falls due, and a copy keeps it.
     ADD seq bigint,
+    -- The key's number before it: 0 for none, and null if unknown. It spares workers a search.
+    ADD previous bigint,
     -- Null again once the timer has fired.
     ADD timer text COLLATE "C",
     ADD max_delay interval;
@@ -48,6 +57,18 @@ CREATE TABLE fanline.places (
     PRIMARY KEY (consumer, key)
 ) WITH (fillfactor = 70);
 
+-- The numbers that workers have lately finished in turn, a JSON array for each batch. The newest
+-- rows push the oldest out. They too only save a search.
+CREATE TABLE fanline.finished_numbers (
+    id         bigint GENERATED ALWAYS AS IDENTITY,
+    generation integer NOT NULL,
+    consumer   text COLLATE "C" NOT NULL,
+    worker     text NOT NULL,
+    numbers    text NOT NULL,
+    PRIMARY KEY (consumer, id)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
+ALTER TABLE fanline.finished_numbers ALTER numbers SET STORAGE EXTERNAL;
+
 -- What a handler's held events wait at: a key, or else a value of its `per`. That is '' for a
 -- handler without one, also if its events wait only for room in a worker.
 CREATE TABLE fanline.gates (
@@ -63,6 +84,8 @@ CREATE TABLE fanline.gates (
     spacing      interval,
     -- The other side asked for a wait.
     paused_until timestamptz,
+    -- The blocker's number, if all of the key's events before it are finished.
+    blocker_seq  bigint,
     for_key      boolean NOT NULL,
     consumer     text COLLATE "C" NOT NULL,
     -- The first event type that the handler names.

@@ -164,13 +164,25 @@ def _prepare(
         if len(ids) != len(payloads):
             raise UsageError(f"{len(payloads)} events came with {len(ids)} ids. Give one each.")
     sent = ({} if headers is None else checked(headers)) | tracing.current_headers()
-    values = {"type": event_type, "ids": ids, "payloads": payloads, "target": target}
-    values |= {"headers": msgspec.json.encode(sent).decode() if sent else None}
-    plain = {**values, "vip": bool(vip), "delay": to_milliseconds(delay)}
+    values: dict[str, object] = {
+        "type": event_type,
+        "target": target,
+        "vip": bool(vip),
+        "delay": to_milliseconds(delay),
+        "headers": msgspec.json.encode(sent).decode() if sent else None,
+    }
     if key is None and keys is None and timer is None and max_delay is None:
-        return ids, outbox.INSERT, plain
-    keyed = plain | _timer(timer, max_delay) | {"keys": _keys(key, keys, len(ids))}
-    return ids, outbox.INSERT_WITH_KEYS, keyed
+        if len(ids) == 1:
+            return ids, outbox.INSERT_ONE, values | {"id": ids[0], "payload": payloads[0]}
+        return ids, outbox.INSERT, values | {"ids": ids, "payloads": payloads}
+    values |= _timer(timer, max_delay)
+    rows = list(zip(ids, payloads, _keys(key, keys, len(ids)), strict=True))
+    if len(rows) == 1:
+        values.update(zip(("id", "payload", "key"), rows[0], strict=True))
+        return ids, outbox.INSERT_ONE_WITH_KEY, values
+    rows.sort(key=lambda row: row[2] or "")
+    values |= {name: [row[n] for row in rows] for n, name in enumerate(("ids", "payloads", "keys"))}
+    return ids, outbox.INSERT_WITH_KEYS, values
 
 
 def _keys(key: str | None, keys: Iterable[str | None] | None, events: int) -> list[str | None]:

@@ -77,6 +77,8 @@ class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
     key: str | None = msgspec.field(default=None, name="event_key")
     seq: _Number | None = msgspec.field(default=None, name="event_seq")
     """With a key, its place in that key's order."""
+    previous: _Number | None = msgspec.field(default=None, name="event_after")
+    """The key's number before it, if that is known. It is 0 for the first."""
 
 
 encode_envelope = msgspec.json.Encoder().encode

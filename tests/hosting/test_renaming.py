@@ -69,5 +69,5 @@ async def test_every_table_that_names_a_consumer_is_thought_of(db):
         SELECT table_name FROM information_schema.columns
         WHERE table_schema = 'fanline' AND column_name = 'consumer'
     """
-    begun_anew = {"subscriptions", "watermarks", "workers", "places"}
+    begun_anew = {"subscriptions", "watermarks", "workers", "places", "finished_numbers"}
     assert {name async for (name,) in await db.execute(query)} == {*KEYS, *begun_anew}

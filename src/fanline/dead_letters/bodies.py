@@ -10,7 +10,7 @@ import jsonpointer
 import msgspec
 
 from fanline.errors import FanlineError, UsageError
-from fanline.event import Malformed, PayloadReference, decode_envelope, encode_envelope
+from fanline.event import Envelope, Malformed, PayloadReference, decode_envelope, encode_envelope
 from fanline.text import one_line
 
 PREVIEW_BYTES = 64 * 1024

@@ -168,7 +168,7 @@ _DISCARD = f"""
 """
 _OPEN_KEYS = """
     SELECT 0 FROM (
-        SELECT name, array_agg(key) AS keys FROM fanline.dead_letters letter
+        SELECT name, json_agg(key)::text AS keys FROM fanline.dead_letters letter
         JOIN fanline.consumers ON coalesce(consumer = name, true) AND ordered
         WHERE id = ANY(%(batch)b::bigint[]) AND key IS NOT NULL GROUP BY name ORDER BY name
     ) given_up, fanline.open_keys(name, keys)

@@ -57,7 +57,7 @@ expire_gates = old_rows(
 )
 
 _HOLD = """
-    SELECT fanline.hold(%s, %s, %s, %b::boolean[], %b::text[], %b::bigint[], %b::text[], %b::text[],
+    SELECT fanline.hold(%s, %s, %s, %s, %b::text[], %b::bigint[], %b::text[], %b::text[],
                         %b::boolean[], %b::text[]::json[], %b::bytea[])
 """
 _TAKEN = "id, gate, rank, vip, redelivered, headers::text, body"
@@ -102,7 +102,6 @@ _BOOK = """
 class Row(NamedTuple):
     """An event that is to be held."""
 
-    for_key: bool
     value: str
     rank: int
     event_id: str
@@ -137,10 +136,24 @@ decode_next_gates = msgspec.json.Decoder(list[NextGate]).decode
 
 
 async def add(
-    db: Connection, consumer: str, handler: str, limit: Limit | None, rows: Sequence[Row]
+    db: Connection,
+    consumer: str,
+    handler: str,
+    for_key: bool,
+    limit: Limit | None,
+    rows: Sequence[Row],
 ) -> None:
     why = limit and ("rate" if limit.rate else limit.max_running and "max_running")
-    await db.execute(_HOLD, [consumer, handler, why, *map(list, zip(*rows, strict=True))])
+    await db.execute(
+        _HOLD,
+        [
+            consumer,
+            handler,
+            for_key,
+            "key" if for_key else why,
+            *map(list, zip(*rows, strict=True)),
+        ],
+    )
 
 
 async def take_by_key(db: Connection, *arguments: Any) -> list[Taken]:

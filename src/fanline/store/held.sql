@@ -1,36 +1,56 @@
--- A gate's held rows change only while the gate is locked. Whoever waits for several gates locks
+-- A gate's count and its held rows change together, and commit only while the gate is locked. Whoever waits for several gates locks
 -- them in the order of their unique key, and whoever takes events waits for none. All is by index,
 -- or a plan made for an empty table would scan a full one.
 
--- Holds one handler's events. `kinds` has for each whether its value is a key.
-CREATE OR REPLACE FUNCTION fanline.hold(
-    of_consumer text, of_handler text, limited_by text, kinds boolean[], gate_values text[],
-    ranks bigint[], ids text[], types text[], vips boolean[], header_sets json[], bodies bytea[]
-) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+CREATE OR REPLACE FUNCTION fanline.count_in(
+    of_consumer text, of_handler text, is_key boolean, first_reason text, gate_values text[]
+) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     INSERT INTO fanline.gates AS known (consumer, handler, for_key, value, events, open_at, reason)
-    SELECT of_consumer, of_handler, kind, value, count(*), now(),
-           CASE WHEN kind THEN 'key' ELSE limited_by END
-    FROM unnest(kinds, gate_values) AS given (kind, value)
-    GROUP BY kind, value ORDER BY kind, value COLLATE "C"
+    SELECT of_consumer, of_handler, is_key, value, count(*), now(), first_reason
+    FROM unnest(gate_values) AS value GROUP BY value ORDER BY value COLLATE "C"
     ON CONFLICT (consumer, for_key, value, handler) DO UPDATE
     SET events = known.events + excluded.events,
         since = CASE WHEN known.events = 0 THEN now() ELSE known.since END,
         -- A new event may be the one that a key waits for, but it makes no limit end sooner.
-        open_at = CASE WHEN known.for_key THEN least(known.open_at, now())
-                       ELSE coalesce(known.open_at, now()) END;
+        open_at = CASE WHEN is_key THEN least(known.open_at, now()) ELSE coalesce(known.open_at, now()) END;
+END
+$$;
+
+-- Holds one handler's events. A limit's gate that has events is not about to go, so it is locked
+-- only after the insert, and its events go on starting meanwhile.
+CREATE OR REPLACE FUNCTION fanline.hold(
+    of_consumer text, of_handler text, is_key boolean, first_reason text, gate_values text[],
+    ranks bigint[], ids text[], types text[], vips boolean[], header_sets json[], bodies bytea[]
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    locks_first boolean := is_key OR EXISTS (
+        SELECT FROM (SELECT DISTINCT unnest(gate_values)) given (value) WHERE NOT EXISTS (
+            SELECT FROM fanline.gates WHERE consumer = of_consumer AND NOT for_key
+            AND value = given.value COLLATE "C" AND handler = of_handler AND events > 0 OFFSET 0));
+BEGIN
+    IF locks_first THEN
+        PERFORM fanline.count_in(of_consumer, of_handler, is_key, first_reason, gate_values);
+    END IF;
+    WITH gate_of AS MATERIALIZED (
+        SELECT jsonb_object_agg(value, (
+            SELECT id FROM fanline.gates WHERE consumer = of_consumer AND for_key = is_key
+            AND value = given.value COLLATE "C" AND handler = of_handler)) AS by_value
+        FROM (SELECT DISTINCT unnest(gate_values)) given (value)
+    )
     INSERT INTO fanline.held (consumer, gate, rank, event_id, event_type, vip, headers, body)
-    SELECT of_consumer,
-           (SELECT id FROM fanline.gates WHERE consumer = of_consumer AND for_key = kind
-            AND value = given.value COLLATE "C" AND handler = of_handler),
+    SELECT of_consumer, ((SELECT by_value FROM gate_of) -> value)::bigint,
            -- An id that was emitted twice has its first number, or it might wait for itself.
-           least(rank, CASE WHEN kind THEN (
+           least(rank, CASE WHEN is_key THEN (
                SELECT min(seq) FILTER (WHERE key = given.value COLLATE "C") FROM fanline.event_log
                WHERE event_id = given.event_id COLLATE "C") END),
            event_id, event_type, vip, headers, body
-    FROM unnest(kinds, gate_values, ranks, ids, types, vips, header_sets, bodies)
-         AS given (kind, value, rank, event_id, event_type, vip, headers, body);
+    FROM unnest(gate_values, ranks, ids, types, vips, header_sets, bodies)
+         AS given (value, rank, event_id, event_type, vip, headers, body);
+    IF NOT locks_first THEN
+        PERFORM fanline.count_in(of_consumer, of_handler, is_key, first_reason, gate_values);
+    END IF;
 END
 $$;
 
@@ -64,13 +84,14 @@ BEGIN
              fanline.blockers(of_consumer, keys, highs, ARRAY(SELECT rank FROM line WHERE rank IS NOT NULL))
     ), judged AS MATERIALIZED (
         SELECT gate, place, NOT is_behind AND sum(size) FILTER (WHERE NOT is_behind)
-                   OVER (ROWS UNBOUNDED PRECEDING) - size < bytes AS goes, blocker
-        FROM (SELECT line.*, by_key -> key ->> 1 AS blocker,
+                   OVER (ROWS UNBOUNDED PRECEDING) - size < bytes AS goes, blocker, blocker_seq, rank
+        FROM (SELECT line.*, by_key -> key ->> 1 AS blocker, (by_key -> key ->> 0)::bigint AS blocker_seq,
                      (rank > (by_key -> key ->> 0)::bigint) IS TRUE AS is_behind
               FROM line, blocked ORDER BY gate, rank) lined_up
     ), visited AS (
         UPDATE fanline.gates
         SET events = CASE WHEN is_empty THEN 0 ELSE events - gone END, blocker = seen.blocker,
+            blocker_seq = seen.blocker_seq,
             reason = CASE WHEN seen.blocker IS NOT NULL OR gone > 0 THEN 'key' END,
             since = CASE WHEN gone = 0 AND gates.blocker = seen.blocker THEN since ELSE now() END,
             open_at = CASE
@@ -81,12 +102,17 @@ BEGIN
                 THEN now() + least(greatest((now() - since) / 2, '1 second'), '1 minute')
                 ELSE now() + '1 second' END
         FROM (SELECT gate, count(*) FILTER (WHERE goes) AS gone, min(blocker) AS blocker,
-                     count(place) = 0 AS is_empty
+                     count(place) = 0 AS is_empty,
+                     CASE WHEN min(blocker_seq) < min(rank) THEN min(blocker_seq) END AS blocker_seq
               FROM judged GROUP BY gate) seen
         WHERE gates.id = seen.gate
     )
     UPDATE fanline.held SET taken_by = worker
     WHERE ctid = ANY (ARRAY(SELECT place FROM judged WHERE goes)) RETURNING *;
+    -- Or a long history would be searched again for each event behind a dead one.
+    PERFORM fanline.advance_places(of_consumer, array_agg(value), array_agg(generation), array_agg(blocker_seq - 1))
+    FROM fanline.gates, fanline.consumers
+    WHERE id = ANY (gate_ids) AND name = of_consumer AND blocker_seq IS NOT NULL HAVING count(*) > 0;
 END
 $$;
 
@@ -101,8 +127,7 @@ CREATE OR REPLACE FUNCTION fanline.take_by_limit(
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    lead CONSTANT interval := '30 ms';
-    horizon CONSTANT interval := '60 ms';
+    horizon CONSTANT interval := '110 ms';
     gate_ids bigint[] := ARRAY(
         SELECT id FROM fanline.gates
         WHERE consumer = of_consumer AND handler = of_handler AND NOT for_key AND open_at <= now()
@@ -156,7 +181,9 @@ BEGIN
                 WHEN gone = slots OR step IS NOT NULL AND last_slot > now() - interval '250 ms'
                 THEN 'rate' END,
             open_at = CASE WHEN events > gone THEN greatest(
-                clock_timestamp(), paused_until, first_slot + gone * step - lead,
+                clock_timestamp(), paused_until,
+                -- A taken event waits for its slot in a worker, so only a quick rate books far ahead.
+                first_slot + gone * step - CASE WHEN step < '20 ms' THEN interval '80 ms' ELSE '30 ms' END,
                 CASE WHEN gone = free THEN now() + '1 second' END) END
         WHERE id = at.id;
     END LOOP;
@@ -189,11 +216,23 @@ BEGIN
 END
 $$;
 
--- Has the keys looked at again, and returns their gates' handlers.
-CREATE OR REPLACE FUNCTION fanline.open_keys(of_consumer text, of_keys text[]) RETURNS SETOF text
+-- Has the keys of a JSON array looked at again, and returns their gates' handlers.
+CREATE OR REPLACE FUNCTION fanline.open_keys(of_consumer text, key_list text) RETURNS SETOF text
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    of_keys text[];
 BEGIN
+    IF NOT EXISTS (SELECT FROM fanline.gates WHERE consumer = of_consumer AND for_key) THEN
+        RETURN;
+    END IF;
+    of_keys := ARRAY(SELECT json_array_elements_text(key_list::json));
+    -- Mostly there are far fewer gates than keys.
+    SELECT CASE WHEN count(*) > cardinality(of_keys) / 4 THEN of_keys
+                ELSE array_agg(value) FILTER (WHERE value IN (SELECT unnest(of_keys))) END
+    INTO of_keys FROM (
+        SELECT value FROM fanline.gates WHERE consumer = of_consumer AND for_key
+        LIMIT cardinality(of_keys) / 4 + 1) few;
     RETURN QUERY
     WITH opened AS (
         UPDATE fanline.gates SET open_at = least(open_at, now()) WHERE events > 0 AND id = ANY (ARRAY(

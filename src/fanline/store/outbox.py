@@ -11,16 +11,27 @@ INSERT = """
            clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb
     FROM unnest(%(ids)b::text[], %(payloads)b::text[]) AS event (id, payload)
 """
-# The keys are locked in sorted order, so that two calls cannot deadlock.
+# PostgreSQL keeps one plan for a statement without arrays, and plans the others anew each time.
+INSERT_ONE = """
+    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at, headers)
+    VALUES (%(id)s, %(type)s, %(payload)s::text::json, %(target)s, %(vip)s,
+            clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb)
+"""
+# `keys` come sorted, so that two calls cannot deadlock.
 INSERT_WITH_KEYS = """
     INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at, headers,
                                 key, timer, max_delay)
     SELECT event.id, %(type)s, event.payload::json, %(target)s, %(vip)s,
            clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb,
            event.key, %(timer)s, %(max_delay)s::bigint * interval '1 millisecond'
-    FROM unnest(%(ids)b::text[], %(payloads)b::text[], %(keys)b::text[])
-         WITH ORDINALITY AS event (id, payload, key, n)
-    ORDER BY event.key COLLATE "C", n
+    FROM unnest(%(ids)b::text[], %(payloads)b::text[], %(keys)b::text[]) AS event (id, payload, key)
+"""
+INSERT_ONE_WITH_KEY = """
+    INSERT INTO fanline.outbox (event_id, event_type, payload, target, vip, available_at, headers,
+                                key, timer, max_delay)
+    VALUES (%(id)s, %(type)s, %(payload)s::text::json, %(target)s, %(vip)s,
+            clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb,
+            %(key)s, %(timer)s, %(max_delay)s::bigint * interval '1 millisecond')
 """
 CANCEL = "SELECT fanline.cancel(%(timer)s)"
 DELETE_FOR_TARGET = """
@@ -35,12 +46,15 @@ AGE = """
 """
 """For a test's clock."""
 LOCK_OLD_KEYS = """
-    SELECT key FROM fanline.keys WHERE key > %(after)s AND created_at < %(cutoff)s
+    SELECT key FROM fanline.keys WHERE key > %(after)s AND used_at < %(cutoff)s
     ORDER BY key LIMIT %(rows)s FOR UPDATE SKIP LOCKED
 """
 DELETE_UNUSED_KEYS = """
     DELETE FROM fanline.keys WHERE key = ANY(%(keys)s)
-    AND NOT EXISTS (SELECT FROM fanline.outbox WHERE key = keys.key OFFSET 0)
+    AND NOT EXISTS (
+        SELECT FROM fanline.outbox WHERE key = keys.key
+        UNION ALL SELECT FROM fanline.event_log WHERE key = keys.key
+        UNION ALL SELECT FROM fanline.dead_letters WHERE key = keys.key AND state = 'open' OFFSET 0)
 """
 
 _STORED_COLUMNS = "event_id, event_type, payload, occurred_at, target, vip, headers, key, seq"

@@ -36,7 +36,7 @@ BEGIN
             SELECT json_object_agg(key, value) FROM jsonb_each_text(headers)
             WHERE value IS NOT NULL) END,
         target IS NULL OR (target, event_type) IN (SELECT * FROM fanline.active_subscriptions()),
-        key, seq
+        key, seq, previous
     )), '[]')
     FROM (VALUES (true, vip_mark, vip_skipped), (false, normal_mark, normal_skipped))
         AS lane (is_vip, mark, skipped),
@@ -90,7 +90,8 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Numbers the delayed events of a key that have fallen due. The caller has locked the key.
-CREATE OR REPLACE FUNCTION fanline.number_due(of_key text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION fanline.number_due(of_key text) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     place tid;
     moment timestamptz := clock_timestamp();
@@ -104,31 +105,61 @@ BEGIN
 END
 $$;
 
--- Gives a new row its place in its key's order, and has it replace its timer's pending row. It
--- runs as its owner, since a writer may have no right but to insert into the outbox.
-CREATE OR REPLACE FUNCTION fanline.place_event() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+-- Has the timer's pending row make way for a new one, and returns when it was first set.
+CREATE OR REPLACE FUNCTION fanline.replace_timer(of_name text) RETURNS timestamptz LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     set_at timestamptz;
+BEGIN
+    INSERT INTO fanline.timers AS known (name) VALUES (of_name)
+    ON CONFLICT (name) DO UPDATE SET first_at = known.first_at RETURNING first_at INTO set_at;
+    DELETE FROM fanline.outbox WHERE timer = of_name;
+    RETURN set_at;
+END
+$$;
+
+-- The number before the next one of a key that is locked, and whose row was not to be rewritten.
+CREATE OR REPLACE FUNCTION fanline.previous_number(of_key text) RETURNS bigint LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    IF (SELECT has_delayed FROM fanline.keys WHERE key = of_key) THEN
+        PERFORM fanline.number_due(of_key);
+        RETURN NULL;
+    END IF;
+    UPDATE fanline.keys SET latest = NULL WHERE key = of_key AND latest IS NOT NULL;
+    RETURN (SELECT seq FROM fanline.outbox WHERE key = of_key AND seq IS NOT NULL
+            ORDER BY seq DESC LIMIT 1);
+END
+$$;
+
+-- Gives a new row its place in its key's order, and has it replace its timer's pending row. It
+-- runs as its owner, since a writer may have no right but to insert into the outbox. A transaction
+-- rewrites a key's row at most twice, as each further version would slow the next one down.
+CREATE OR REPLACE FUNCTION fanline.place_event() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF octet_length(NEW.key) NOT BETWEEN 1 AND 255 OR octet_length(NEW.timer) NOT BETWEEN 1 AND 255 THEN
         RAISE check_violation USING MESSAGE = 'A key, and a timer''s name, must be 1 to 255 bytes.',
             HINT = 'Use NULL for none, and a digest for a longer one.';
     END IF;
-    IF NEW.key IS NOT NULL AND NEW.seq IS NULL THEN
-        -- It locks the row and writes no new version, which a bulk insert would pile up.
-        INSERT INTO fanline.keys (key) VALUES (NEW.key)
-        ON CONFLICT (key) DO UPDATE SET key = excluded.key WHERE false;
-    END IF;
     IF NEW.timer IS NOT NULL THEN
-        INSERT INTO fanline.timers AS known (name) VALUES (NEW.timer)
-        ON CONFLICT (name) DO UPDATE SET first_at = known.first_at RETURNING first_at INTO set_at;
-        DELETE FROM fanline.outbox WHERE timer = NEW.timer;
-        NEW.available_at := least(NEW.available_at, set_at + NEW.max_delay);
+        NEW.available_at := least(NEW.available_at, fanline.replace_timer(NEW.timer) + NEW.max_delay);
     END IF;
-    IF NEW.key IS NOT NULL AND NEW.seq IS NULL AND NEW.available_at <= clock_timestamp() THEN
-        PERFORM fanline.number_due(NEW.key);
+    IF NEW.key IS NULL OR NEW.seq IS NOT NULL THEN
+        RETURN NEW;
+    ELSIF NEW.timer IS NOT NULL OR NEW.available_at > clock_timestamp() THEN
+        INSERT INTO fanline.keys AS known (key, has_delayed) VALUES (NEW.key, true)
+        ON CONFLICT (key) DO UPDATE SET has_delayed = true WHERE NOT known.has_delayed;
+        RETURN NEW;
+    END IF;
+    INSERT INTO fanline.keys AS known (key, latest) VALUES (NEW.key, nextval('fanline.key_numbers'))
+    ON CONFLICT (key) DO UPDATE
+    SET previous = known.latest, latest = nextval('fanline.key_numbers'), used_at = now(),
+        used_by = excluded.used_by
+    WHERE NOT known.has_delayed AND (known.used_at, known.used_by) <> (now(), excluded.used_by)
+    RETURNING latest, previous INTO NEW.seq, NEW.previous;
+    IF NOT FOUND THEN
+        NEW.previous := fanline.previous_number(NEW.key);
         NEW.seq := nextval('fanline.key_numbers');
     END IF;
     RETURN NEW;

@@ -1,6 +1,8 @@
-"""The writer of `places`, and the order check that reads it. Both are in `places.sql`."""
+"""The writer of `places` and `finished_numbers`, and the order check, with `places.sql`."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 
 import msgspec
 
@@ -9,7 +11,10 @@ from fanline.postgres.database import Connection
 from fanline.postgres.scripts import run_script
 from fanline.store.expiry import old_rows
 
-DROP_CONSUMER = "DELETE FROM fanline.places WHERE consumer = %(name)s"
+DROP_CONSUMER = """
+    WITH dropped AS (DELETE FROM fanline.finished_numbers WHERE consumer = %(name)s)
+    DELETE FROM fanline.places WHERE consumer = %(name)s
+"""
 expire = old_rows("places", "moved_at < %(cutoff)s")
 
 _KEYS = "ARRAY(SELECT json_array_elements_text(%(keys)s))"
@@ -19,13 +24,29 @@ _BLOCKERS = f"""
         FROM fanline.blockers(%(name)s, {_KEYS}, %(below)s, %(in_hand)s)))
     FROM fanline.consumers WHERE name = %(name)s
 """
-# Neither is worth a flush to disk: a place is a shortcut, and a gate is looked at again in time.
-_ADVANCE = f"""
-    BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = off;
-    SELECT fanline.advance_places(%(name)s, {_KEYS}, %(generations)s, %(numbers)s);
-    SELECT fanline.open_keys(%(name)s, ARRAY(SELECT json_array_elements_text(%(freed)s))); COMMIT
-"""
+_READ_SHARED = "SELECT fanline.read_finished(%(name)s, %(worker)s, %(after)s)"
+# None is worth a flush to disk: the first two are shortcuts, and a gate is looked at again in time.
+_ALONE = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = off; {}; COMMIT;"
+_SHARE = _ALONE.format(
+    "SELECT fanline.share_finished(%(name)s, %(worker)s, %(generation)s, %(finished)s)"
+)
+_ADVANCE = _ALONE.format(
+    f"SELECT fanline.advance_places(%(name)s, {_KEYS}, %(generations)s, %(numbers)s)"
+)
+_OPEN = _ALONE.format("SELECT fanline.open_keys(%(name)s, %(freed)s)")
 _decode_blockers = msgspec.json.Decoder(tuple[int, dict[str, int]]).decode
+_decode_shared = msgspec.json.Decoder(tuple[int, int, list[list[int]]]).decode
+
+
+@dataclass
+class News:
+    """What a worker has finished since it last said so."""
+
+    freed: set[str] = field(default_factory=set)
+    """The keys, whose gates are to be looked at."""
+    numbers: list[int] = field(default_factory=list)
+    places: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By key, a generation and a number."""
 
 
 async def blockers(
@@ -37,22 +58,29 @@ async def blockers(
     return _decode_blockers(found)
 
 
-async def advance(
-    db: Connection, consumer: str, to: Mapping[str, tuple[int, int]], freed: Iterable[str]
-) -> set[str]:
-    """Moves each key to a generation and a number, and opens the gates of the `freed` keys.
+async def read_shared(
+    db: Connection, consumer: str, worker: str, after: int
+) -> tuple[int, int, Iterable[int]]:
+    """The generation, the next `after`, and the numbers that other workers have finished."""
+    where = {"name": consumer, "worker": worker, "after": after}
+    [[found]] = await run_script(db, _READ_SHARED, where)
+    generation, last, batches = _decode_shared(found)
+    return generation, last, chain(*batches)
 
-    Returns the handlers of those gates.
-    """
-    values = {
-        "generations": array_literal([generation for generation, _ in to.values()]),
-        "numbers": array_literal([number for _, number in to.values()]),
+
+async def tell(db: Connection, consumer: str, worker: str, generation: int, news: News) -> set[str]:
+    """Returns the handlers that have events held behind these."""
+    values = {"name": consumer, "worker": worker, "generation": generation}
+    values |= {"freed": _json(news.freed), "finished": _json(news.numbers)}
+    values |= {
+        "keys": _json(news.places),
+        "generations": array_literal([of_place for of_place, _ in news.places.values()]),
+        "numbers": array_literal([number for _, number in news.places.values()]),
     }
-    *_, handlers, _ = await run_script(
-        db, _ADVANCE, {"name": consumer, "keys": _json(to), "freed": _json(freed), **values}
-    )
+    script = _SHARE * bool(news.numbers) + _ADVANCE * bool(news.places) + _OPEN
+    *_, handlers, _ = await run_script(db, script, values)
     return {handler.decode() for handler in handlers}
 
 
-def _json(texts: Iterable[str]) -> str:
-    return msgspec.json.encode(list(texts)).decode()
+def _json(items: Iterable[object]) -> str:
+    return msgspec.json.encode(list(items)).decode()

@@ -2,24 +2,31 @@
 -- finished, apart from the numbers `in_hand`. All lower numbers were committed earlier, so each is
 -- in the outbox, the log or a dead letter, or else is done and has expired. A finished event stays
 -- finished, so the answer needs no lock. A rewind makes the events that it has yet to send
--- unfinished. Any inbox row of an id finishes it, so a repeated id holds nothing up.
+-- unfinished. Any inbox row of an id finishes it, so a repeated id holds nothing up. A search
+-- that takes long stops at a finished event, from which the next one goes on.
 CREATE OR REPLACE FUNCTION fanline.blockers(
     of_consumer text, of_keys text[], below bigint[], in_hand bigint[]
 ) RETURNS TABLE (held_key text, blocker_seq bigint, blocker text) LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+SET enable_memoize = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    stop_at timestamptz := clock_timestamp() + '2 seconds';
 BEGIN
     RETURN QUERY
     SELECT DISTINCT ON (given.key) given.key, unfinished.seq, unfinished.event_id::text
-    FROM unnest(of_keys, below) AS given (key, high), LATERAL (
-        SELECT coalesce((
-            SELECT seq FROM fanline.places WHERE consumer = of_consumer AND key = given.key
+    FROM (
+        SELECT asked.key, high, coalesce(seq, 0) AS low
+        FROM unnest(of_keys, below) AS asked (key, high) LEFT JOIN LATERAL (
+            SELECT seq FROM fanline.places WHERE consumer = of_consumer AND key = asked.key
             AND generation = (SELECT generation FROM fanline.consumers WHERE name = of_consumer)
-        ), 0) AS low OFFSET 0
-    ) place, LATERAL (
+            LIMIT 1) place ON true
+        WHERE coalesce(seq, 0) < high - 1 OFFSET 0
+    ) given, LATERAL (
         (SELECT seq, event_id FROM fanline.event_log log
          WHERE key = given.key AND seq > low AND seq < high AND CASE
-             WHEN seq IN (SELECT unnest(in_hand)) OR target <> of_consumer THEN false
+             WHEN seq IN (SELECT unnest(in_hand)) THEN false
+             WHEN clock_timestamp() > stop_at THEN true
+             WHEN target <> of_consumer THEN false
              WHEN NOT EXISTS (
                  SELECT FROM fanline.inbox
                  WHERE consumer = of_consumer AND event_id = log.event_id OFFSET 0
@@ -78,14 +85,24 @@ $$;
 -- Any publisher can put any number into an envelope, so one that was never drawn moves nothing.
 CREATE OR REPLACE FUNCTION fanline.advance_places(
     of_consumer text, of_keys text[], generations integer[], numbers bigint[]
-) RETURNS void LANGUAGE plpgsql SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET enable_memoize = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    INSERT INTO fanline.places AS known (consumer, key, generation, seq)
-    SELECT of_consumer, * FROM unnest(of_keys, generations, numbers) AS given (key, generation, seq)
-    WHERE seq <= (SELECT fanline.last_key_number()) ORDER BY key COLLATE "C"
-    ON CONFLICT (consumer, key) DO UPDATE
-    SET generation = excluded.generation, seq = excluded.seq, moved_at = now()
-    WHERE (excluded.generation, excluded.seq) > (known.generation, known.seq);
+    -- One at a time for each consumer, which costs less than locking the rows in order.
+    PERFORM pg_advisory_xact_lock(hashtext('fanline.places'), hashtext(of_consumer));
+    WITH given AS MATERIALIZED (
+        SELECT wanted.*, known.place
+        FROM unnest(of_keys, generations, numbers) AS wanted (key, generation, seq) LEFT JOIN LATERAL (
+            SELECT ctid AS place, generation, seq FROM fanline.places
+            WHERE consumer = of_consumer AND key = wanted.key LIMIT 1) known ON true
+        WHERE wanted.seq <= (SELECT fanline.last_key_number())
+          AND ((wanted.generation, wanted.seq) <= (known.generation, known.seq)) IS NOT TRUE
+    ), moved AS (
+        UPDATE fanline.places SET generation = given.generation, seq = given.seq, moved_at = now()
+        FROM given WHERE places.ctid = given.place
+    )
+    INSERT INTO fanline.places (consumer, key, generation, seq)
+    SELECT of_consumer, key, generation, seq FROM given WHERE place IS NULL;
 END
 $$;
 
@@ -93,4 +110,30 @@ $$;
 CREATE OR REPLACE FUNCTION fanline.last_key_number() RETURNS bigint LANGUAGE sql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
     SELECT last_value FROM fanline.key_numbers
+$$;
+
+CREATE OR REPLACE FUNCTION fanline.share_finished(
+    of_consumer text, by_worker text, of_generation integer, list text
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    added bigint;
+BEGIN
+    INSERT INTO fanline.finished_numbers (consumer, worker, generation, numbers)
+    VALUES (of_consumer, by_worker, of_generation, list) RETURNING id INTO added;
+    DELETE FROM fanline.finished_numbers WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM fanline.finished_numbers WHERE consumer = of_consumer AND id < added - 200
+        ORDER BY id DESC LIMIT 5 FOR UPDATE SKIP LOCKED));
+END
+$$;
+
+-- As JSON: the generation, the last row's id, and the other workers' lists after that id.
+CREATE OR REPLACE FUNCTION fanline.read_finished(of_consumer text, reader text, after bigint)
+RETURNS text LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT format('[%s,%s,[%s]]', own.generation, coalesce(max(id), after), string_agg(numbers, ','))
+        FROM fanline.consumers own LEFT JOIN fanline.finished_numbers shared
+          ON consumer = name AND id > after AND worker <> reader AND shared.generation = own.generation
+        WHERE name = of_consumer GROUP BY own.generation);
+END
 $$;

@@ -6,17 +6,19 @@ before another's event in the lane.
 
 from dataclasses import dataclass
 
-from fanline.consumer import MAX_IN_FLIGHT
 from fanline.worker.batching import Waiting
 from fanline.worker.delivery import Delivery, Held, Results
 from fanline.worker.runner import Runner
+
+# More would keep the event loop from starting other events on time.
+_AT_ONCE = 250
 
 
 @dataclass
 class Admission(Runner):
     async def serve(self, waiting: Waiting) -> None:
         while await waiting.ready():
-            if batch := waiting.take(MAX_IN_FLIGHT):
+            if batch := waiting.take(_AT_ONCE):
                 await self.run(batch)
 
     async def run(self, batch: list[Delivery]) -> None:

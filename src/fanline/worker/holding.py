@@ -72,7 +72,7 @@ class HeldLane:
 
 class Holding:
     def __init__(self, consumer: Consumer, pools: Pools, heartbeat: Heartbeat) -> None:
-        self.order = Order(consumer.name, pools) if consumer.ordered else None
+        self.order = Order(consumer.name, heartbeat.worker_id, pools) if consumer.ordered else None
         self._consumer = consumer
         self._pools = pools
         self._heartbeat = heartbeat
@@ -116,16 +116,19 @@ class Holding:
 
     async def hold(self, events: Sequence[Held]) -> list[Delivery]:
         """Returns those that are safe to acknowledge. If any is not, the session ends."""
-        by_handler, stored = defaultdict(list), []
+        by_line, stored = defaultdict(list), []
         for each in events:
-            by_handler[self._consumer.handlers[each.delivery.envelope.event_type]].append(each)
+            handler = self._consumer.handlers[each.delivery.envelope.event_type]
+            by_line[handler, each.for_key].append(each)
         try:
-            for handler, its in by_handler.items():
+            for (handler, for_key), its in by_line.items():
                 async with self._pools.connection() as db:
                     rows = list(map(_row, its))
-                    await held.add(db, self._consumer.name, handler.key, handler.limit, rows)
+                    await held.add(
+                        db, self._consumer.name, handler.key, for_key, handler.limit, rows
+                    )
                 stored += [each.delivery for each in its]
-                self._look_at({Line(handler.key, each.for_key) for each in its})
+                self._look_at({Line(handler.key, for_key)})
         except ServerAway as away:
             events[0].delivery.lane.give_up(away)
         return stored
@@ -326,4 +329,4 @@ def _row(event: Held) -> held.Row:
     rank = delivery.seq if event.for_key else int(emitted * 1e6) - vip * _VIP_HEAD_START
     names = delivery.event_id, delivery.envelope.event_type
     as_json = msgspec.json.encode(plain).decode()
-    return held.Row(event.for_key, event.value, rank, *names, vip, as_json, delivery.body)
+    return held.Row(event.value, rank, *names, vip, as_json, delivery.body)

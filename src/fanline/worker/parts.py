@@ -97,7 +97,12 @@ class InParts(Runner):
         if fresh:
             async with task_group() as settling:
                 splitting = _Splitting(began, settling)
-                await self._run_part(fresh, splitting)
+                order = self.holding.order if self.handler.transactional else None
+                first, later = await order.sort_out(fresh) if order else (fresh, [])
+                await self._run_part(first, splitting)
+                if order and later:
+                    await order.catch_up()
+                    await self._run_part(later, splitting)
             if apart := splitting.apart.failed:
                 if sum(each.delivery.state.is_untried for each in apart) >= RUN_THAT_OPENS:
                     # Enough of them will run singly to show an outage, so this batch need not.

@@ -26,7 +26,7 @@ OLD = "now() - interval '15 days'"
 # docs/how-to/jobs.md says why each of them needs no expiry.
 BOUNDED_OTHERWISE = """
     alerts breakers consumers expected held installation migrations outbox outcome_counts
-    replacements samples shedding subscriptions watermarks limit_overrides timers
+    replacements samples shedding subscriptions watermarks limit_overrides timers finished_numbers
     author_totals blocks devices feed_settings follower_counts follows mutes posts
     timeline_entries timeline_floors users
 """

@@ -16,9 +16,9 @@ from psycopg.rows import dict_row
 
 from fanline.amqp.connection import Broker, connected
 from fanline.dead_letters.selection import moment
-from fanline.errors import UsageError
+from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
-from fanline.maintenance.control.consumers import workers_informed
+from fanline.maintenance.control.consumers import pause, workers_informed
 from fanline.maintenance.control.retirement import require_subscribed
 from fanline.maintenance.monitoring.consumers import find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
@@ -142,11 +142,7 @@ async def rewind(
     async with connected(settings) as broker, RedisLink(settings) as redis:
         window = _Window(db, broker, Layout(settings.prefix), name, pacer)
         await identity.check(db, broker, window.layout)
-        async with db.transaction():
-            # From here on its events hold their keys, and no place in `places` hides that.
-            await db.execute(rewinds.START, position)
-            if sent < total:
-                await consumers.new_generation(db, name)
+        await _start(settings, db, request, position)
         if request.reprocess and sent < total:
             await workers_informed(db, name)
         while True:
@@ -164,6 +160,30 @@ async def rewind(
             await hint_relay(db)
             pacer.sent(events)
             sent += len(events)
+
+
+async def _start(
+    settings: Settings, db: Connection, request: Rewind, position: dict[str, Any]
+) -> None:
+    """From here on its events hold their keys, and the new generation keeps places from hiding it.
+
+    An ordered consumer rests meanwhile, or an event that is running would end up before the
+    earlier ones of its key.
+    """
+    name, by = request.consumer, f"fanline rewind {request.consumer}"
+    is_new = not await fetch(db, rewinds.READ, position)
+    try:
+        if is_new and request.reprocess and (await find_consumer(db, name)).ordered:
+            if not await pause(settings, db, name, by=by):
+                raise FanlineError(f"A worker of {name} is busy with a slow event. Try again.")
+            position["started_at"] = now = await clock(db)
+            position["until"] = position["until"] if request.until else now
+        async with db.transaction():
+            await db.execute(rewinds.START, position)
+            if position["remaining"]:
+                await consumers.new_generation(db, name)
+    finally:
+        await consumers.resume_paused_by(db, by)
 
 
 async def _position(db: Connection, request: Rewind) -> dict[str, Any]:
