@@ -5,6 +5,7 @@ predecessor that some worker has just finished. So the workers tell each other t
 ask only about the rest.
 """
 
+import asyncio
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from fanline.worker.pools import Pools
 
 # For fewer events, telling and reading would cost more than the lookups.
 _WORTH_SHARING = 50
+_PAUSES_SECONDS = (0, 0.005, 0.01)
 _REMEMBERED = 50_000
 # A rewind makes events unfinished, so what was read counts only for a moment.
 _FRESH_SECONDS = 0.5
@@ -45,14 +47,22 @@ class Order:
         """What can run now, and the few whose predecessors another worker is likely to have."""
         if len(batch) < _WORTH_SHARING or not batch[-1].seq:
             return batch, []
-        await self.catch_up()
+        await self._catch_up()
         _, below = self._chains(batch, one_each=False)
         later = [each for each in batch if each.key in below]
         if len(later) > len(batch) // 2:
             return batch, []
         return [each for each in batch if each.key not in below], later
 
-    async def catch_up(self) -> None:
+    async def wait_for(self, later: list[Delivery]) -> None:
+        """Gives the other workers a moment, which costs less than to hold these."""
+        for pause in _PAUSES_SECONDS:
+            await asyncio.sleep(pause)
+            await self._catch_up()
+            if not self._chains(later, one_each=False)[1]:
+                return
+
+    async def _catch_up(self) -> None:
         with suppress(ServerAway):
             async with self._pools.connection() as db:
                 read = await places.read_shared(db, self._consumer, self._worker, self._read_up_to)

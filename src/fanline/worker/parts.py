@@ -101,7 +101,7 @@ class InParts(Runner):
                 first, later = await order.sort_out(fresh) if order else (fresh, [])
                 await self._run_part(first, splitting)
                 if order and later:
-                    await order.catch_up()
+                    await order.wait_for(later)
                     await self._run_part(later, splitting)
             if apart := splitting.apart.failed:
                 if sum(each.delivery.state.is_untried for each in apart) >= RUN_THAT_OPENS:
