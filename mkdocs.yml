@@ -13,6 +13,7 @@ nav:
   - How-to guides:
       - how-to/django.md
       - how-to/frameworks.md
+      - how-to/keys.md
       - how-to/middleware.md
       - how-to/jobs.md
       - how-to/from-celery.md

@@ -1,5 +1,5 @@
 # One worker for each 10,000 events in a consumer's two lanes together, or among those that are held
-# in PostgreSQL for a busy handler, whichever are more. The count stops where the cap is reached.
+# in PostgreSQL for a busy handler, whichever are more. Those behind a key or a limit do not count.
 #
 # Over HTTP, because AMQP counts no event that a worker has prefetched. Never to zero, because a
 # broker that has just restarted reports full queues as empty. The caps keep the workers'
@@ -42,7 +42,7 @@ spec:
     - type: postgresql
       authenticationRef: { name: postgresql }
       metadata:
-        query: SELECT count(*) FROM (SELECT FROM fanline.held WHERE consumer = 'timeline' LIMIT 60000) held
+        query: SELECT coalesce(sum(events), 0) FROM fanline.gates WHERE consumer = 'timeline' AND reason IS NULL
         targetQueryValue: "10000"
 ---
 apiVersion: keda.sh/v1alpha1
@@ -67,7 +67,7 @@ spec:
     - type: postgresql
       authenticationRef: { name: postgresql }
       metadata:
-        query: SELECT count(*) FROM (SELECT FROM fanline.held WHERE consumer = 'push' LIMIT 40000) held
+        query: SELECT coalesce(sum(events), 0) FROM fanline.gates WHERE consumer = 'push' AND reason IS NULL
         targetQueryValue: "10000"
 ---
 apiVersion: keda.sh/v1alpha1
@@ -92,5 +92,5 @@ spec:
     - type: postgresql
       authenticationRef: { name: postgresql }
       metadata:
-        query: SELECT count(*) FROM (SELECT FROM fanline.held WHERE consumer = 'analytics' LIMIT 20000) held
+        query: SELECT coalesce(sum(events), 0) FROM fanline.gates WHERE consumer = 'analytics' AND reason IS NULL
         targetQueryValue: "10000"

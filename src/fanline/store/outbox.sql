@@ -189,7 +189,6 @@ $$;
 -- committed before the claim: a number or a "too late" that was published cannot be rolled back.
 -- It waits for no writer. One that has a key locked numbers that key's due events itself.
 CREATE OR REPLACE FUNCTION fanline.fire_due(most integer) RETURNS boolean LANGUAGE plpgsql
-SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
 DECLARE
     due_keys text[];

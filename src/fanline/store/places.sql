@@ -95,7 +95,7 @@ BEGIN
         FROM unnest(of_keys, generations, numbers) AS wanted (key, generation, seq) LEFT JOIN LATERAL (
             SELECT ctid AS place, generation, seq FROM fanline.places
             WHERE consumer = of_consumer AND key = wanted.key LIMIT 1) known ON true
-        WHERE wanted.seq <= (SELECT fanline.last_key_number())
+        WHERE wanted.seq <= (SELECT last_value FROM fanline.key_numbers)
           AND ((wanted.generation, wanted.seq) <= (known.generation, known.seq)) IS NOT TRUE
     ), moved AS (
         UPDATE fanline.places SET generation = given.generation, seq = given.seq, moved_at = now()
@@ -104,12 +104,6 @@ BEGIN
     INSERT INTO fanline.places (consumer, key, generation, seq)
     SELECT of_consumer, key, generation, seq FROM given WHERE place IS NULL;
 END
-$$;
-
--- As its owner, so that the processes' role needs no right on the sequence.
-CREATE OR REPLACE FUNCTION fanline.last_key_number() RETURNS bigint LANGUAGE sql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp AS $$
-    SELECT last_value FROM fanline.key_numbers
 $$;
 
 CREATE OR REPLACE FUNCTION fanline.share_finished(
