@@ -37,7 +37,7 @@ def test_every_driver_has_keys_and_timers(url, driver):
             emit(conn, "t", data, key="k", delay="1h", timer=timer, max_delay="2h")
         assert [cancel(conn, name) for name in "yyz"] == [True, False, False]
     with psycopg.connect(url) as db:
-        assert pending(emitted(db)) == [(2, "a", None), (1, None, None), (5, "k", "x")]
+        assert pending(emitted(db)) == [(1, None, None), (2, "a", None), (5, "k", "x")]
 
 
 @pytest.mark.parametrize("driver", ASYNC)
