@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 _SOURCE = """
     from fanline import Consumer, Permanent
 
-    billing = Consumer("billing")
+    billing = Consumer("billing", ordered=True)
 
     @billing.transactional("order.paid")
     async def record(events, db):

@@ -15,9 +15,9 @@ from tests.support import sandbox
 from tests.support.waiting import eventually
 
 TRANSACTIONAL_APP = """
-from fanline import Consumer, Permanent
+from fanline import Consumer, Permanent, emit
 
-shop = Consumer("shop")
+shop = Consumer("shop", ordered=True)
 RECORD = "INSERT INTO ledger VALUES (%s, %s)"
 
 @shop.transactional("order.paid")
@@ -35,6 +35,14 @@ async def refunded(events, db):
     if not (await db.execute("SELECT FROM ledger WHERE step = 'allowed'")).rowcount:
         raise Permanent("Refunds are not allowed.")
     await db.execute(RECORD, ["refunded", 0])
+
+@shop.on_dead("order.refunded")
+def refused(event, error, db):
+    emit(db, "order.refused", {}, key=event.key, delay="50ms", timer="refusal")
+
+@shop.transactional("order.refused", rate="100/s", max_running=1)
+def apologise(events, db):
+    db.execute(RECORD, ["apologised", 0])
 
 @shop.cron("0 0 1 1 *")
 async def stocktaking(run, db):
@@ -95,11 +103,13 @@ async def tell(pipeline):
         await pipeline.emit("order.shipped", *({"order": order} for order in range(ORDERS)))
         await eventually(lambda: sorted(map(int, shipped.read_text().split())), [*range(ORDERS)])
 
-    await pipeline.emit("order.refunded", {})
+    await pipeline.emit("order.refunded", {}, key="order:0")
     await pipeline.until("SELECT state FROM fanline.dead_letters", "open")
+    await pipeline.until("SELECT count(blocker) FROM fanline.gates", 1)
     await pipeline.rows("INSERT INTO ledger VALUES ('allowed', 0)")
     await pipeline.cli("dlq", "replay", "--all", "--yes")
-    await pipeline.until(COUNT, 1, ["refunded"])
+    for step in ("refunded", "apologised"):
+        await pipeline.until(COUNT, 1, [step])
 
     await pipeline.cli("jobs", "run", "stocktaking", "--wait")
     assert await pipeline.value(COUNT, ["counted"]) == 1

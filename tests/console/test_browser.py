@@ -172,6 +172,20 @@ async def test_the_pipeline_is_live_and_steered_from_the_keyboard(billing, page)
     await expect(page.get_by_text("Offline")).to_be_visible()
 
 
+async def test_a_held_key_leads_to_the_event_that_holds_it(billing, page):
+    billing.work()
+    billing.pipeline.start("dlq", "archive")
+    orders = {"order": 1, "currency": "XXX"}, {"order": 2}
+    dead, _ = await billing.pipeline.emit("order.paid", *orders, key=MARKUP)
+    await page.goto(f"{await billing.serve()}/console")
+    row = page.get_by_role("row").filter(has_text=MARKUP)
+    await expect(row).to_contain_text("dead: replay or discard it")
+    await fits_a_phone(page)
+    await row.get_by_role("link", name=dead).click()
+    await expect(page.get_by_text("behind this event, which is dead")).to_be_visible()
+    assert await page.locator("main img").count() == 0
+
+
 async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, db):
     archive, old = Archive(db), datetime.now(UTC) - timedelta(hours=1)
     await archive.arrive(*(f"price{n}" for n in range(30)))

@@ -45,6 +45,16 @@ def names(message):
     return [alert["labels"]["alertname"].removeprefix("Fanline") for alert in message["alerts"]]
 
 
+async def test_a_key_that_is_held_too_long_is_an_alert(db, check):
+    await db.execute(
+        "INSERT INTO fanline.gates (consumer, handler, for_key, value, events, blocker, since) "
+        "VALUES ('analytics', 'post.created', true, 'k', 1, 'e', now() - interval '14 minutes')"
+    )
+    assert await check() == []
+    await db.execute("UPDATE fanline.gates SET since = since - interval '2 minutes'")
+    assert [names(message) for message in await check()] == [["KeyHeld"]]
+
+
 async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, check):
     assert await check() == []
     await db.execute(OPEN, ["<!channel> `x` @here & <http://a|b>"])

@@ -101,6 +101,33 @@ async def test_no_table_grows_for_ever(db, database_settings):
     assert tables == sorted(re.findall(r"`(\w+)`", " ".join(rows)))
 
 
+async def test_keys_places_and_gates_expire_once_they_are_unused(db, subscribed, run_job):
+    await db.execute(f"""
+        INSERT INTO fanline.outbox (event_type, key, available_at)
+        VALUES ('paid', 'pending', now() + '1 day');
+        INSERT INTO fanline.keys (key) VALUES ('unused'), ('logged'), ('dead');
+        UPDATE fanline.keys SET used_at = {OLD};
+        INSERT INTO fanline.keys (key) VALUES ('recent');
+        INSERT INTO fanline.places
+        VALUES (1, {OLD}, 0, 'mail', 'old'), (1, now(), 0, 'mail', 'recent');
+        INSERT INTO fanline.gates (consumer, handler, for_key, value, events, since, paused_until)
+        VALUES ('mail', 'paid', false, 'empty', 0, {OLD}, NULL),
+               ('mail', 'paid', false, 'paused', 0, {OLD}, now() + '1 hour'),
+               ('mail', 'paid', false, 'waited at', 1, {OLD}, NULL)
+    """)
+    await log(db, "outstanding")
+    await letter(db, "dead", "open")
+    await db.execute("UPDATE fanline.event_log SET key = 'logged', seq = 1")
+    await db.execute("UPDATE fanline.dead_letters SET key = 'dead', seq = 2")
+
+    await run_job("housekeeping.expire")
+
+    kept = ["dead", "logged", "pending", "recent"]
+    assert await column(db, "SELECT key FROM fanline.keys") == kept
+    assert await column(db, "SELECT key FROM fanline.places") == ["recent"]
+    assert await column(db, "SELECT value FROM fanline.gates") == ["paused", "waited at"]
+
+
 @pytest.mark.parametrize("step_rows", [1, 10_000])
 async def test_only_what_nobody_needs_expires(db, subscribed, run_job, monkeypatch, step_rows):
     monkeypatch.setattr(expiry, "STEP_ROWS", step_rows)
