@@ -88,7 +88,7 @@ CREATE TABLE fanline.gates (
     blocker_seq  bigint,
     for_key      boolean NOT NULL,
     consumer     text COLLATE "C" NOT NULL,
-    -- The first event type that the handler names.
+    -- The handler's lowest event type.
     handler      text COLLATE "C" NOT NULL,
     value        text COLLATE "C" NOT NULL,
     -- Why more workers would not help, as of the last look. Null if they would.
@@ -124,6 +124,7 @@ CREATE INDEX held_taken ON fanline.held (gate, id) WHERE taken_by IS NOT NULL;
 -- An operator's limits, which outrank the code's. A null leaves that limit as it is.
 CREATE TABLE fanline.limit_overrides (
     consumer    text COLLATE "C" NOT NULL,
+    -- Any of its event types, so that the row outlasts a change to the others.
     handler     text COLLATE "C" NOT NULL,
     -- Of `per`. It is '' for all values.
     value       text COLLATE "C" NOT NULL,

@@ -284,7 +284,7 @@ class Consumer:
                     f"{self.handlers[event_type].name} and {handler.name}. Merge them, or "
                     "move one to a consumer of its own."
                 )
-        handler = self._equipped(replace(handler, key=event_types[0]), orm)
+        handler = self._equipped(replace(handler, key=min(event_types)), orm)
         self.handlers.update(dict.fromkeys(event_types, handler))
 
     def _equipped(self, handler: Handler, orm: Any) -> Handler:

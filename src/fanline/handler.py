@@ -49,7 +49,7 @@ class Handler:
     before: Callable[[list[Event]], Awaitable[None]] | None = None
     """What must be committed before a transactional handler's transaction takes its snapshot."""
     key: str = ""
-    """The first event type that it names. Its held events and its limits are stored under this."""
+    """Its lowest event type, which outlasts a renamed function. Its state is stored under this."""
     limit: Limit | None = None
     then: "Handler | None" = None
     """What commits an external handler's result."""

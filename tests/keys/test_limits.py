@@ -130,6 +130,19 @@ async def test_an_operator_changes_a_limit_and_the_autoscaler_adds_no_worker(app
         assert message in (await pipeline.cli("limits", "set", "shop", *wrong, code=None)).err
 
 
+async def test_an_operators_limit_outlasts_a_change_of_the_handlers_types(app, pipeline):
+    source = TIMED.replace("OPTIONS", "max_running=5")
+    await app.declare(source)
+    await pipeline.cli("limits", "set", "shop", "call", "--max-running", "0")
+    await app.declare(source.replace('"call"', '"added", "call"'))
+    ids = await app.queue_up("added", {"tenant": "a"})
+    app.work()
+    await pipeline.until("SELECT bool_or(open_at > now()) FROM fanline.gates", True)
+    assert await lines(pipeline) == {"": (1, 0, "max_running")}
+    await pipeline.cli("limits", "set", "shop", "call", "--max-running", "1")
+    await app.until_done(ids)
+
+
 async def test_a_per_that_raises_fails_its_event_and_odd_values_are_values(app, pipeline):
     await app.declare(TIMED.replace("OPTIONS", f'retry=["50ms"], max_running=1, {PER}'))
     bad, *good = await app.queue_up(

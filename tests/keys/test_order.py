@@ -170,6 +170,34 @@ async def test_numbers_that_it_is_not_owed_hold_nothing_up(app, pipeline):
     await eventually(lambda: seen(pipeline), {"k": [1, 2, 3]})
 
 
+async def test_an_id_that_went_to_another_consumer_first_keeps_its_later_place(app, pipeline):
+    await app.declare(
+        HEAD + TRANSACTIONAL + "    other = Consumer('other'); other.external('a')(check)"
+    )
+    await emit_each(
+        pipeline,
+        ("a", "k", {"n": 0}, {"event_id": "twice", "target": "other"}),
+        ("a", "k", {"n": 1, "dies": True}),
+        ("a", "k", {"n": 2}, {"event_id": "twice"}),
+    )
+    await pipeline.run("shop")
+    await app.dead(1)
+    await eventually(lambda: held_keys(pipeline), [("k", 1, "dead")])
+    assert await seen(pipeline) == {}
+
+
+async def test_an_event_that_was_dropped_with_its_type_holds_nothing_later(app, pipeline):
+    await app.declare(HEAD + TRANSACTIONAL)
+    await app.queue_up("a", {"n": 0}, key="k", target="shop")
+    await pipeline.cli("consumers", "retire", "shop", "--type", "a", "--yes")
+    async with pipeline.channel() as channel:
+        await (await channel.get_queue("shop.worker")).purge()
+    await app.declare(HEAD + TRANSACTIONAL)
+    await app.queue_up("a", {"n": 1}, key="k")
+    app.work()
+    await eventually(lambda: seen(pipeline), {"k": [1]})
+
+
 async def test_a_delayed_event_takes_its_place_when_it_falls_due(app, pipeline):
     await app.declare(HEAD + TRANSACTIONAL)
     await emit_each(pipeline, ("a", "k", {"n": 2}, {"delay": "300ms"}), ("a", "k", {"n": 1}))

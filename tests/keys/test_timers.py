@@ -63,6 +63,15 @@ def test_replacing_and_cancelling_roll_back_and_a_debounce_has_an_end(url):
         assert (last.available_at - first.available_at).total_seconds() == pytest.approx(270, abs=1)
 
 
+def test_a_writer_fires_a_timer_that_has_reached_its_max_delay(url):
+    """No relay can while writers keep the timer locked."""
+    with psycopg.connect(url) as db:
+        emit(db, "t", 1, delay="30s", timer="menu", max_delay=0)
+        for edit in (2, 3):
+            emit(db, "t", edit, delay="30s", timer="menu", max_delay="5m")
+        assert pending(emitted(db)) == [(1, None, None), (3, None, "menu")]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

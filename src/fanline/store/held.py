@@ -6,7 +6,8 @@ The functions are in `held.sql`.
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import NamedTuple
 
 import msgspec
 
@@ -69,15 +70,15 @@ _TAKE_BY_KEY = f"""
 _TAKE_BY_LIMIT = f"""
     SELECT {_TAKEN}, of_value, extract(epoch FROM slot - statement_timestamp())::float
     FROM (SELECT (taken).*, of_value, slot FROM fanline.take_by_limit(
-        %s, %s, %s, %s, %s, %s, %s, %s::float * interval '1 second', %s)) taken ORDER BY slot
+        %s, %s, %s, %s, %s, %s, %s::text[], %s::float * interval '1 second', %s)) taken
+    ORDER BY slot
 """
 _LET_GO = """
-    SELECT fanline.let_go(%s, %s::bigint[], %s::bigint[], %s::boolean[], false),
+    SELECT fanline.let_go(%s, %s::bigint[], %s::bigint[], %s::boolean[], %s),
            set_config('synchronous_commit', 'off', true)
 """
-_RECOVER = f"""
-    SELECT fanline.let_go(taken_by, array_agg(gate), array_agg(id), array_agg(false),
-                          taken_by <> %(worker)s)
+_STRAYS = f"""
+    SELECT taken_by, array_agg(gate), array_agg(id)
     FROM fanline.held WHERE taken_by IS NOT NULL AND (consumer = %(name)s) IS TRUE AND CASE
         WHEN taken_by = %(worker)s THEN id <> ALL (%(own)s::bigint[])
         ELSE taken_by NOT IN (SELECT id FROM fanline.workers WHERE {workers.MAY_BE_AT_WORK}) END
@@ -87,7 +88,7 @@ _PAUSE = """
     UPDATE fanline.gates SET paused_until = greatest(paused_until, now() + %s * interval '1 second')
     WHERE id = %s
 """
-# With no later booking, unused slots can simply move.
+# If a late call had the gate's last slots, they move to now. If not, it gets the next ones.
 _BOOK = """
     UPDATE fanline.gates SET last_slot = CASE
         WHEN %(unused_since)s::float IS NOT NULL
@@ -109,6 +110,14 @@ class Row(NamedTuple):
     vip: bool
     headers: str
     body: bytes
+
+
+class Taker(NamedTuple):
+    consumer: str
+    handler: str
+    worker: str
+    room: int
+    bytes: int
 
 
 class Taken(NamedTuple):
@@ -156,25 +165,36 @@ async def add(
     )
 
 
-async def take_by_key(db: Connection, *arguments: Any) -> list[Taken]:
-    """The arguments are those of the SQL function."""
-    return [Taken(*row) for row in await fetch(db, _TAKE_BY_KEY, arguments, binary=True)]
+async def take_by_key(db: Connection, taker: Taker, depth: int, *, is_ordered: bool) -> list[Taken]:
+    """At most `depth` events of each key."""
+    rows = await fetch(db, _TAKE_BY_KEY, [*taker, depth, is_ordered], binary=True)
+    return [Taken(*row) for row in rows]
 
 
-async def take_by_limit(db: Connection, *arguments: Any) -> list[Taken]:
-    """The arguments are those of the SQL function, with the spacing in seconds."""
-    return [Taken(*row) for row in await fetch(db, _TAKE_BY_LIMIT, arguments, binary=True)]
+async def take_by_limit(
+    db: Connection, taker: Taker, limit: Limit | None, event_types: list[str], *, in_batches: bool
+) -> list[Taken]:
+    """Without a limit the events have waited only for room, and no override counts."""
+    own: list[object] = [[], None, None]
+    if limit:
+        own = [event_types, limit.rate and limit.rate.spacing, limit.max_running]
+    rows = await fetch(db, _TAKE_BY_LIMIT, [*taker, in_batches, *own], binary=True)
+    return [Taken(*row) for row in rows]
 
 
-async def let_go(db: Connection, worker: str, rows: Sequence[tuple[int, int, bool]]) -> None:
+async def let_go(
+    db: Connection, worker: str, rows: Iterable[tuple[int, int, bool]], *, has_died: bool = False
+) -> None:
     """A row is its gate, its id, and whether it is settled. If not, it returns to its line."""
-    await db.execute(_LET_GO, [worker, *map(array_literal, zip(*rows, strict=True))])
+    await db.execute(_LET_GO, [worker, *map(array_literal, zip(*rows, strict=True)), has_died])
 
 
 async def recover(db: Connection, consumer: str, worker: str, own: Iterable[int]) -> None:
     """Returns to their line the rows of dead workers, and this one's that it does not know of."""
     where = {"name": consumer, "worker": worker, "own": array_literal(list(own))}
-    await fetch_by_index(db, _RECOVER, where)
+    # A transaction for each, which keeps the order in which gates are locked.
+    for taker, gates, ids in await fetch_by_index(db, _STRAYS, where):
+        await let_go(db, taker, zip(gates, ids, repeat(False)), has_died=taker != worker)
 
 
 async def next_gates(db: Connection, consumer: str) -> list[NextGate]:

@@ -1,6 +1,6 @@
--- A gate's count and its held rows change together, and commit only while the gate is locked. Whoever waits for several gates locks
--- them in the order of their unique key, and whoever takes events waits for none. All is by index,
--- or a plan made for an empty table would scan a full one.
+-- A gate's count and its held rows change together, and commit only while the gate is locked.
+-- Whoever waits for several gates locks them in the order of their unique key, and whoever takes
+-- events waits for none. All is by index, or a plan made for an empty table would scan a full one.
 
 CREATE OR REPLACE FUNCTION fanline.count_in(
     of_consumer text, of_handler text, is_key boolean, first_reason text, gate_values text[]
@@ -41,10 +41,15 @@ BEGIN
     )
     INSERT INTO fanline.held (consumer, gate, rank, event_id, event_type, vip, headers, body)
     SELECT of_consumer, ((SELECT by_value FROM gate_of) -> value)::bigint,
-           -- An id that was emitted twice has its first number, or it might wait for itself.
+           -- An id that it is owed twice has its first number, or it might wait for itself.
            least(rank, CASE WHEN is_key THEN (
-               SELECT min(seq) FILTER (WHERE key = given.value COLLATE "C") FROM fanline.event_log
-               WHERE event_id = given.event_id COLLATE "C") END),
+               SELECT min(seq) FILTER (WHERE CASE
+                   WHEN key = given.value COLLATE "C" AND seq < rank
+                    AND log.event_type = given.event_type COLLATE "C"
+                   THEN coalesce(target = of_consumer, true) AND published_at >= (
+                       SELECT since FROM fanline.subscriptions
+                       WHERE consumer = of_consumer AND event_type = log.event_type) END)
+               FROM fanline.event_log log WHERE event_id = given.event_id COLLATE "C") END),
            event_id, event_type, vip, headers, body
     FROM unnest(gate_values, ranks, ids, types, vips, header_sets, bodies)
          AS given (value, rank, event_id, event_type, vip, headers, body);
@@ -57,7 +62,7 @@ $$;
 -- Takes the events of keys whose turn has come, at most `depth` of each. A key that is still held
 -- is looked at again when its blocker is finished, and now and then in case nobody says so.
 CREATE OR REPLACE FUNCTION fanline.take_by_key(
-    of_consumer text, of_handler text, worker text, room integer, depth integer, bytes bigint,
+    of_consumer text, of_handler text, worker text, room integer, bytes bigint, depth integer,
     is_ordered boolean
 ) RETURNS SETOF fanline.held LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -66,6 +71,8 @@ DECLARE
         SELECT id FROM fanline.gates
         WHERE consumer = of_consumer AND handler = of_handler AND for_key AND open_at <= now()
         ORDER BY open_at LIMIT room FOR UPDATE SKIP LOCKED);
+    -- Read before the search, so that a rewind which begins meanwhile outdates what it finds.
+    searched_in integer := (SELECT generation FROM fanline.consumers WHERE name = of_consumer);
 BEGIN
     IF gate_ids = '{}' THEN
         RETURN;
@@ -96,8 +103,10 @@ BEGIN
             since = CASE WHEN gone = 0 AND gates.blocker = seen.blocker THEN since ELSE now() END,
             open_at = CASE
                 WHEN events = gone OR is_empty THEN NULL
+                -- Only the taker's room has kept these back.
                 WHEN gone = 0 AND seen.blocker IS NULL THEN now()
                 WHEN gone > 0 AND NOT is_ordered THEN now()
+                -- The longer one blocker has lasted, the rarer the looks that nobody has asked for.
                 WHEN gone = 0 AND gates.blocker = seen.blocker
                 THEN now() + least(greatest((now() - since) / 2, '1 second'), '1 minute')
                 ELSE now() + '1 second' END
@@ -110,9 +119,8 @@ BEGIN
     UPDATE fanline.held SET taken_by = worker
     WHERE ctid = ANY (ARRAY(SELECT place FROM judged WHERE goes)) RETURNING *;
     -- Or a long history would be searched again for each event behind a dead one.
-    PERFORM fanline.advance_places(of_consumer, array_agg(value), array_agg(generation), array_agg(blocker_seq - 1))
-    FROM fanline.gates, fanline.consumers
-    WHERE id = ANY (gate_ids) AND name = of_consumer AND blocker_seq IS NOT NULL HAVING count(*) > 0;
+    PERFORM fanline.advance_places(of_consumer, array_agg(value), array_agg(searched_in), array_agg(blocker_seq - 1))
+    FROM fanline.gates WHERE id = ANY (gate_ids) AND blocker_seq IS NOT NULL HAVING count(*) > 0;
 END
 $$;
 
@@ -122,7 +130,7 @@ $$;
 -- running; for a handler of batches, all of one worker's count as one.
 CREATE OR REPLACE FUNCTION fanline.take_by_limit(
     of_consumer text, of_handler text, worker text, room integer, bytes bigint, in_batches boolean,
-    is_limited boolean, own_spacing interval, own_most integer
+    override_types text[], own_spacing interval, own_most integer
 ) RETURNS TABLE (taken fanline.held, of_value text, slot timestamptz) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
@@ -143,10 +151,11 @@ DECLARE
 BEGIN
     FOR at IN SELECT * FROM fanline.gates WHERE id = ANY (gate_ids) ORDER BY open_at LOOP
         EXIT WHEN bytes <= 0;
-        SELECT nullif(coalesce(min(spacing) FILTER (WHERE value <> ''), min(spacing), own_spacing), '0'),
+        SELECT nullif(coalesce(max(spacing) FILTER (WHERE value <> ''), max(spacing), own_spacing), '0'),
                coalesce(min(max_running) FILTER (WHERE value <> ''), min(max_running), own_most)
         INTO step, most FROM fanline.limit_overrides
-        WHERE is_limited AND consumer = of_consumer AND handler = of_handler AND value IN ('', at.value);
+        WHERE consumer = of_consumer AND handler = ANY (override_types COLLATE "C")
+          AND value IN ('', at.value);
         first_slot := greatest(clock_timestamp(), at.last_slot + step);
         slots := greatest(floor(extract(epoch FROM clock_timestamp() + horizon - first_slot)
                                 / extract(epoch FROM step)) + 1, CASE WHEN step IS NOT NULL THEN 0 END);

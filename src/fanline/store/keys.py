@@ -1,4 +1,4 @@
-"""The expiry of `keys`. The outbox's trigger adds a row when it first locks a key."""
+"""The expiry of `keys`, whose writer is the outbox."""
 
 from datetime import datetime
 from typing import Any

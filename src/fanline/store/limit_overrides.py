@@ -13,18 +13,20 @@ DROP_CONSUMER = "DELETE FROM fanline.limit_overrides WHERE consumer = %(name)s"
 _SET = """
     INSERT INTO fanline.limit_overrides AS known
         (consumer, handler, value, rate, spacing, max_running, set_by)
-    VALUES (%(name)s, %(handler)s, %(value)s, %(rate)s, %(spacing)s::float * interval '1 second',
-            %(max_running)s, %(by)s)
+    SELECT %(name)s, coalesce(handler, %(handler)s), %(value)s, %(rate)s,
+           %(spacing)s::float * interval '1 second', %(max_running)s, %(by)s
+    FROM (SELECT) one_row LEFT JOIN fanline.limit_overrides
+      ON consumer = %(name)s AND handler = ANY(%(types)s) AND value = %(value)s
     ON CONFLICT (consumer, handler, value) DO UPDATE
     SET rate = coalesce(excluded.rate, known.rate),
         spacing = coalesce(excluded.spacing, known.spacing),
         max_running = coalesce(excluded.max_running, known.max_running),
         set_by = excluded.set_by, set_at = now()
 """
-_RESET = f"{DROP_CONSUMER} AND handler = %(handler)s AND %(value)s IN ('', value)"
+_RESET = f"{DROP_CONSUMER} AND handler = ANY(%(types)s) AND %(value)s IN ('', value)"
 _LIST = """
     SELECT value, rate, max_running, set_by, set_at FROM fanline.limit_overrides
-    WHERE consumer = %s AND handler = %s ORDER BY value
+    WHERE consumer = %s AND handler = ANY(%s) ORDER BY value
 """
 
 
@@ -34,7 +36,7 @@ class Declared:
 
     handler: str
     event_types: list[str]
-    """The first one names the handler in the tables."""
+    """Sorted, so the first is the handler's `key`."""
     rate: str | None
     max_running: int | None
     has_per: bool
@@ -54,7 +56,7 @@ def declared_by(consumer: Consumer) -> list[Declared]:
     return [
         Declared(
             handler.name,
-            [event_type for event_type, each in consumer.handlers.items() if each is handler],
+            sorted(name for name, each in consumer.handlers.items() if each is handler),
             limit.rate.text if limit.rate else None,
             limit.max_running,
             limit.per is not None,
@@ -64,22 +66,22 @@ def declared_by(consumer: Consumer) -> list[Declared]:
     ]
 
 
-async def of_handler(db: Connection, consumer: str, handler: str) -> list[Override]:
-    rows = await fetch(db, _LIST, [consumer, handler])
+async def of_handler(db: Connection, consumer: str, event_types: list[str]) -> list[Override]:
+    rows = await fetch(db, _LIST, [consumer, event_types])
     return [Override(value or None, *rest) for value, *rest in rows]
 
 
 async def change(
-    db: Connection, gates: dict[str, str], rate: Rate | None, max_running: int | None, by: str
+    db: Connection, gates: dict[str, object], rate: Rate | None, max_running: int | None, by: str
 ) -> None:
-    """`gates` has the consumer's `name`, the `handler` and the `value`, which is '' for all."""
+    """`gates` has the consumer's `name`, the `handler`, its `types`, and a `value` or ''."""
     limits = {"rate": rate and rate.text, "spacing": rate and rate.spacing}
     async with db.transaction():
         await db.execute(_SET, {**gates, **limits, "max_running": max_running, "by": by})
         await db.execute(held.OPEN_LIMIT, gates)
 
 
-async def reset(db: Connection, gates: dict[str, str]) -> int:
+async def reset(db: Connection, gates: dict[str, object]) -> int:
     async with db.transaction():
         removed = (await db.execute(_RESET, gates)).rowcount
         await db.execute(held.OPEN_LIMIT, gates)

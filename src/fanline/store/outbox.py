@@ -34,11 +34,14 @@ INSERT_ONE_WITH_KEY = """
             %(key)s, %(timer)s, %(max_delay)s::bigint * interval '1 millisecond')
 """
 CANCEL = "SELECT fanline.cancel(%(timer)s)"
+# The timers first, as whoever replaces or cancels one locks them.
 DELETE_FOR_TARGET = """
-    WITH deleted AS (
-        DELETE FROM fanline.outbox WHERE target = %(name)s AND event_type = %(type)s
-        RETURNING timer)
-    DELETE FROM fanline.timers WHERE name IN (SELECT timer FROM deleted)
+    WITH cancelled AS (
+        DELETE FROM fanline.timers WHERE name IN (
+            SELECT timer FROM fanline.outbox WHERE target = %(name)s AND event_type = %(type)s)
+        RETURNING name)
+    DELETE FROM fanline.outbox
+    WHERE (SELECT count(*) >= 0 FROM cancelled) AND target = %(name)s AND event_type = %(type)s
 """
 AGE = """
     WITH timers AS (UPDATE fanline.timers SET first_at = first_at - %(by)s)

@@ -105,7 +105,8 @@ BEGIN
 END
 $$;
 
--- Has the timer's pending row make way for a new one, and returns when it was first set.
+-- Has the timer's pending row make way for a new one, and returns when it was first set. A row
+-- that has reached its `max_delay` fires here, or writers who take turns would keep the relay from it.
 CREATE OR REPLACE FUNCTION fanline.replace_timer(of_name text) RETURNS timestamptz LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -113,7 +114,13 @@ DECLARE
 BEGIN
     INSERT INTO fanline.timers AS known (name) VALUES (of_name)
     ON CONFLICT (name) DO UPDATE SET first_at = known.first_at RETURNING first_at INTO set_at;
-    DELETE FROM fanline.outbox WHERE timer = of_name;
+    UPDATE fanline.outbox SET timer = NULL
+    WHERE timer = of_name AND set_at + max_delay <= clock_timestamp();
+    IF FOUND THEN
+        UPDATE fanline.timers SET first_at = DEFAULT WHERE name = of_name RETURNING first_at INTO set_at;
+    ELSE
+        DELETE FROM fanline.outbox WHERE timer = of_name;
+    END IF;
     RETURN set_at;
 END
 $$;
@@ -142,14 +149,14 @@ BEGIN
         RAISE check_violation USING MESSAGE = 'A key, and a timer''s name, must be 1 to 255 bytes.',
             HINT = 'Use NULL for none, and a digest for a longer one.';
     END IF;
-    IF NEW.timer IS NOT NULL THEN
-        NEW.available_at := least(NEW.available_at, fanline.replace_timer(NEW.timer) + NEW.max_delay);
-    END IF;
-    IF NEW.key IS NULL OR NEW.seq IS NOT NULL THEN
-        RETURN NEW;
-    ELSIF NEW.timer IS NOT NULL OR NEW.available_at > clock_timestamp() THEN
-        INSERT INTO fanline.keys AS known (key, has_delayed) VALUES (NEW.key, true)
+    IF NEW.timer IS NOT NULL OR NEW.seq IS NOT NULL OR NEW.available_at > clock_timestamp() THEN
+        -- The key before the timer, as in a transaction that emits and then cancels.
+        INSERT INTO fanline.keys AS known (key, has_delayed)
+        SELECT NEW.key, true WHERE NEW.key IS NOT NULL AND NEW.seq IS NULL
         ON CONFLICT (key) DO UPDATE SET has_delayed = true WHERE NOT known.has_delayed;
+        IF NEW.timer IS NOT NULL THEN
+            NEW.available_at := least(NEW.available_at, fanline.replace_timer(NEW.timer) + NEW.max_delay);
+        END IF;
         RETURN NEW;
     END IF;
     INSERT INTO fanline.keys AS known (key, latest) VALUES (NEW.key, nextval('fanline.key_numbers'))

@@ -39,7 +39,7 @@ _decode_shared = msgspec.json.Decoder(tuple[int, int, list[list[int]]]).decode
 
 
 @dataclass
-class News:
+class Finished:
     """What a worker has finished since it last said so."""
 
     freed: set[str] = field(default_factory=set)
@@ -68,7 +68,9 @@ async def read_shared(
     return generation, last, chain(*batches)
 
 
-async def tell(db: Connection, consumer: str, worker: str, generation: int, news: News) -> set[str]:
+async def record(
+    db: Connection, consumer: str, worker: str, generation: int, news: Finished
+) -> set[str]:
     """Returns the handlers that have events held behind these."""
     values = {"name": consumer, "worker": worker, "generation": generation}
     values |= {"freed": _json(news.freed), "finished": _json(news.numbers)}

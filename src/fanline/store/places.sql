@@ -32,8 +32,7 @@ BEGIN
                  WHERE consumer = of_consumer AND event_id = log.event_id OFFSET 0
              ) AND EXISTS (
                  SELECT FROM fanline.subscriptions WHERE consumer = of_consumer
-                 AND event_type = log.event_type AND (target IS NOT NULL OR published_at >= since)
-                 OFFSET 0
+                 AND event_type = log.event_type AND published_at >= since OFFSET 0
              ) OR (SELECT count(*) > 0 FROM fanline.rewinds WHERE consumer = of_consumer)
                   AND fanline.awaits_rewind(of_consumer, log)
              THEN NOT EXISTS (

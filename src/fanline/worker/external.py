@@ -64,7 +64,7 @@ class External(Runner):
 
     async def _handle(self, delivery: Delivery, event: Event, began: float) -> None:
         own = Results()
-        if not self.handler.limit or await self.holding.pace([delivery], own):
+        if not self.handler.limit or await self.holding.pacing.wait_for_slot([delivery], own):
             error, result = await self.call(self.handler, [delivery], event)
             if error is not None:
                 own.failed.append(self.blame(delivery, error, diagnose(error), began))

@@ -38,9 +38,9 @@ class Heartbeat:
         self._consumer = self.id_scope = consumer.name
         self._pools = pools
         self._hurry = asyncio.Event()
-        # A breaker is stored under its handler's first type, which outlasts a renamed function.
-        self._keys = {handler: key for key, handler in sorted(consumer.handlers.items())[::-1]}
-        self.breakers = {handler: Breaker(self.clock, self._hurry.set) for handler in self._keys}
+        self.breakers = {
+            h: Breaker(self.clock, self._hurry.set) for h in consumer.handlers.values()
+        }
         self._logged_open: set[Handler] = set()
         self.counts: Counter[str] = Counter()
         """Outcomes since the last beat."""
@@ -170,10 +170,10 @@ class Heartbeat:
     async def _share_breakers(self, db: database.Connection, row: workers.ConsumerRow) -> None:
         stored, news = msgspec.json.decode(row.breakers, type=dict[str, BreakerState]), {}
         for handler, breaker in self.breakers.items():
-            known = stored.get(self._keys[handler], BreakerState())
+            known = stored.get(handler.key, BreakerState())
             breaker.adopt(known.merged(BreakerState(closed_at=row.breaker_reset_at)))
             if breaker.state != known:
-                news[self._keys[handler]] = breaker.state
+                news[handler.key] = breaker.state
             if (opening := breaker.state.opening) and handler not in self._logged_open:
                 self._logged_open.add(handler)
                 log.warning("The breaker is open", handler=handler.name, error=opening.error)

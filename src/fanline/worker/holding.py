@@ -29,18 +29,17 @@ from fanline.topology.layout import Layout
 from fanline.worker.delivery import BATCH_BYTES, Claim, Delivery, Held, Results
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.order import Order
+from fanline.worker.pacing import Pacing
 from fanline.worker.pools import Pools
 
 # A gate that is open and gave nothing is locked by another worker.
 _CONTENDED_SECONDS = 0.01
 _BREAKER_SECONDS = 0.1
-# Together with the spread of a batch's slots, within the margin of a rate over ten seconds.
-_TOO_LATE_SECONDS = 0.12
 _VIP_HEAD_START = 10**18
 
 
 class Line(NamedTuple):
-    """The gates of one kind in front of one handler, which is named by its first event type."""
+    """The gates of one kind in front of one handler, which is named by its `key`."""
 
     handler: str
     for_key: bool
@@ -61,7 +60,7 @@ class HeldLane:
     vip: bool
     queue: str
     give_up: Callable[[FanlineError], None]
-    is_open: bool = True
+    is_open = True
 
     def acknowledge(self, tags: Collection[int], *, at_once: bool = False) -> None:
         self.holding.let_go(tags, settled=True)
@@ -86,14 +85,11 @@ class Holding:
         self._open_at: dict[Line, float] = {}
         """On the monotonic clock."""
         self._asked_for: set[Line] = set()
-        """They have had news since their last look began."""
-        self._new_pauses: dict[int, float] = {}
-        """By gate, the seconds that it has yet to be told of."""
-        self._paused_at: dict[int, float] = {}
-        """When each was told. What was taken from it before then must not start."""
+        """To be tried at once, whatever an answer says that was read before the reason arose."""
         self._may_have_strays = False
         self._changed = asyncio.Event()
-        heartbeat.on_gates = self._learn
+        self.pacing = Pacing(pools, self._changed.set)
+        heartbeat.on_gates = self._merge_open_times
 
     def open(self, outlet: Outlet) -> None:
         layout, name = Layout(self._pools.settings.prefix), self._consumer.name
@@ -147,27 +143,8 @@ class Holding:
             self._leaving.append((gate, id_, settled))
         self._heartbeat.taken = len(self._taken)
         if not self._taken:
-            self._paused_at.clear()
+            self.pacing.paused_at.clear()
         self._changed.set()
-
-    def slow_down(self, claim: Claim, seconds: float) -> None:
-        """Nothing more starts from its gate for that long, in any worker."""
-        self._new_pauses[claim.gate] = max(seconds, self._new_pauses.get(claim.gate, 0))
-        self._changed.set()
-
-    async def pace(self, call: Sequence[Delivery], results: Results) -> bool:
-        """Waits until a limited handler may be called for these. If False, they are held again."""
-        claims = [delivery.claim for delivery in call if delivery.claim]
-        first, wait = claims[0], await self._until_slot(claims)
-        if wait:
-            await asyncio.sleep(wait)
-        is_paused = (
-            first.gate in self._new_pauses or self._paused_at.get(first.gate, 0) > first.taken_at
-        )
-        if wait is not None and not is_paused:
-            return True
-        results.held += [Held(delivery, False, first.value) for delivery in call]
-        return False
 
     async def run(self) -> None:
         await keep_running(self._tend, asyncio.Event())
@@ -175,21 +152,6 @@ class Holding:
     async def leave(self) -> None:
         with suppress(ServerAway):
             await self._write()
-
-    async def _until_slot(self, claims: list[Claim]) -> float | None:
-        """Slots that were missed or used are booked anew, or starts would bunch up."""
-        if not (slots := [claim.slot for claim in claims if claim.slot is not None]):
-            return 0
-        now, unused = time.monotonic(), not any(claim.has_started for claim in claims)
-        for claim in claims:
-            claim.has_started = True
-        if unused and now < min(slots) + _TOO_LATE_SECONDS:
-            return max(max(slots) - now, 0)
-        with suppress(ServerAway):
-            async with self._pools.connection() as db:
-                late = now - max(slots) if unused else None
-                return await held.book(db, claims[0].gate, len(claims), late)
-        return None
 
     async def _tend(self) -> None:
         while True:
@@ -204,25 +166,22 @@ class Holding:
         name, worker = self._consumer.name, self._heartbeat.worker_id
         if self.order and self.order.has_news:
             self._look_at({Line(handler, True) for handler in await self.order.write()})
-        if not (self._new_pauses or self._leaving or self._may_have_strays):
+        if not (self.pacing.unwritten or self._leaving or self._may_have_strays):
             return
         async with self._pools.connection() as db:
-            for gate, seconds in list(self._new_pauses.items()):
-                await held.pause(db, gate, seconds)
-                del self._new_pauses[gate]
-                self._paused_at[gate] = time.monotonic()
+            await self.pacing.write_pauses(db)
             if leaving := list(self._leaving):
                 await held.let_go(db, worker, leaving)
                 del self._leaving[: len(leaving)]
             if self._may_have_strays:
                 self._may_have_strays = False
                 await held.recover(db, name, worker, [*self._taken, *(r[1] for r in self._leaving)])
-            self._know(await held.next_gates(db, name))
+            self._replace_open_times(await held.next_gates(db, name))
 
     async def _serve(self, line: Line) -> float | None:
         """Takes what it can. Returns the seconds until it is worth another try, if time helps."""
         handler = self._consumer.handlers.get(line.handler)
-        # The gates of a handler that has changed its first type lead to those of its new one.
+        # The gates of a handler that has changed its `key` lead to those of its new one.
         handler = handler if handler and handler.key == line.handler else None
         if not (self._outlet and line in self._open_at and (room := self._room(line, handler))):
             return None
@@ -248,21 +207,21 @@ class Holding:
         return most - in_hand if in_hand <= most // 2 else 0
 
     async def _take(self, line: Line, handler: Handler | None, room: int) -> bool:
-        consumer, lanes, limit = self._consumer, self._lanes, handler and handler.limit
-        where = consumer.name, line.handler, self._heartbeat.worker_id, room
+        consumer, lanes, limit = self._consumer, self._lanes, handler.limit if handler else None
+        taker = held.Taker(
+            consumer.name, line.handler, self._heartbeat.worker_id, room, BATCH_BYTES
+        )
         async with self._pools.connection() as db:
             asked = time.monotonic()
             self._asked_for.discard(line)
             if line.for_key:
                 commits_together = not handler or handler.transactional or not consumer.ordered
                 depth = ((handler and handler.batch_size) or room) if commits_together else 1
-                rows = await held.take_by_key(db, *where, depth, BATCH_BYTES, consumer.ordered)
-            elif handler and limit:
-                own = limit.rate and limit.rate.spacing, limit.max_running
-                kind = bool(handler.batch_size), True
-                rows = await held.take_by_limit(db, *where, BATCH_BYTES, *kind, *own)
+                rows = await held.take_by_key(db, taker, depth, is_ordered=consumer.ordered)
             else:
-                rows = await held.take_by_limit(db, *where, BATCH_BYTES, False, False, None, None)
+                types = [name for name, each in consumer.handlers.items() if each is handler]
+                in_batches = bool(handler and limit and handler.batch_size)
+                rows = await held.take_by_limit(db, taker, limit, types, in_batches=in_batches)
             for row in rows:
                 self._taken[row.id] = line, row.gate, len(row.body)
                 self._bytes[line] += len(row.body)
@@ -276,7 +235,7 @@ class Holding:
                     self._outlet.route(self._delivery(row, claim, line))
             else:
                 self.let_go([row.id for row in rows], settled=False)
-            self._know(await held.next_gates(db, consumer.name))
+            self._replace_open_times(await held.next_gates(db, consumer.name))
         return bool(rows)
 
     def _delivery(self, row: held.Taken, claim: Claim, line: Line) -> Delivery:
@@ -297,7 +256,7 @@ class Holding:
         self._open_at.update(dict.fromkeys(lines, 0))
         self._changed.set()
 
-    def _learn(self, gates: list[held.NextGate], has_taken: bool) -> None:
+    def _merge_open_times(self, gates: list[held.NextGate], has_taken: bool) -> None:
         """From a heartbeat, whose news may be older than the worker's own."""
         self._open_at |= {
             line: min(at, self._open_at.get(line, at)) for line, at in self._times(gates).items()
@@ -306,7 +265,7 @@ class Holding:
         if gates or has_taken:
             self._changed.set()
 
-    def _know(self, gates: list[held.NextGate]) -> None:
+    def _replace_open_times(self, gates: list[held.NextGate]) -> None:
         self._open_at = self._times(gates) | dict.fromkeys(self._asked_for, 0)
 
     def _times(self, gates: list[held.NextGate]) -> dict[Line, float]:

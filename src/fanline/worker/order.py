@@ -37,13 +37,13 @@ class Order:
         self._older: set[int] = set()
         """Both have numbers that were finished in turn, in this generation."""
         self._asked: set[str] = set()
-        self._news = places.News()
+        self._news = places.Finished()
 
     @property
     def has_news(self) -> bool:
         return bool(self._news.freed)
 
-    async def sort_out(self, batch: list[Delivery]) -> tuple[list[Delivery], list[Delivery]]:
+    async def split_ready(self, batch: list[Delivery]) -> tuple[list[Delivery], list[Delivery]]:
         """What can run now, and the few whose predecessors another worker is likely to have."""
         if len(batch) < _WORTH_SHARING or not batch[-1].seq:
             return batch, []
@@ -79,20 +79,20 @@ class Order:
         one_each: they do not commit together, so no event may rely on another in the batch.
         """
         (last, below), blockers = self._chains(batch, one_each), dict[str, int]()
+        # What was known when the batch was judged. A rewind may begin before the answer comes.
+        generation = self._generation
         if below:
             in_hand = list(last.values()) if one_each else [each.seq for each in batch]
             try:
                 async with self._pools.connection() as db:
-                    generation, blockers = await places.blockers(db, self._consumer, below, in_hand)
+                    latest, blockers = await places.blockers(db, self._consumer, below, in_hand)
             except ServerAway as away:
                 results.fail(batch, away)
                 return []
-            self._enter(generation)
+            self._enter(latest)
             if len(self._asked) > _REMEMBERED:
                 self._asked.clear()
             self._asked.update(below)
-        else:
-            generation = self._generation
         ready = []
         for each in batch:
             if each.seq and each.seq > blockers.get(each.key, last[each.key]):
@@ -118,13 +118,13 @@ class Order:
 
     async def write(self) -> set[str]:
         """Returns the handlers that have events held behind those that were finished."""
-        news, self._news = self._news, places.News()
+        news, self._news = self._news, places.Finished()
         if len(news.numbers) < _WORTH_SHARING:
             news.numbers.clear()
         try:
             generation = self._generation
             async with self._pools.connection() as db:
-                return await places.tell(db, self._consumer, self._worker, generation, news)
+                return await places.record(db, self._consumer, self._worker, generation, news)
         except ServerAway:
             self._news.freed |= news.freed
             raise

@@ -98,7 +98,7 @@ class InParts(Runner):
             async with task_group() as settling:
                 splitting = _Splitting(began, settling)
                 order = self.holding.order if self.handler.transactional else None
-                first, later = await order.sort_out(fresh) if order else (fresh, [])
+                first, later = await order.split_ready(fresh) if order else (fresh, [])
                 await self._run_part(first, splitting)
                 if order and later:
                     await order.wait_for(later)
@@ -118,7 +118,8 @@ class InParts(Runner):
         # For each part anew, since an earlier one may have failed.
         waiting, given = Results(), len(part)
         part = await self.in_turn(part, waiting)
-        if part and self.handler.limit and not await self.holding.pace(part, waiting):
+        pacing = self.holding.pacing
+        if part and self.handler.limit and not await pacing.wait_for_slot(part, waiting):
             part = []
         if len(part) < given:
             splitting.settling.create_task(self.settle(waiting))

@@ -258,7 +258,7 @@ class Runner(ABC):
         state, limit = delivery.state, self.handler.limit
         is_from_outside = diagnosis.kind is Kind.AWAY or Unavailable in diagnosis.classes
         if limit and delivery.claim and diagnosis.wait_ms and is_from_outside:
-            self.holding.slow_down(delivery.claim, diagnosis.wait_ms / 1000)
+            self.holding.pacing.pause(delivery.claim, diagnosis.wait_ms / 1000)
             if limit.per:  # It says nothing of the other values.
                 diagnosis = replace(diagnosis, kind=Kind.LATER)
         if diagnosis.suggests_outage:

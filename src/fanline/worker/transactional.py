@@ -103,7 +103,7 @@ async def _transact(
         if error is not None:
             tried.failure = error, (diagnosis := diagnose(error))
             reconnect |= diagnosis.kind is Kind.AWAY and diagnosis.sqlstate is not None
-        with suppress(ServerAway, psycopg.Error):  # Then the server rolls back by itrunner.
+        with suppress(ServerAway, psycopg.Error):  # Then the server rolls back by itself.
             async with deadline(settings, OWN_SECONDS):
                 await transaction.close(in_use=type(error) is Abandoned, reconnect=reconnect)
     return tried

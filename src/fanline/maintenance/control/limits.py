@@ -24,7 +24,7 @@ async def list_limits(db: Connection, name: str | None, most_lines: int) -> list
         HandlerLimits(
             **vars(declared),
             consumer=consumer.name,
-            overrides=await limit_overrides.of_handler(db, consumer.name, declared.event_types[0]),
+            overrides=await limit_overrides.of_handler(db, consumer.name, declared.event_types),
             lines=await holds.lines(db, consumer.name, declared.event_types[0], most_lines),
         )
         for consumer in ([await find_consumer(db, name)] if name else await list_consumers(db))
@@ -55,7 +55,7 @@ async def reset_limit(db: Connection, name: str, handler: str, per: str | None) 
     return await limit_overrides.reset(db, await _gates(db, name, handler, per))
 
 
-async def _gates(db: Connection, name: str, handler: str, per: str | None) -> dict[str, str]:
+async def _gates(db: Connection, name: str, handler: str, per: str | None) -> dict[str, object]:
     limits = (await find_consumer(db, name)).limits
     found = [each for each in limits if handler in each.event_types] or [
         each for each in limits if handler == each.handler
@@ -69,4 +69,5 @@ async def _gates(db: Connection, name: str, handler: str, per: str | None) -> di
         )
     if per is not None and not (per and found[0].has_per):
         raise UsageError(f"--per takes a value of per=, which {handler} must have. Leave it out.")
-    return {"name": name, "handler": found[0].event_types[0], "value": gate_value(per or "")}
+    types = found[0].event_types
+    return {"name": name, "handler": types[0], "types": types, "value": gate_value(per or "")}
