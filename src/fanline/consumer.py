@@ -68,9 +68,11 @@ class Consumer:
         check_consumer_name(name)
         if importance not in get_args(Importance):
             raise UsageError(f"importance={importance!r} is unknown. Use low, normal or high.")
+        if not isinstance(ordered, bool):
+            raise UsageError(f"ordered={ordered!r} is unclear. Use True or False.")
         self.name = name
         self.importance = importance
-        self.ordered = bool(ordered)
+        self.ordered = ordered
         self.sensitive = [sensitive] if isinstance(sensitive, str) else list(sensitive)
         if not all(is_name(each, 255) for each in self.sensitive):
             raise UsageError('sensitive= takes names of fields and headers, as in ["iban"].')

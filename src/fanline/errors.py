@@ -58,7 +58,8 @@ class SomeFailed(Exception):
         ):
             raise TypeError("SomeFailed takes a dict of errors by event id.")
         super().__init__(f"{len(errors)} of the batch's events failed")
-        self.errors, self.results = dict(errors), results
+        self.errors = {str(event_id): error for event_id, error in errors.items()}
+        self.results = results
 
     def flaw_for(self, event_ids: Iterable[str]) -> Exception | None:
         """An id that is mistyped must not make its event count as done."""

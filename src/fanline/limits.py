@@ -1,6 +1,7 @@
 """A handler's limits: `rate=`, `max_running=` and `per=`."""
 
 import hashlib
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,9 +57,9 @@ class Limit:
             raise UsageError(
                 f"max_running={max_running!r} is out of range. Use 1 to {MAX_RUNNING}."
             )
-        if per is not None and not callable(per):
+        if per is not None and not _is_plain_function_of_one(per):
             raise UsageError(
-                'per= takes a function, as in `lambda event: event.headers["tenant"]`.'
+                'per= takes a plain function, as in `lambda event: event.headers["tenant"]`.'
             )
         if rate is None and max_running is None and per is None:
             return None
@@ -67,10 +68,19 @@ class Limit:
     def value_for(self, event: Event[Any]) -> str:
         """What `per` gives, as text that PostgreSQL can index. Raises what `per` raises."""
         value = self.per and self.per(event)
-        if hasattr(value, "__await__"):
-            getattr(value, "close", str)()
-            raise TypeError("per= must be a plain function, and not `async def`.")
+        if inspect.isawaitable(value):
+            raise TypeError("per= must return a value, and not something to await.")
         return gate_value("" if value is None else str(value))
+
+
+def _is_plain_function_of_one(function: Per) -> bool:
+    try:
+        inspect.signature(function).bind("event")
+    except TypeError:
+        return False
+    except ValueError:  # A built-in, such as an `attrgetter`, may have no signature.
+        return True
+    return not inspect.iscoroutinefunction(function)
 
 
 def gate_value(text: str) -> str:

@@ -53,9 +53,13 @@ def given(handler: Handler, second: object) -> Handler:
     return replace(handler, function=call, run=runner(call, True, handler.threads, handler.around))
 
 
-def result_for(event_id: str, returned: object) -> object:
+def results_by_id(event_ids: list[str], returned: object) -> dict[str, object]:
     """A handler of batches returns its results by event id, or one for all."""
-    return returned.get(event_id) if isinstance(returned, Mapping) else returned
+    if isinstance(returned, Mapping):
+        by_id = {str(name): result for name, result in returned.items()}
+        if not by_id or not by_id.keys().isdisjoint(event_ids):
+            return by_id
+    return dict.fromkeys(event_ids, returned)
 
 
 def on_notices(handler: Handler) -> Handler:

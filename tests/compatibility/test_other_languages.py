@@ -51,6 +51,13 @@ async def test_the_sql_insert(pipeline, billing):
     await assert_handled_once(pipeline)
 
 
+async def test_the_sql_timer(pipeline, db):
+    setting, _, cancelling = example("sql", "--").rpartition("SELECT")
+    await db.execute(setting)
+    assert await pipeline.rows("SELECT key, timer FROM fanline.outbox") == [("order:7", "remind:7")]
+    assert await pipeline.value(f"SELECT {cancelling}") is True
+
+
 @pytest.mark.compatibility
 async def test_node_straight_to_the_exchange(pipeline, billing, tmp_path):
     node, npm = (story.program(name, NEEDS_NODE) for name in ("node", "npm"))

@@ -143,6 +143,34 @@ async def test_an_operators_limit_outlasts_a_change_of_the_handlers_types(app, p
     await app.until_done(ids)
 
 
+@pytest.mark.parametrize("options", ['rate="100/s"', "timeout=5"])
+async def test_a_deploy_that_raises_or_drops_a_rate_frees_the_backlog(app, pipeline, options):
+    await app.declare(TIMED.replace("OPTIONS", 'rate="1/h"'))
+    ids = await app.queue_up("call", *[{"tenant": "a"}] * 3)
+    old = app.work()
+    await eventually(lambda: lines(pipeline), {"": (2, 0, "rate")})
+    await old.terminate()
+    await app.declare(TIMED.replace("OPTIONS", options))
+    app.work()
+    await app.until_done(ids)
+
+
+async def test_a_reset_ends_a_pause_and_what_outlasted_its_option(app, pipeline):
+    await app.declare(TIMED.replace("OPTIONS", PER))
+    await pipeline.cli("limits", "set", "shop", "call", "--per", "a", "--max-running", "0")
+    ids = await app.queue_up("call", {"tenant": "a"})
+    old = app.work()
+    await eventually(lambda: lines(pipeline), {"a": (1, 0, "max_running")})
+    await old.terminate()
+    await pipeline.rows("UPDATE fanline.gates SET paused_until = now() + '1 day'")
+    await app.declare(TIMED.replace("OPTIONS", "timeout=5"))
+    assert "no change counts" in (await pipeline.cli("limits", "list", COLUMNS="200")).out
+    await pipeline.cli("limits", "reset", "shop", "call", "--per", "a")
+    assert (await pipeline.cli("limits", "list", "--json")).json == []
+    app.work()
+    await app.until_done(ids)
+
+
 async def test_a_per_that_raises_fails_its_event_and_odd_values_are_values(app, pipeline):
     await app.declare(TIMED.replace("OPTIONS", f'retry=["50ms"], max_running=1, {PER}'))
     bad, *good = await app.queue_up(

@@ -1,10 +1,14 @@
 """What a user writes is read as meant, or refused at import. None of this needs a server."""
 
+import asyncio
+from uuid import UUID
+
 import pytest
 
 from fanline import Consumer, Permanent, SomeFailed
 from fanline.errors import UsageError
 from fanline.limits import Rate
+from fanline.sequels import results_by_id
 from fanline.testing import make_event, run_batch
 
 
@@ -29,7 +33,7 @@ def test_a_rate_is_read_as_people_write_it(text, per_hour):
         *(({"rate": rate}, "is no rate. Write it like") for rate in ("20", 20, "-1/s", "5/ms", "")),
         *(({"rate": rate}, "out of range") for rate in ("0/s", "1/2d", "100001/s", "1/0s")),
         *(({"max_running": most}, "out of range") for most in (0, True, "5", 1.5)),
-        ({"per": "tenant"}, "per= takes a function"),
+        *(({"per": per}, "per= takes a plain") for per in ("tenant", lambda: 1, asyncio.sleep)),
         ({"then": "record"}, "then= takes a function"),
         ({"then": lambda event: None}, "result"),
         ({"orm": "django"}, "Give both, or neither"),
@@ -39,6 +43,23 @@ def test_a_rate_is_read_as_people_write_it(text, per_hour):
 def test_a_bad_option_is_refused(options, message):
     with pytest.raises(UsageError, match=message):
         Consumer("shop").external("a", **options)(lambda event: None)
+
+
+ID = "0198c0de-0000-7000-8000-000000000001"
+
+
+@pytest.mark.parametrize(
+    ("returned", "results"),
+    [
+        ({ID: 1}, [1, None]),
+        ({UUID(ID): 1}, [1, None]),
+        ({}, [None, None]),
+        ({"took": 5}, [{"took": 5}] * 2),
+        ("ok", ["ok", "ok"]),
+    ],
+)
+def test_a_batchs_results_go_by_id_or_to_every_event(returned, results):
+    assert list(map(results_by_id([ID, "b"], returned).get, [ID, "b"])) == results
 
 
 def outcomes(consumer, *events):

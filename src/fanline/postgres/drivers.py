@@ -111,8 +111,8 @@ def _is_in_transaction(conn: Any) -> bool:
 def _require(in_transaction: bool, block: str) -> None:
     if not in_transaction:
         raise UsageError(
-            "No transaction is open, so the event would not commit together with your rows. "
-            f"Emit inside `{block}`."
+            "No transaction is open, so this would not commit together with your rows. "
+            f"Call it inside `{block}`."
         )
 
 

@@ -43,6 +43,12 @@ OPEN_LIMIT = """
         SELECT id FROM fanline.gates WHERE consumer = %(name)s AND handler = %(handler)s
         AND NOT for_key AND %(value)s IN ('', value) ORDER BY value FOR UPDATE))
 """
+END_PAUSE = """
+    UPDATE fanline.gates SET paused_until = NULL WHERE id = ANY(ARRAY(
+        SELECT id FROM fanline.gates WHERE consumer = %(name)s AND handler = %(handler)s
+        AND NOT for_key AND %(value)s IN ('', value) ORDER BY value FOR UPDATE))
+      AND paused_until > now()
+"""
 AGE = """
     UPDATE fanline.gates SET open_at = open_at - %(by)s, last_slot = last_slot - %(by)s,
         paused_until = paused_until - %(by)s
@@ -84,6 +90,16 @@ _STRAYS = f"""
         ELSE taken_by NOT IN (SELECT id FROM fanline.workers WHERE {workers.MAY_BE_AT_WORK}) END
     GROUP BY taken_by
 """
+_REOPEN = """
+    UPDATE fanline.gates SET open_at = now() WHERE id = ANY(ARRAY(
+        SELECT id FROM fanline.gates
+        WHERE consumer = %(name)s AND handler = %(handler)s AND NOT for_key AND open_at > now()
+          AND spacing > coalesce(%(spacing)s::float, 0) * interval '1 second'
+          AND (paused_until >= open_at) IS NOT TRUE AND NOT EXISTS (
+              SELECT FROM fanline.limit_overrides WHERE consumer = %(name)s
+              AND handler = ANY(%(types)s) AND value IN ('', gates.value) AND spacing IS NOT NULL)
+        FOR UPDATE SKIP LOCKED))
+"""
 _PAUSE = """
     UPDATE fanline.gates SET paused_until = greatest(paused_until, now() + %s * interval '1 second')
     WHERE id = %s
@@ -118,6 +134,15 @@ class Taker(NamedTuple):
     worker: str
     room: int
     bytes: int
+
+
+class Terms(NamedTuple):
+    """A handler's limits as this worker's code has them. Without any, no override counts."""
+
+    event_types: list[str]
+    """Those under which an operator's overrides may be stored."""
+    spacing: float | None = None
+    max_running: int | None = None
 
 
 class Taken(NamedTuple):
@@ -172,13 +197,9 @@ async def take_by_key(db: Connection, taker: Taker, depth: int, *, is_ordered: b
 
 
 async def take_by_limit(
-    db: Connection, taker: Taker, limit: Limit | None, event_types: list[str], *, in_batches: bool
+    db: Connection, taker: Taker, terms: Terms, *, in_batches: bool
 ) -> list[Taken]:
-    """Without a limit the events have waited only for room, and no override counts."""
-    own: list[object] = [[], None, None]
-    if limit:
-        own = [event_types, limit.rate and limit.rate.spacing, limit.max_running]
-    rows = await fetch(db, _TAKE_BY_LIMIT, [*taker, in_batches, *own], binary=True)
+    rows = await fetch(db, _TAKE_BY_LIMIT, [*taker, in_batches, *terms], binary=True)
     return [Taken(*row) for row in rows]
 
 
@@ -201,6 +222,12 @@ async def next_gates(db: Connection, consumer: str) -> list[NextGate]:
     return decode_next_gates(
         await fetch_value(db, "SELECT fanline.next_gates(%s)::text", [consumer])
     )
+
+
+async def reopen(db: Connection, consumer: str, handler: str, terms: Terms) -> None:
+    """Opens the gates that were closed under a slower rate, by the code before a deploy."""
+    own = {"types": terms.event_types, "spacing": terms.spacing}
+    await db.execute(_REOPEN, {"name": consumer, "handler": handler, **own}, prepare=False)
 
 
 async def pause(db: Connection, gate: int, seconds: float) -> None:

@@ -24,6 +24,11 @@ _SET = """
         set_by = excluded.set_by, set_at = now()
 """
 _RESET = f"{DROP_CONSUMER} AND handler = ANY(%(types)s) AND %(value)s IN ('', value)"
+_HANDLERS = """
+    SELECT handler FROM fanline.limit_overrides WHERE consumer = %(name)s UNION
+    SELECT handler FROM fanline.gates
+    WHERE consumer = %(name)s AND NOT for_key AND paused_until > now() ORDER BY 1
+"""
 _LIST = """
     SELECT value, rate, max_running, set_by, set_at FROM fanline.limit_overrides
     WHERE consumer = %s AND handler = ANY(%s) ORDER BY value
@@ -40,6 +45,10 @@ class Declared:
     rate: str | None
     max_running: int | None
     has_per: bool
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.rate or self.max_running or self.has_per)
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,11 @@ def declared_by(consumer: Consumer) -> list[Declared]:
     ]
 
 
+async def handlers(db: Connection, consumer: str) -> list[str]:
+    """The event types that have an override, or a pause."""
+    return [event_type for (event_type,) in await fetch(db, _HANDLERS, {"name": consumer})]
+
+
 async def of_handler(db: Connection, consumer: str, event_types: list[str]) -> list[Override]:
     rows = await fetch(db, _LIST, [consumer, event_types])
     return [Override(value or None, *rest) for value, *rest in rows]
@@ -82,7 +96,9 @@ async def change(
 
 
 async def reset(db: Connection, gates: dict[str, object]) -> int:
+    """Returns how many overrides and pauses it has ended."""
     async with db.transaction():
         removed = (await db.execute(_RESET, gates)).rowcount
+        removed += (await db.execute(held.END_PAUSE, gates)).rowcount
         await db.execute(held.OPEN_LIMIT, gates)
     return removed

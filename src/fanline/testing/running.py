@@ -94,12 +94,11 @@ async def _run(consumer: Consumer, events: list[Event], db: object, plain: bool)
             for part, worth_a_guess in split(list(batch), culprit):
                 await attempt(handler, part, worth_a_guess)
             return
+        by_id = sequels.results_by_id([event.event_id for event in given], returned)
         for at, event in batch.items():
             own = errors.get(event.event_id) if error is None else error
             if own is None and handler.then and db is not None:
-                result = (
-                    sequels.result_for(event.event_id, returned) if handler.batch_size else returned
-                )
+                result = by_id.get(event.event_id) if handler.batch_size else returned
                 own, _ = await _call(sequels.given(handler.then, result), [event], db)
             if own is not None:
                 results[at] = _result_of(own, consumer, events[at])

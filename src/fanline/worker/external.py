@@ -10,7 +10,7 @@ from fanline import Event
 from fanline.diagnosis import Kind, diagnose
 from fanline.errors import NotNow, ServerAway, SomeFailed
 from fanline.lifecycle import keep_running, task_group
-from fanline.sequels import given, result_for
+from fanline.sequels import given, results_by_id
 from fanline.store import inbox
 from fanline.worker.delivery import Delivery, Results, ids_by_type
 from fanline.worker.parts import InParts, Tried
@@ -157,17 +157,18 @@ class ExternalBatches(InParts, External):
     async def _call(self, tried: Tried, began: float) -> None:
         batch, errors = list(tried.events), dict[str, BaseException]()
         error, returned = await self.call(self.handler, batch, list(tried.events.values()))
+        ids = [delivery.event_id for delivery in batch]
         if isinstance(error, SomeFailed):
-            errors, returned = error.errors, error.results
-            error = error.flaw_for([delivery.event_id for delivery in batch])
+            errors, returned, error = error.errors, error.results, error.flaw_for(ids)
         if error is not None:
             tried.failure = error, (diagnosis := diagnose(error))
             tried.concerns_all = diagnosis.kind in (Kind.AWAY, Kind.LATER)
             return
+        results = results_by_id(ids, returned)
         async with task_group() as following:
             for each in batch:
                 if (own := errors.get(each.event_id)) is not None:
                     tried.results.failed.append(self.blame(each, own, diagnose(own), began))
                 else:
-                    result = result_for(each.event_id, returned)
+                    result = results.get(each.event_id)
                     following.create_task(self._follow_up(each, result, tried.results, began))

@@ -35,6 +35,7 @@ from fanline.worker.pools import Pools
 # A gate that is open and gave nothing is locked by another worker.
 _CONTENDED_SECONDS = 0.01
 _BREAKER_SECONDS = 0.1
+_REOPEN_SECONDS = 5
 _VIP_HEAD_START = 10**18
 
 
@@ -87,6 +88,7 @@ class Holding:
         self._asked_for: set[Line] = set()
         """To be tried at once, whatever an answer says that was read before the reason arose."""
         self._may_have_strays = False
+        self._reopen_at = 0.0
         self._changed = asyncio.Event()
         self.pacing = Pacing(pools, self._changed.set)
         heartbeat.on_gates = self._merge_open_times
@@ -157,6 +159,7 @@ class Holding:
         while True:
             self._changed.clear()
             await self._write()
+            await self._reopen()
             rests = [await self._serve(line) for line in list(self._open_at)]
             with suppress(TimeoutError):
                 async with asyncio.timeout(min((r for r in rests if r is not None), default=None)):
@@ -178,11 +181,29 @@ class Holding:
                 await held.recover(db, name, worker, [*self._taken, *(r[1] for r in self._leaving)])
             self._replace_open_times(await held.next_gates(db, name))
 
+    async def _reopen(self) -> None:
+        """Again and again, since an old worker may close a gate after this one has started."""
+        lines = [line for line in self._open_at if not line.for_key]
+        if lines and time.monotonic() > self._reopen_at:
+            self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+            async with self._pools.connection() as db:
+                for line in lines:
+                    await held.reopen(db, self._consumer.name, line.handler, self._terms(line))
+
+    def _handler_at(self, line: Line) -> Handler | None:
+        """None if its `key` has changed. Its old gates then lead to those of the new one."""
+        handler = self._consumer.handlers.get(line.handler)
+        return handler if handler and handler.key == line.handler else None
+
+    def _terms(self, line: Line) -> held.Terms:
+        if not (handler := self._handler_at(line)) or not (limit := handler.limit):
+            return held.Terms([])
+        types = [name for name, each in self._consumer.handlers.items() if each is handler]
+        return held.Terms(types, limit.rate.spacing if limit.rate else None, limit.max_running)
+
     async def _serve(self, line: Line) -> float | None:
         """Takes what it can. Returns the seconds until it is worth another try, if time helps."""
-        handler = self._consumer.handlers.get(line.handler)
-        # The gates of a handler that has changed its `key` lead to those of its new one.
-        handler = handler if handler and handler.key == line.handler else None
+        handler = self._handler_at(line)
         if not (self._outlet and line in self._open_at and (room := self._room(line, handler))):
             return None
         if handler and (breaker := self._heartbeat.breakers[handler]).state.opening:
@@ -219,9 +240,8 @@ class Holding:
                 depth = ((handler and handler.batch_size) or room) if commits_together else 1
                 rows = await held.take_by_key(db, taker, depth, is_ordered=consumer.ordered)
             else:
-                types = [name for name, each in consumer.handlers.items() if each is handler]
                 in_batches = bool(handler and limit and handler.batch_size)
-                rows = await held.take_by_limit(db, taker, limit, types, in_batches=in_batches)
+                rows = await held.take_by_limit(db, taker, self._terms(line), in_batches=in_batches)
             for row in rows:
                 self._taken[row.id] = line, row.gate, len(row.body)
                 self._bytes[line] += len(row.body)

@@ -40,9 +40,9 @@ def set_(
 
 @app.command()
 def reset(consumer: str, handler: Handler, per: Per = None, as_json: AsJson = False) -> None:
-    """Go back to the code's limits: for one value, or else for all."""
+    """Go back to the code's limits, and end a Retry-After pause: for one value, or for all."""
     if not run_on_database(lambda _, db: reset_limit(db, consumer, handler, per)):
-        note("There was no such change to undo.")
+        note("There was no such change or pause to undo.")
     list_(consumer, as_json=as_json)
 
 
@@ -56,7 +56,8 @@ def _show(found: list[HandlerLimits], as_json: bool) -> None:
     limits: list[tuple[object, ...]] = []
     for each in found:
         name, scope = (each.consumer, each.handler), "each value" if each.has_per else "all events"
-        limits.append((*name, scope, each.rate, each.max_running, "the code", None))
+        code = "the code" if each.is_limited else "the code has no limit, so no change counts"
+        limits.append((*name, scope, each.rate, each.max_running, code, None))
         limits += [
             (*name, o.per or scope, o.rate, o.max_running, o.set_by, o.set_at)
             for o in each.overrides

@@ -138,7 +138,7 @@ async def trace(db: Connection, event_id: str) -> Trace:
     if not (copies or attempts or states or rows.letters):
         raise UnknownEvent(
             f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
-            "has expired from the event log, or the id is mistyped."
+            "was a timer's that was replaced or cancelled, it has expired, or the id is mistyped."
         )
     first_type = next(iter(rows.types), None)
     standings: dict[tuple[str | None, str | None], Standing] = {}

@@ -151,7 +151,7 @@ async def rewind(
             limit = await window.wait_for_room(on_stall) if sent < total else 1
             async with db.transaction():
                 if (events := await _step(db, position, limit)) is None:
-                    return Progress(name, sent, 0)
+                    return Progress(name, position["sent"], 0)
                 if request.reprocess and events and settings.has_redis:
                     # A batch that was running when the generation rose has keys of the new one.
                     with suppress(*FAILURES):
@@ -159,7 +159,7 @@ async def rewind(
                         await (await redis.client()).unlink(*keys)
             await hint_relay(db)
             pacer.sent(events)
-            sent += len(events)
+            sent = position["sent"] = position["sent"] + len(events)
 
 
 async def _start(
@@ -211,6 +211,7 @@ async def _step(db: Connection, position: dict[str, Any], limit: int) -> list[st
     locked = await db.cursor(row_factory=dict_row).execute(f"{rewinds.READ} FOR UPDATE", position)
     if (cursor := await locked.fetchone()) is None:
         return None
+    position["sent"] = cursor["sent"]
     where: dict[str, Any] = position | cursor | {"limit": limit}
     end_of_scan = await (await db.execute(_END_OF_SCAN, where, prepare=False)).fetchone()
     where["last_at"], where["last_id"] = end_of_scan or (cursor["until"], MAX_BIGINT)

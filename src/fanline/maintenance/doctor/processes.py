@@ -49,7 +49,7 @@ async def check_workers(db: Connection) -> Findings:
 async def check_archiver(broker: Broker, layout: Layout) -> Findings:
     waiting, archivers = await broker.inspect(layout.dead) or (0, 0)
     if archivers:
-        yield ok("archiver", f"{archivers} running.")
+        yield ok("archiver", "Running.")
     else:
         backlog = f" Dead letters that wait in {layout.dead}: {waiting:,}." if waiting else ""
         yield _absent("archiver", "dlq archive", backlog)

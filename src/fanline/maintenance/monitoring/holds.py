@@ -20,6 +20,9 @@ _KEYS = f"""
         WHEN letter.id IS NOT NULL THEN 'dead' WHEN retry.due_at IS NOT NULL THEN 'retrying'
         WHEN EXISTS (SELECT FROM fanline.event_log log WHERE event_id = blocker
                      AND fanline.awaits_rewind(held.consumer, log)) THEN 'rewinding'
+        WHEN EXISTS (SELECT FROM fanline.held line JOIN fanline.gates ON gates.id = gate
+                     WHERE line.consumer = held.consumer AND event_id = blocker AND NOT for_key
+                     AND taken_by IS NULL AND reason IS NOT NULL) THEN 'limited'
         ELSE 'waiting' END
     FROM (
         SELECT consumer, value, sum(events)::bigint, min(since) AS since,
@@ -71,15 +74,17 @@ class HeldKey:
     seconds: float
     letter: int | None
     next_try_at: datetime | None
-    blocker_state: Literal["dead", "retrying", "rewinding", "waiting"]
+    blocker_state: Literal["dead", "retrying", "rewinding", "limited", "waiting"]
 
     @property
     def why(self) -> str:
         match self.blocker_state:
             case "dead":
                 return f"is dead (letter {self.letter}): replay or discard it"
-            case "retrying":
-                return "has failed, and will be retried"
+            case "retrying" if self.next_try_at:
+                return f"has failed, and is retried at {self.next_try_at:%Y-%m-%d %H:%M:%S %Z}"
+            case "limited":
+                return "waits for a limit: see `fanline limits list`"
             case "rewinding":
                 return "waits for a rewind: if that was interrupted, run it again"
         return "is queued or running"

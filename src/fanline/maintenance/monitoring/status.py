@@ -196,10 +196,10 @@ async def read_status(
         ConsumerStatus(
             **vars(each),
             dead_letters=letters.get(each.name, 0),
-            held_keys=await holds.held_keys(db, each.name) if each.keys_held else [],
+            held_keys=(keys := await holds.held_keys(db, each.name) if each.keys_held else []),
             backlog_age_seconds=await _backlog_age(db, each),
             rates=(rates := rates_between(earlier, sample, each.name)),
-            drain_seconds=_drain_seconds(each.backlog or 0, rates.growth) if rates else None,
+            drain_seconds=_drain_seconds(each.backlog or 0, rates.growth, keys) if rates else None,
         )
         for each in known
     ]
@@ -235,9 +235,11 @@ async def watch_status(settings: Settings) -> AsyncIterator[Status | ServerAway]
             await asyncio.sleep(_WATCH_SECONDS)
 
 
-def _drain_seconds(backlog: int, growth: float) -> float | None:
+def _drain_seconds(backlog: int, growth: float, keys: list[holds.HeldKey]) -> float | None:
     if not backlog:
         return 0
+    if any(key.blocker_state == "dead" for key in keys):
+        return None
     return backlog / -growth if growth < 0 else None
 
 

@@ -15,6 +15,7 @@ const BLOCKER_STATES = {
   dead: "dead: replay or discard it",
   retrying: "to be retried",
   rewinding: "waiting for a rewind",
+  limited: "waiting for a limit",
   waiting: "queued or running",
 };
 const SHEDDING_LEVELS = [1, 2, 3];
