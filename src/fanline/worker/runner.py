@@ -18,6 +18,7 @@ from fanline.errors import IdReused, NotNow, ServerAway, Unavailable
 from fanline.event import InvalidData, Malformed
 from fanline.handler import Handler
 from fanline.headers import of_the_app
+from fanline.outcome import UNAVAILABLE_LIMIT_MS
 from fanline.postgres.database import RelayHint
 from fanline.postgres.queries import fetch
 from fanline.retry_state import summary
@@ -258,7 +259,8 @@ class Runner(ABC):
         state, limit = delivery.state, self.handler.limit
         is_from_outside = diagnosis.kind is Kind.AWAY or Unavailable in diagnosis.classes
         if limit and delivery.claim and diagnosis.wait_ms and is_from_outside:
-            self.holding.pacing.pause(delivery.claim, diagnosis.wait_ms / 1000)
+            wait_ms = min(diagnosis.wait_ms, UNAVAILABLE_LIMIT_MS)
+            self.holding.pacing.pause(delivery.claim, wait_ms / 1000)
             if limit.per:  # It says nothing of the other values.
                 diagnosis = replace(diagnosis, kind=Kind.LATER)
         if diagnosis.suggests_outage:
