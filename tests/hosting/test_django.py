@@ -11,6 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from tests.docs.manual import page
 from tests.support import sandbox
+from tests.support.sentry import sentry_collector
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -201,3 +202,19 @@ async def test_one_line_of_settings_runs_consumers_and_tasks(manage, tmp_path):
     assert "billing, tasks, tasks-mail" in log.read_text()
     await succeeds(manage("shell", "-c", f"exec({STORY!r}, {{}})"))
     assert "state=FAILED" in log.read_text() and "t0k3n" not in log.read_text()
+
+
+async def test_a_failed_task_is_one_event_in_sentry(manage, tmp_path):
+    recipe = page("docs/how-to/middleware.md").blocks("py")[0]
+    await succeeds(manage("migrate", "--run-syncdb"))
+    await succeeds(manage("shell", "-c", "from orders import tasks; tasks.add.enqueue('a')"))
+    with sentry_collector() as (dsn, events):
+        with (tmp_path / "project_settings.py").open("a") as settings:
+            settings.write(f"import os; os.environ['SENTRY_DSN'] = {dsn!r}\n{recipe}")
+        up = manage("fanline", "up", "--port", "0")
+        await eventually(lambda: "An event is dead" in (tmp_path / "2.log").read_text())
+        up.terminate()
+        await succeeds(up)
+    [event] = events
+    error = event["exception"]["values"][-1]
+    assert (error["type"], error["stacktrace"]["frames"][-1]["function"]) == ("TypeError", "add")

@@ -1,10 +1,6 @@
 """Middleware and headers, and the manual's recipes with the real libraries."""
 
-import gzip
 import json
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,6 +8,7 @@ import pytest
 from fanline import Consumer, Permanent
 from fanline.testing import make_event, run_event
 from tests.docs.manual import page
+from tests.support.sentry import sentry_collector
 from tests.support.waiting import eventually
 
 BY_THE_LOG, SENTRY, REQUEST_ID, TENANT = page("docs/how-to/middleware.md").blocks("py")
@@ -130,27 +127,6 @@ async def test_headers_outlast_retries_a_death_a_replay_and_a_rewind(app, pipeli
     await pipeline.cli("rewind", "shop", "--since", "1h", "--reprocess", "--yes")
     await eventually(lambda: len(lines(pipeline, "seen")), 12)
     assert sorted(lines(pipeline, "seen")) == sorted([id_, headers] for id_ in [*ids, "sql"] * 4)
-
-
-@contextmanager
-def sentry_collector():
-    """Yields its DSN, and the list of the error events that it gets."""
-    events = []
-
-    class Collector(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = gzip.decompress(self.rfile.read(int(self.headers["Content-Length"])))
-            items = map(json.loads, body.splitlines())
-            events.extend(item for item in items if "exception" in item or "logentry" in item)
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05]).start()
-        try:
-            yield f"http://key@127.0.0.1:{server.server_port}/1", events
-        finally:
-            server.shutdown()
 
 
 FAILING = """
