@@ -10,6 +10,7 @@ __all__ = [
     "Call",
     "Consumer",
     "Event",
+    "Exchange",
     "JobRun",
     "Permanent",
     "Retry",
@@ -23,6 +24,7 @@ __all__ = [
     "emit_many",
     "emit_many_async",
 ]
+_MODULES = ("errors", "event", "sources", "middleware", "retry", "emitting", "jobs", "consumer")
 
 if TYPE_CHECKING:
     from fanline.consumer import Consumer
@@ -32,13 +34,13 @@ if TYPE_CHECKING:
     from fanline.jobs import JobRun
     from fanline.middleware import Call
     from fanline.retry import Retry
+    from fanline.sources import Exchange
 else:
 
     def __getattr__(name):
         """Imports on first use, since every pytest run loads this package for its plugin."""
         if name in __all__:
-            modules = ("errors", "event", "middleware", "retry", "emitting", "jobs", "consumer")
-            for module in modules:
+            for module in _MODULES:
                 if value := getattr(import_module(f"fanline.{module}"), name, None):
                     return globals().setdefault(name, value)
         raise AttributeError(f"module 'fanline' has no attribute {name!r}")

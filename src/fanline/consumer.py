@@ -7,9 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
+import msgspec
+
 from fanline.durations import Duration, to_seconds
 from fanline.errors import UsageError
-from fanline.event import check_consumer_name, check_event_type, is_name
+from fanline.event import FROM, check_consumer_name, check_event_type, is_name
+from fanline.forwarding import FORWARD_SECONDS, Forwarder
 from fanline.handler import Handler, check_signature, data_type, is_async, name_of, runner
 from fanline.jobs import Job, Parent, define_job
 from fanline.limits import Limit, Per
@@ -17,11 +20,13 @@ from fanline.middleware import Middleware, around, check_middleware
 from fanline.payload import payload_decoder
 from fanline.retry import Retry, RetryOption, RetryRules, rules_from
 from fanline.sequels import notice_type, on_notices
+from fanline.sources import Exchange, Source
 from fanline.worker import transactions
 from fanline.worker.threads import Threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Lifespan = Callable[[Any], AbstractAsyncContextManager[None]]
+SourceOption = str | Exchange | None
 Importance = Literal["low", "normal", "high"]
 
 # RabbitMQ lets a quorum queue's consumer hold 2,000 deliveries, for 30 minutes each.
@@ -39,10 +44,14 @@ class _Options(NamedTuple):
     timeout: float
     retry: RetryRules
     data: Any
+    source: Source | None
 
     @classmethod
-    def of(cls, timeout: Duration, retry: RetryOption, data: Any) -> "_Options":
-        return cls(_time_limit(timeout), rules_from(retry), data)
+    def of(
+        cls, timeout: Duration, retry: RetryOption, data: Any, source: SourceOption
+    ) -> "_Options":
+        origin = None if source is None else Source.of(source)
+        return cls(_time_limit(timeout), rules_from(retry), data, origin)
 
 
 class Consumer:
@@ -80,6 +89,9 @@ class Consumer:
         self._middleware: list[Middleware] = []
         self.handlers: dict[str, Handler] = {}
         self.jobs: dict[str, Job] = {}
+        self.forwarders: list[Forwarder] = []
+        self.sources: dict[Source, set[str]] = {}
+        """Each with an exchange's further binding keys."""
         self.lifespans: list[Lifespan] = []
         self.own_lifespans: list[Lifespan] = []
         """Those that get the worker's own pool, and not the one that it lends."""
@@ -90,6 +102,7 @@ class Consumer:
     def transactional(
         self,
         *event_types: str,
+        source: SourceOption = None,
         retry: RetryOption = None,
         timeout: Duration = 60,
         data: Any = Any,
@@ -101,17 +114,19 @@ class Consumer:
     ) -> Callable[[Function], Function]:
         """Registers `handler(events, db)`. What it writes through `db` happens exactly once.
 
+        source: another service's namespace, or an `Exchange`. By default, this installation.
         orm: "django", or a SQLAlchemy sessionmaker or engine, whose connection or session `db`
             then is. By default `db` is a psycopg connection.
         rate, max_running, per: as for `external`.
         """
         _check_event_types(event_types)
         _check_capacity("batch_size", batch_size)
-        options, limit = _Options.of(timeout, retry, data), Limit.of(rate, max_running, per)
+        options, limit = _Options.of(timeout, retry, data, source), Limit.of(rate, max_running, per)
 
         def register(function: Function) -> Function:
             handler = self._handler(function, options, "events", "db")
-            self._add(event_types, replace(handler, batch_size=batch_size, limit=limit), orm)
+            handler = replace(handler, batch_size=batch_size, limit=limit)
+            self._add(self._subscribed(event_types, source), handler, orm)
             return function
 
         return register
@@ -119,6 +134,7 @@ class Consumer:
     def external(
         self,
         *event_types: str,
+        source: SourceOption = None,
         retry: RetryOption = None,
         timeout: Duration = 60,
         data: Any = Any,
@@ -139,7 +155,7 @@ class Consumer:
         max_running: how many calls may run at once across all workers.
         per: a function of the event. The limits hold for each of its values, which take turns.
         then: `record(event, result, db)`, which commits the result together with the inbox row.
-        orm: for `then`, as for `transactional`.
+        source, orm: as for `transactional`. The second is for `then`.
         """
         _check_event_types(event_types)
         for option, value in (("concurrency", concurrency), ("batch_size", batch_size)):
@@ -150,7 +166,7 @@ class Consumer:
             raise UsageError("orm= is for the transaction of then=. Give both, or neither.")
         if then is not None and not callable(then):
             raise UsageError("then= takes a function, such as `def record(event, result, db)`.")
-        options, limit = _Options.of(timeout, retry, data), Limit.of(rate, max_running, per)
+        options, limit = _Options.of(timeout, retry, data, source), Limit.of(rate, max_running, per)
 
         def register(function: Function) -> Function:
             handler = self._handler(function, options, "events" if batch_size else "event")
@@ -161,7 +177,7 @@ class Consumer:
             if then is not None:
                 sequel = self._handler(then, options._replace(data=Any), "event", "result", "db")
                 handler = replace(handler, then=self._equipped(sequel, orm))
-            self._add(event_types, handler, None)
+            self._add(self._subscribed(event_types, source), handler, None)
             return function
 
         return register
@@ -169,6 +185,7 @@ class Consumer:
     def on_dead(
         self,
         *event_types: str,
+        source: SourceOption = None,
         retry: RetryOption = None,
         timeout: Duration = 60,
         data: Any = Any,
@@ -176,7 +193,8 @@ class Consumer:
     ) -> Callable[[Function], Function]:
         """Registers `give_up(event, error, db)`. It commits once for each death of an event."""
         _check_event_types(event_types)
-        options, notices = _Options.of(timeout, retry, data), list(map(notice_type, event_types))
+        options = _Options.of(timeout, retry, data, source)
+        notices = _stored(list(map(notice_type, event_types)), options.source)
 
         def register(function: Function) -> Function:
             handler = self._handler(function, options, "event", "error", "db")
@@ -184,6 +202,27 @@ class Consumer:
             return function
 
         return register
+
+    def forward(
+        self,
+        *event_types: str,
+        to: Exchange,
+        source: SourceOption = None,
+        retry: RetryOption = None,
+        data: Any = Any,
+    ) -> None:
+        """Publishes these events to an exchange, at least once each, with their type as the key.
+
+        data: the type that `fanline schema` shows. The body is the data as it was emitted.
+        """
+        _check_event_types(event_types)
+        if not isinstance(to, Exchange):
+            raise UsageError(f'to={to!r:.80} is no exchange. Write to=Exchange("name").')
+        forwarder = Forwarder(to.name, event_types, data)
+        options = _Options.of(FORWARD_SECONDS, retry, msgspec.Raw, source)
+        handler = self._handler(forwarder.forward, options, "events")
+        self._add(self._subscribed(event_types, source), replace(handler, batch_size=500), None)
+        self.forwarders.append(forwarder)
 
     def cron(
         self,
@@ -276,7 +315,22 @@ class Consumer:
             around=block,
             threads=threads,
             data=kind,
+            source=options.source,
         )
+
+    def _subscribed(self, event_types: Sequence[str], given: SourceOption) -> Sequence[str]:
+        """Notes the source, and returns the types as they are stored."""
+        if given is None:
+            return event_types
+        source = Source.of(given)
+        for event_type in event_types:
+            if FROM in event_type or {"*", "#"} & set(event_type.split(".")):
+                raise UsageError(
+                    f"{event_type!r:.80} is no single type of {source.label}. Name each type in "
+                    f"full, without a wildcard or the word `{FROM.strip()}`."
+                )
+        self.sources.setdefault(source, set()).update(getattr(given, "keys", ()))
+        return _stored(event_types, source)
 
     def _add(self, event_types: Sequence[str], handler: Handler, orm: Any) -> None:
         for event_type in event_types:
@@ -299,6 +353,10 @@ class Consumer:
         if orm is not None:
             self.own_lifespans.append(partial(transactions.checked, chosen, handler.name))
         return handler
+
+
+def _stored(event_types: Sequence[str], source: Source | None) -> Sequence[str]:
+    return [source.stored(each) for each in event_types] if source else event_types
 
 
 def _check_event_types(event_types: tuple[str, ...]) -> None:

@@ -22,6 +22,9 @@ MAX_BIGINT = 2**63 - 1
 MAX_ID_BYTES = 128
 MAX_TYPE_BYTES = 255
 MAX_KEY_BYTES = 255
+FROM = " from "
+"""Stands between a stored id or type and its source, which may add `_SOURCE_BYTES`."""
+_SOURCE_BYTES = 300
 MAX_PAYLOAD_BYTES = 32 * 1024 * 1024
 MAX_INLINE_BYTES = 1024 * 1024
 """A larger payload stays in PostgreSQL and travels as a reference."""
@@ -36,14 +39,19 @@ class Event(msgspec.Struct, Generic[Data], frozen=True):
     vip: bool = False
     """Whether it came by the vip lane. Pass it on to what you emit in consequence."""
     id_scope: str = ""
-    """Keeps the follow-up ids of one consumer apart from another's."""
+    """Keeps the follow-up ids of one consumer, and of one source, apart from another's."""
     headers: dict[str, str] = {}
     key: str | None = None
+    source: str | None = None
+    """The service or the exchange that it came from. None for this installation's own."""
 
     def follow_up_id(self, step: object) -> str:
         """An id for an event that this one causes: the same however often the handler runs."""
+        consumer, _, origin = self.id_scope.partition(" ")
         named = f"{self.event_id}\0{step}".encode()
-        digest = hashlib.blake2b(named, digest_size=12, key=self.id_scope.encode()).hexdigest()
+        if origin:
+            named = f"\0{origin}\0".encode() + named
+        digest = hashlib.blake2b(named, digest_size=12, key=consumer.encode()).hexdigest()
         # The parent's first characters keep time-ordered ids close together in an index.
         return f"{self.event_id[:18]}+{digest}"
 
@@ -94,9 +102,13 @@ def decode_envelope(body: bytes) -> Envelope:
         raise Malformed(f"The body is no event envelope: {error}") from None
     except RecursionError:
         raise Malformed("The body is nested too deeply.") from None
-    if not is_name(envelope.event_id, MAX_ID_BYTES):
+    if not is_name(envelope.event_id, MAX_ID_BYTES) and not _is_sourced(
+        envelope.event_id, MAX_ID_BYTES
+    ):
         raise Malformed(f"event_id must be 1 to {MAX_ID_BYTES} bytes of text, without NUL.")
-    if not is_name(envelope.event_type, MAX_TYPE_BYTES):
+    if not is_name(envelope.event_type, MAX_TYPE_BYTES) and not _is_sourced(
+        envelope.event_type, MAX_TYPE_BYTES
+    ):
         raise Malformed(f"event_type must be 1 to {MAX_TYPE_BYTES} bytes of text, without NUL.")
     if envelope.key is not None and not is_name(envelope.key, MAX_KEY_BYTES):
         raise Malformed(f"event_key must be 1 to {MAX_KEY_BYTES} bytes of text, without NUL.")
@@ -107,6 +119,10 @@ def decode_envelope(body: bytes) -> Envelope:
     if envelope.occurred_at is not None and envelope.occurred_at.tzinfo is None:
         envelope.occurred_at = envelope.occurred_at.replace(tzinfo=UTC)
     return envelope
+
+
+def _is_sourced(name: str, max_bytes: int) -> bool:
+    return FROM in name and is_name(name, max_bytes + _SOURCE_BYTES)
 
 
 def flaw_of(payload: str) -> str:

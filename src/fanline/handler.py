@@ -16,6 +16,7 @@ from fanline.limits import Limit
 from fanline.middleware import Around
 from fanline.payload import PayloadDecoder
 from fanline.retry import RetryRules
+from fanline.sources import Source
 from fanline.worker import sqlalchemy_sessions
 from fanline.worker.threads import Threads
 from fanline.worker.transactions import NewTransaction
@@ -53,6 +54,7 @@ class Handler:
     limit: Limit | None = None
     then: "Handler | None" = None
     """What commits an external handler's result."""
+    source: Source | None = None
 
     @property
     def capacity(self) -> int:
@@ -62,6 +64,19 @@ class Handler:
     @property
     def name(self) -> str:
         return name_of(self.function)
+
+    def as_sent(self, event: Event) -> Event:
+        """With the id and the type that its source gave it."""
+        if (source := self.source) is None:
+            return event
+        stored, plain_id = event.event_id, source.plain(event.event_id)
+        return msgspec.structs.replace(
+            event,
+            event_id=plain_id,
+            event_type=source.plain(event.event_type),
+            id_scope=event.id_scope + stored[len(plain_id) :],
+            source=source.name,
+        )
 
     def read(self, payload: msgspec.Raw) -> Any:
         """An event's data, as the type that the handler declared."""

@@ -69,7 +69,8 @@ def on_notices(handler: Handler) -> Handler:
         event = dead_event(handler, notices[0])
         await given(handler, notices[0].data.error).run([event], transaction)
 
-    return replace(handler, run=run, decode=msgspec.json.Decoder(Notice).decode, broadcast=False)
+    decode = msgspec.json.Decoder(Notice).decode
+    return replace(handler, run=run, decode=decode, broadcast=False, source=None)
 
 
 def dead_event(handler: Handler, notice: Event[Notice]) -> Event:
@@ -82,4 +83,5 @@ def dead_event(handler: Handler, notice: Event[Notice]) -> Event:
             data = _decode_plainly(told.data)
     names, attempt = (told.event_id, told.event_type, told.occurred_at), max(told.attempts, 1)
     headers = of_the_app(told.headers)
-    return Event(*names, data, attempt, told.vip, notice.id_scope, headers, told.key)
+    event = Event(*names, data, attempt, told.vip, notice.id_scope, headers, told.key)
+    return handler.as_sent(event)

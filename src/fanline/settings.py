@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from fanline.durations import to_milliseconds, to_seconds
 from fanline.errors import UsageError
 from fanline.retry import Retry
+from fanline.sources import NAMESPACE, prefix_of, service_name
 
 
 def _split_commas(value: object) -> object:
@@ -60,6 +61,7 @@ class Settings(AppSetting):
     ca_file: Path | None = None
     home: Path | None = None
     namespace: str = ""
+    exports: CommaSeparated = ("*",)
     retry_delays: CommaSeparated = ("1s", "2s", "4s", "8s", "16s", "32s")
     relay_poll: Seconds = 0.2
     prepare_statements: bool = True
@@ -115,7 +117,7 @@ class Settings(AppSetting):
     @field_validator("namespace")
     @classmethod
     def _is_prefix(cls, namespace: str) -> str:
-        if not re.fullmatch(r"(?!amq(\.|$))[A-Za-z0-9_.:-]{0,64}", namespace):
+        if not re.fullmatch(NAMESPACE, namespace):
             raise ValueError("Use up to 64 letters, digits and `_.:-`, other than `amq`.")
         return namespace
 
@@ -138,7 +140,12 @@ class Settings(AppSetting):
     @property
     def prefix(self) -> str:
         """What stands before every exchange, queue and Redis key."""
-        return self.namespace + "." if self.namespace[-1:].isalnum() else self.namespace
+        return prefix_of(self.namespace)
+
+    @property
+    def service(self) -> str:
+        """This installation's name to other services. It is empty without a namespace."""
+        return service_name(self.namespace)
 
 
 def _check_url(name: str, url: str, schemes: tuple[str, ...]) -> None:

@@ -49,7 +49,7 @@ async def test_a_plain_delivery_bypasses_pika_and_an_abort_ends_the_channel(pipe
         await channel.call(channel.raw.queue_declare, "plain", durable=True)
         await consume(channel, "plain", arrived)
         frames, size = raw.frames_received, raw.bytes_received
-        channel.publish([("", "plain", b"body", None)])
+        channel.publish([("", "plain", b"body", None, None)])
         assert await asyncio.wait_for(arrived.get(), 20) == (1, False, None, b"body")
         assert raw.frames_received == frames and raw.bytes_received > size
         raw.abort()

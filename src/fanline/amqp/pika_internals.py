@@ -17,8 +17,8 @@ from pika.exceptions import AMQPError, InvalidFrameError, StreamLostError
 
 OnDelivery = Callable[[int, bool, Mapping[Any, Any] | None, bytes], None]
 """Takes the delivery tag, whether it is a redelivery, the headers and the body."""
-Outgoing = tuple[str, str, bytes, Mapping[Any, Any] | None]
-"""The exchange, the routing key, the body and the headers."""
+Outgoing = tuple[str, str, bytes, Mapping[Any, Any] | None, spec.BasicProperties | None]
+"""The exchange, the routing key, the body, and the headers or else all properties."""
 
 _FRAME = struct.Struct(">BHI")
 _TAG = struct.Struct(">Q?")
@@ -56,12 +56,15 @@ class FastConnection(AsyncioConnection):
         super().__init__(*arguments, **options)
 
     def publish(self, channel: Channel, messages: Iterable[Outgoing]) -> None:
-        """Buffers them as persistent and mandatory."""
+        """Buffers them as mandatory."""
         number, longest = channel.channel_number, self._body_max_length
         frames: list[bytes] = []
-        for exchange, key, body, headers in messages:
+        for exchange, key, body, headers, own in messages:
             route = _publish_frame(number, exchange, key)
-            properties = _properties(headers) if headers else _PLAIN
+            if own is None:
+                properties = _properties(headers) if headers else _PLAIN
+            else:
+                properties = b"".join(own.encode())
             header = _BASIC_CLASS + len(body).to_bytes(8) + properties
             frames += route, _FRAME.pack(spec.FRAME_HEADER, number, len(header)), header, _END
             for start in range(0, len(body), longest):

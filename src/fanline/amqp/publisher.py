@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from pika import URLParameters
+from pika import BasicProperties, URLParameters
 from pika.spec import Basic
 
 from fanline.amqp.transport import Channel, Connection, away, first_node, first_of
@@ -23,6 +23,8 @@ class Message(NamedTuple):
     key: str
     body: bytes
     headers: Mapping[Any, Any] | None = None
+    properties: BasicProperties | None = None
+    """In place of fanline's usual ones, and of `headers`."""
 
 
 class Answer(Enum):

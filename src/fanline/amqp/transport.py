@@ -37,10 +37,14 @@ class Refused(ServerAway):
         self.text = text
 
 
+class Denied(FanlineError):
+    """The user lacks a permission."""
+
+
 def refusal(text: str) -> FanlineError:
     if not text.startswith("ACCESS_REFUSED"):
         return Refused(text)
-    return FanlineError(
+    return Denied(
         f"RabbitMQ refused: {one_line(text)}. Give the user in FANLINE_AMQP_URL configure, write "
         "and read permission."
     )

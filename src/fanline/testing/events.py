@@ -11,6 +11,7 @@ from uuid_utils import uuid7
 from fanline.event import Event, check_event_type
 from fanline.headers import checked, of_the_app
 from fanline.postgres import drivers
+from fanline.sources import Exchange, Source
 
 _OUTBOX = """
     SELECT event_id, event_type, payload::text, target, vip, available_at, headers::text, key, timer
@@ -53,6 +54,7 @@ def make_event(
     vip: bool = False,
     headers: dict[str, str] | None = None,
     key: str | None = None,
+    source: str | Exchange | None = None,
 ) -> Event:
     """`data` is whatever `emit` takes."""
     check_event_type(event_type)
@@ -66,6 +68,7 @@ def make_event(
         vip,
         headers=checked(headers or {}),
         key=key,
+        source=None if source is None else Source.of(source).name,
     )
 
 

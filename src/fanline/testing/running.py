@@ -18,6 +18,7 @@ from fanline.payload import encode_payload
 from fanline.postgres import drivers
 from fanline.retry_state import Reason, RetryState
 from fanline.settings import Settings
+from fanline.sources import Source
 from fanline.splitting import culprit_among, split
 from fanline.testing.events import savepoint
 
@@ -150,7 +151,7 @@ async def _call(handler: Handler, batch: list[Event], db: object) -> tuple[Excep
 
 def _result_of(error: BaseException, consumer: Consumer, event: Event) -> Result:
     default = Settings.model_construct().default_retry
-    rules = consumer.handlers[event.event_type].retry
+    rules = consumer.handlers[_stored_type(consumer, event)].retry
     policy = Policy(rules, default, sorted(consumer.retry_tiers_ms(default)))
     outcome = decide(diagnose(error), RetryState(attempt=event.attempt), policy)
     if isinstance(outcome, Dead):
@@ -160,12 +161,23 @@ def _result_of(error: BaseException, consumer: Consumer, event: Event) -> Result
     return Result("parked", error, outcome.delay_ms / 1000)
 
 
+def _stored_type(consumer: Consumer, event: Event) -> str:
+    if event.source is None:
+        return event.event_type
+    service, exchange = (
+        Source(event.source, is_it).stored(event.event_type) for is_it in (False, True)
+    )
+    return (
+        exchange if exchange in consumer.handlers and service not in consumer.handlers else service
+    )
+
+
 def _handler_for(consumer: Consumer, event: Event, db: object, plain: bool) -> Handler:
     if not isinstance(consumer, Consumer):
         raise UsageError("Pass the Consumer first. The event's type picks its handler.")
-    if (handler := consumer.handlers.get(event.event_type)) is None:
+    if (handler := consumer.handlers.get(event_type := _stored_type(consumer, event))) is None:
         raise UsageError(
-            f"{consumer!r} has no handler for {event.event_type!r}. It handles "
+            f"{consumer!r} has no handler for {event_type!r}. It handles "
             f"{', '.join(consumer.handlers) or 'nothing'}."
         )
     if plain != bool(handler.threads):

@@ -157,7 +157,7 @@ class ExternalBatches(InParts, External):
     async def _call(self, tried: Tried, began: float) -> None:
         batch, errors = list(tried.events), dict[str, BaseException]()
         error, returned = await self.call(self.handler, batch, list(tried.events.values()))
-        ids = [delivery.event_id for delivery in batch]
+        ids = [event.event_id for event in tried.events.values()]
         if isinstance(error, SomeFailed):
             errors, returned, error = error.errors, error.results, error.flaw_for(ids)
         if error is not None:
@@ -166,9 +166,9 @@ class ExternalBatches(InParts, External):
             return
         results = results_by_id(ids, returned)
         async with task_group() as following:
-            for each in batch:
-                if (own := errors.get(each.event_id)) is not None:
+            for each, event_id in zip(batch, ids, strict=True):
+                if (own := errors.get(event_id)) is not None:
                     tried.results.failed.append(self.blame(each, own, diagnose(own), began))
                 else:
-                    result = results.get(each.event_id)
+                    result = results.get(event_id)
                     following.create_task(self._follow_up(each, result, tried.results, began))

@@ -221,6 +221,8 @@ class Runner(ABC):
                 )
             except InvalidData as invalid:
                 results.fail([delivery], invalid)
+        if self.handler.source:
+            events = {delivery: self.handler.as_sent(each) for delivery, each in events.items()}
         if len(events) < len(batch):
             for waiting in behind([each for each in batch if each not in events], list(events)):
                 results.held.append(waiting)

@@ -115,6 +115,9 @@ async def run_worker(
                         log.info("Consuming", consumer=name)
                     await session.run(connection)
 
+        for forwarder in consumer.forwarders:
+            # A connection of its own, since a missing exchange closes the channel.
+            forwarder.publisher = await enter(Publisher(settings, heartbeat=amqp_heartbeat))
         for lifespan in consumer.own_lifespans:
             await enter(lifespan(pools.main))
         for lifespan in consumer.lifespans:

@@ -50,7 +50,7 @@ async def check_permissions(settings: Settings, app: Collection[Consumer]) -> Fi
             if not name or await broker.exists(Exchange(name)):
                 channel = await broker.channel()
                 await channel.call(channel.raw.tx_select)  # It is never committed.
-                channel.publish([(name, "", b"?", None)])
+                channel.publish([(name, "", b"?", None, None)])
                 with suppress(TimeoutError):  # An alarm, which the next check reports.
                     await asyncio.wait_for(channel.call(channel.raw.tx_rollback), BLOCK_SECONDS)
                 if channel.connection.blocked:
@@ -85,7 +85,7 @@ async def _alarm(settings: Settings, broker: Broker) -> str:
         return ", ".join(f"{each['resource']} on {each['node']}" for each in alarms)
     # AMQP tells only a publisher of an alarm, so this sends a message that no queue gets.
     channel = await broker.channel()
-    channel.publish([("", "", b"?", None)])
+    channel.publish([("", "", b"?", None, None)])
     with suppress(TimeoutError):
         await asyncio.wait_for(channel.set_prefetch(1), BLOCK_SECONDS)
     return channel.connection.blocked

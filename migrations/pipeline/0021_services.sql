@@ -1,0 +1,1 @@
+-- Events from and to other services.
