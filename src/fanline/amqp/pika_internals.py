@@ -13,7 +13,7 @@ from typing import Any, cast
 from pika import frame, spec
 from pika.adapters.asyncio_connection import AsyncioConnection
 from pika.channel import Channel
-from pika.exceptions import AMQPError, InvalidFrameError, StreamLostError
+from pika.exceptions import AMQPError, StreamLostError
 
 OnDelivery = Callable[[int, bool, Mapping[Any, Any] | None, bytes], None]
 """Takes the delivery tag, whether it is a redelivery, the headers and the body."""
@@ -144,9 +144,16 @@ class Verbatim(spec.BasicProperties):
 
     wire: bytes | None = None
 
+    @classmethod
+    def of(cls, wire: bytes) -> "Verbatim":
+        """To publish. Only `decode` fills in the fields."""
+        properties = cls()
+        properties.wire = wire
+        return properties
+
     def decode(self, encoded: bytes, offset: int = 0) -> "Verbatim":
         self.wire = bytes(encoded[offset:])
-        with suppress(InvalidFrameError):
+        with suppress(Exception):  # Whatever pika cannot read, the bytes are kept.
             super().decode(encoded, offset)
         return self
 
@@ -154,6 +161,9 @@ class Verbatim(spec.BasicProperties):
         return super().encode() if self.wire is None else [self.wire]
 
     def for_republishing(self, dropped_headers: tuple[bytes, ...]) -> "Verbatim":
+        return self.without(dropped_headers, _DROPPED)
+
+    def without(self, headers: tuple[bytes, ...], properties: tuple[str, ...] = ()) -> "Verbatim":
         assert self.wire is not None
         wire, at = self.wire, 2
         flags, kept = int.from_bytes(wire[:2]), []
@@ -162,29 +172,37 @@ class Verbatim(spec.BasicProperties):
                 continue
             if name == "HEADERS":
                 end = at + 4 + int.from_bytes(wire[at : at + 4])
-                table = b"".join(_entries(wire[at + 4 : end], dropped_headers))
+                table = b"".join(_entries(wire[at + 4 : end], headers))
                 kept.append(len(table).to_bytes(4) + table)
             else:
                 end = at + _PROPERTY_BYTES.get(name, 1 + wire[at])
-                if name in _DROPPED:
+                if name in properties:
                     flags &= ~flag
                 else:
                     kept.append(wire[at:end])
             at = end
-        copy = Verbatim()
-        copy.wire = flags.to_bytes(2) + b"".join(kept)
-        return copy
+        return Verbatim.of(flags.to_bytes(2) + b"".join(kept))
+
+
+_verbatim_blocks = 0
 
 
 @contextmanager
 def verbatim_properties() -> Iterator[None]:
-    """Deliveries inside the block have `Verbatim` properties. pika has no finer switch."""
+    """Deliveries inside the block have `Verbatim` properties. pika has no finer switch.
+
+    The blocks of several tasks may end in any order.
+    """
+    global _verbatim_blocks
     classes = cast(dict[int, Any], spec.props)
-    before, classes[Verbatim.INDEX] = classes[Verbatim.INDEX], Verbatim
+    classes[Verbatim.INDEX] = Verbatim
+    _verbatim_blocks += 1
     try:
         yield
     finally:
-        classes[Verbatim.INDEX] = before
+        _verbatim_blocks -= 1
+        if not _verbatim_blocks:
+            classes[Verbatim.INDEX] = spec.BasicProperties
 
 
 def _entries(table: bytes, dropped: tuple[bytes, ...]) -> Iterator[bytes]:

@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
 
 from fanline.dead_letters.bodies import Shape, shape_of
+from fanline.dead_letters.clues import latest_x_death
 from fanline.event import MAX_INLINE_BYTES, is_name
 from fanline.retry_state import (
     DEATH_HEADER,
@@ -25,7 +25,7 @@ _MAX_CONSUMER_BYTES = 255
 _EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 _CLOCK_SKEW = timedelta(days=1)
 # These differ between deliveries of one message.
-_PER_DELIVERY = ("x-delivery-count", "x-acquired-count")
+PER_DELIVERY = ("x-delivery-count", "x-acquired-count")
 _PROPERTIES = (
     "content_type", "content_encoding", "priority", "correlation_id", "reply_to", "expiration",
     "message_id", "timestamp", "type", "user_id", "app_id",
@@ -56,7 +56,7 @@ class Arrival(Shape, kw_only=True):
 
 
 def arrival_of(layout: Layout, routing_key: object, properties: Any, body: bytes) -> Arrival:
-    headers = {k: v for k, v in (properties.headers or {}).items() if k not in _PER_DELIVERY}
+    headers = {k: v for k, v in (properties.headers or {}).items() if k not in PER_DELIVERY}
     arrival = Arrival(*msgspec.structs.astuple(shape_of(body)))
     lane, consumer = routing_key, None
 
@@ -69,16 +69,20 @@ def arrival_of(layout: Layout, routing_key: object, properties: Any, body: bytes
         ]
     if death := read_death(headers):
         del headers[DEATH_HEADER]
-        consumer, arrival.reason, arrival.dead_at = death.consumer, death.reason, _time(death.at)
+        consumer, arrival.reason, arrival.dead_at = (
+            death.consumer,
+            death.reason,
+            believable(death.at),
+        )
         arrival.error_type, arrival.error = clip(death.error_type, 200), clip(death.error, 2000)
         arrival.place = clip(death.place, 400, keep_end=True)
         arrival.traceback = clip(death.traceback, 8000, keep_end=True)
-    elif record := _latest_x_death(headers):
+    elif record := latest_x_death(headers):
         # The routing key is the publisher's own here, and so names no lane.
         lane, why = record.get("queue"), clip(str(record.get("reason")), 40)
         arrival.reason, arrival.error_type = "broker", why
         arrival.error = f"RabbitMQ dead-lettered it from {clip(str(lane), 255)}: {why}."
-        arrival.dead_at = _time(record.get("time"))
+        arrival.dead_at = believable(record.get("time"))
 
     if isinstance(lane, str) and (owner := layout.owner(lane)):
         consumer, arrival.vip = consumer or owner[0], owner[1]
@@ -87,12 +91,7 @@ def arrival_of(layout: Layout, routing_key: object, properties: Any, body: bytes
     replay = headers.get(REPLAY_HEADER)
     if isinstance(replay, str) and replay.isascii() and replay.isdigit() and len(replay) < 19:
         arrival.replay_id = int(replay)
-    arrival.headers = _storable(headers)
-    arrival.properties = {
-        name: _storable(value)
-        for name in _PROPERTIES
-        if (value := getattr(properties, name)) is not None
-    }
+    arrival.headers, arrival.properties = described(properties, headers)
     if arrival.event_id is None:
         digest = hashlib.sha256(msgspec.json.encode(arrival))
         digest.update(body)
@@ -100,14 +99,17 @@ def arrival_of(layout: Layout, routing_key: object, properties: Any, body: bytes
     return arrival
 
 
-def _latest_x_death(headers: Mapping[Any, Any]) -> Mapping[Any, Any] | None:
-    match headers.get("x-death"):
-        case [dict() as latest, *_]:
-            return latest
-    return None
+def described(
+    properties: Any, headers: dict[Any, Any] | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The headers and the other properties, as jsonb takes them."""
+    if headers is None:
+        headers = {k: v for k, v in (properties.headers or {}).items() if k not in PER_DELIVERY}
+    given = {name: getattr(properties, name) for name in _PROPERTIES}
+    return _storable(headers), _storable({k: v for k, v in given.items() if v is not None})
 
 
-def _time(claimed: object) -> datetime | None:
+def believable(claimed: object) -> datetime | None:
     """None for one that cannot be true. The time of archiving then stands in."""
     if not isinstance(claimed, datetime):
         return None

@@ -131,7 +131,8 @@ class Selection:
         return {name: value for name in _FILTERS if (value := getattr(self, name)) is not None}
 
     def __str__(self) -> str:
-        filters = [f"{name}={value}" for name, value in self._filters.items()]
+        """For the history. What somebody searched the errors for may be personal data."""
+        filters = [f"{k}={'…' if k == 'error' else v}" for k, v in self._filters.items()]
         return one_line(" ".join([*filters, *map(str, self.ids), *self.event_ids]) or "all", 500)
 
 

@@ -25,6 +25,14 @@ _RECENT = """
     SELECT id, action, actor, at, letters, selection, note FROM fanline.dead_letter_actions
     WHERE id < coalesce(%s, id + 1) ORDER BY id DESC LIMIT %s
 """
+_FORGET = """
+    UPDATE fanline.dead_letter_actions
+    SET selection = '[erased]', note = CASE WHEN note = '' THEN '' ELSE '[erased]' END
+    WHERE id = ANY(%(ids)b::bigint[]) OR EXISTS (
+        SELECT FROM unnest(%(names)b::text[]) name
+        WHERE strpos(' ' || selection || ' ', ' ' || name || ' ') > 0
+           OR length(name) > 7 AND strpos(note, name) > 0)
+"""
 expire = old_rows(
     "dead_letter_actions",
     "at < %(cutoff)s AND id NOT IN (SELECT DISTINCT unnest(action_ids) FROM fanline.dead_letters)",
@@ -73,6 +81,11 @@ class Action:
 async def recent(db: Connection, limit: int, before: int | None = None) -> list[dict[str, Any]]:
     cursor = await db.cursor(row_factory=dict_row).execute(_RECENT, [before, limit], prepare=False)
     return await cursor.fetchall()
+
+
+async def forget(db: Connection, ids: list[int], names: list[str]) -> None:
+    """Blanks what people wrote in these actions, and in those that name these letters or events."""
+    await db.execute(_FORGET, {"ids": ids, "names": names}, prepare=False)
 
 
 def current_user() -> str:

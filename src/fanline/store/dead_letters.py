@@ -1,9 +1,11 @@
 """Writes `dead_letters`, and `withdrawn`: the events that a person has taken from a consumer.
 
-There is one letter for each consumer, event id and type. The SQL fragments call its row `letter`.
+There is one letter for each consumer, event id and type. A foreign message's has `wire`, and no
+consumer. The SQL fragments call a row `letter`.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from datetime import datetime
 from functools import partial
 from itertools import accumulate
@@ -11,14 +13,17 @@ from typing import Any, TypeVar
 
 import msgspec
 import psycopg
+from psycopg.pq import TransactionStatus
 
+from fanline.event import FROM
 from fanline.headers import RESERVED
 from fanline.postgres import queries
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import read_committed
 from fanline.retry_state import REPLAY_HEADER
+from fanline.sources import plain_names
 from fanline.splitting import split
-from fanline.store import inbox, outbox
+from fanline.store import dead_letter_actions, inbox, outbox
 from fanline.store.dead_letter_actions import Action
 from fanline.store.expiry import old_rows
 
@@ -53,11 +58,12 @@ _WITHDRAW = "INSERT INTO fanline.withdrawn (consumer, event_id, event_type)"
 # Writers meet the same rows in different orders, so they take turns, a batch each. The timeout
 # frees the lock of one that is frozen. Scans are ruled out because each batch goes by key, and
 # the statistics may be from before a burst.
-_LOCK = """
+_TAKE_TURNS = "SELECT pg_advisory_xact_lock(hashtext('fanline'), hashtext('dead letters'))"
+_LOCK = f"""
     SET LOCAL idle_in_transaction_session_timeout = '15s';
     SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
-    SELECT pg_advisory_xact_lock(hashtext('fanline'), hashtext('dead letters'))
+    {_TAKE_TURNS}
 """
 # Only a death that came after the replay reopens a letter: the replayed copy's own, known by its
 # header whatever the clocks say, or a later one of any copy, since a worker may merge the two.
@@ -72,7 +78,8 @@ _ADD = f"""
                 error_type text, error text, place text, traceback text, attempts integer,
                 history jsonb, dead_at timestamptz, replay_id bigint, headers jsonb,
                 properties jsonb, fingerprint text, occurred_at timestamptz, data_from integer,
-                data_bytes integer, flaw text, reference json, head text, key text, seq bigint)
+                data_bytes integer, flaw text, reference json, head text, key text, seq bigint,
+                wire text, queue text, archived_from text, exchange text, routing_key text)
         ) WITH ORDINALITY letter
         WHERE NOT EXISTS (
             SELECT FROM fanline.withdrawn WHERE consumer = letter.consumer
@@ -95,11 +102,13 @@ _ADD = f"""
     INSERT INTO fanline.dead_letters (
         consumer, event_id, event_type, vip, reason, error_type, error, place, traceback, attempts,
         history, replay_id, headers, properties, fingerprint, occurred_at, dead_at, first_dead_at,
-        state, resolved_at, key, seq, body, data_from, data_bytes, flaw)
+        state, resolved_at, key, seq, wire, queue, archived_from, exchange, routing_key,
+        body, data_from, data_bytes, flaw)
     SELECT consumer, event_id, event_type, vip, reason, error_type, error, place, traceback,
            attempts, history, replay_id, headers, properties, fingerprint, occurred_at, died_at,
            died_at, coalesce(resolution, 'open'), CASE WHEN resolution IS NOT NULL THEN now() END,
-           key, seq,
+           key, seq, decode(wire, 'base64'), queue, archived_from, exchange,
+           decode(routing_key, 'base64'),
            coalesce(opening || payload || '}}'::bytea,
                     substring(%(bodies)b FROM (%(starts)b::integer[])[ordinality]
                               FOR (%(sizes)b::integer[])[ordinality])),
@@ -110,6 +119,31 @@ _ADD = f"""
             fanline.referenced_payload((reference ->> 'row')::bigint, event_id)::text, 'UTF8'
         ) END AS payload OFFSET 0) referenced
     ON CONFLICT DO NOTHING RETURNING id
+"""
+# It takes all from the message, so that nothing is lost if that only resembles the one replayed.
+_REOPEN = """
+    UPDATE fanline.dead_letters letter
+    SET state = 'open', resolved_at = NULL, opened_at = clock_timestamp(), dead_at = now(),
+        event_id = new.event_id, event_type = new.event_type, reason = new.reason,
+        error_type = new.error_type, error = new.error, place = new.place,
+        traceback = new.traceback, headers = new.headers, properties = new.properties,
+        fingerprint = new.fingerprint, wire = decode(new.wire, 'base64'), body = %(body)b,
+        queue = coalesce(new.queue, letter.queue), archived_from = new.archived_from,
+        exchange = new.exchange, routing_key = decode(new.routing_key, 'base64')
+    FROM json_to_record(convert_from(%(row)b, 'UTF8')::json) AS new (
+        event_id text, event_type text, reason text, error_type text, error text, place text,
+        traceback text, headers jsonb, properties jsonb, fingerprint text, wire text, queue text,
+        archived_from text, exchange text, routing_key text)
+    WHERE id = %(id)s AND NOT EXISTS (
+        SELECT FROM fanline.dead_letters WHERE fingerprint = new.fingerprint AND id <> %(id)s)
+    RETURNING id
+"""
+_RETURNED = f"""
+    UPDATE fanline.dead_letters letter
+    SET state = 'replayed', resolved_at = clock_timestamp(), replays = replays + 1,
+        replay_id = %(action)s, likeness = sent.likeness, {_NOTE_ACTION}
+    FROM unnest(%(ids)b::bigint[], %(likenesses)b::text[]) sent (id, likeness)
+    WHERE letter.id = sent.id
 """
 _MARK_DONE = f"""
     UPDATE fanline.dead_letters letter
@@ -210,6 +244,14 @@ _EDIT = f"""
     )
     SELECT id FROM saved
 """
+_OF_EVENTS = """
+    SELECT id FROM fanline.dead_letters WHERE event_id = ANY(%(ids)b::text[])
+    UNION SELECT id FROM fanline.dead_letters WHERE former_event_id = ANY(%(ids)b::text[])
+"""
+_ERASE = """
+    DELETE FROM fanline.dead_letters WHERE id = ANY(%(batch)b::bigint[])
+    RETURNING id, event_id, event_type, action_ids
+"""
 _EXPIRE = """
     DELETE FROM fanline.dead_letters WHERE state <> 'open' AND id = ANY(ARRAY(
         SELECT id FROM fanline.dead_letters WHERE state <> 'open' AND resolved_at < %s
@@ -223,8 +265,19 @@ expire_withdrawn = old_rows("withdrawn", _WITHDRAWN_LONG_AGO)
 
 fetch = partial(queries.fetch, prepare=False, binary=True)
 """Unprepared, since the best plan depends on the filters, and a burst changes the table."""
-locked = partial(read_committed, setup=_LOCK)
-"""A transaction in which nobody else archives or resolves letters."""
+
+
+@asynccontextmanager
+async def locked(db: Connection) -> AsyncIterator[None]:
+    """A transaction in which nobody else archives or resolves letters.
+
+    Inside a caller's, it leaves the settings alone, and the lock lasts until that one ends.
+    """
+    is_nested = db.info.transaction_status != TransactionStatus.IDLE
+    async with db.transaction() if is_nested else read_committed(db, _LOCK):
+        if is_nested:
+            await db.execute(_TAKE_TURNS)
+        yield
 
 
 async def in_parts(
@@ -251,6 +304,44 @@ async def add(db: Connection, batch: Sequence[tuple[object, bytes]]) -> list[int
     async with locked(db):
         added = await fetch(db, _ADD, values | {"starts": list(accumulate(sizes, initial=1))})
     return [letter_id for (letter_id,) in added]
+
+
+async def reopen(db: Connection, letter_id: int, row: object, body: bytes) -> bool:
+    """Of a foreign letter, inside `locked`. False if another letter has this very death."""
+    values = {"id": letter_id, "row": msgspec.json.encode(row), "body": body}
+    return bool(await fetch(db, _REOPEN, values))
+
+
+async def mark_returned(db: Connection, action: Action, likenesses: dict[int, str]) -> None:
+    """Inside the `locked` in which these foreign letters were read and published."""
+    values = {"ids": list(likenesses), "likenesses": list(likenesses.values())}
+    await fetch(db, _RETURNED, values | {"action": await action.id(db)})
+    await action.record(db, len(likenesses))
+
+
+async def erase(db: Connection, event_ids: list[str]) -> int:
+    """`erase_letters` for all the letters of these stored ids."""
+    async with locked(db):
+        found = await fetch(db, _OF_EVENTS, {"ids": event_ids})
+        plain = [event_id.rpartition(FROM)[0] for event_id in event_ids if FROM in event_id]
+        await dead_letter_actions.forget(db, [], event_ids + plain)
+        return await erase_letters(db, [letter_id for (letter_id,) in found])
+
+
+async def erase_letters(db: Connection, letter_ids: list[int]) -> int:
+    """Deletes them in any state, and what the history says of them. Returns how many.
+
+    An open one is discarded first, or it would hold its key, and its event would count as lost.
+    It joins the caller's transaction, if there is one.
+    """
+    values = {"batch": letter_ids, "as_of": None, "action": 0}
+    async with locked(db):
+        for statement in (_BAR_COPIES, _OPEN_KEYS, _DISCARD, _ERASE):
+            erased = await fetch(db, statement, values)
+        names = {name for row in erased for name in (row[0], row[1], plain_names(*row[1:3])[0])}
+        actions = {action for *_, action_ids in erased for action in action_ids}
+        await dead_letter_actions.forget(db, list(actions), [str(name) for name in names if name])
+    return len(erased)
 
 
 async def mark_done(db: Connection, ids: list[int]) -> None:

@@ -84,6 +84,7 @@ BEGIN
 END
 $$;
 CREATE OR REPLACE TRIGGER announced AFTER INSERT ON fanline.dead_letters FOR EACH ROW
-    WHEN (NEW.state = 'open') EXECUTE FUNCTION fanline.announce_death();
+    WHEN (NEW.state = 'open' AND NEW.wire IS NULL) EXECUTE FUNCTION fanline.announce_death();
 CREATE OR REPLACE TRIGGER announced_again AFTER UPDATE OF state ON fanline.dead_letters FOR EACH ROW
-    WHEN (NEW.state = 'open' AND OLD.state <> 'open') EXECUTE FUNCTION fanline.announce_death();
+    WHEN (NEW.state = 'open' AND OLD.state <> 'open' AND NEW.wire IS NULL)
+    EXECUTE FUNCTION fanline.announce_death();
