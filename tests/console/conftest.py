@@ -1,12 +1,20 @@
-"""Headless Chromium, for the tests that are marked `browser`."""
+"""Headless Chromium and Firefox, and nginx, for the tests that are marked `browser`."""
 
+import os
+import re
 import shutil
+import socket
+import subprocess
+from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 
+from fanline.embedded.ports import free_ports
 from tests.admin.conftest import billing  # noqa: F401
+from tests.console.using import DESK
+from tests.support.waiting import eventually
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 FLAGS = (
     "--disable-gpu",
     "--disable-quic",
@@ -15,18 +23,29 @@ FLAGS = (
     "--disable-component-update",
     "--disable-sync",
 )
+_MANUAL = Path(__file__).parents[2] / "docs/reference/console.md"
+_NGINX = """
+    daemon off; master_process off; pid nginx.pid; events {}
+    http {
+        access_log off; client_body_temp_path .; proxy_temp_path .;
+        fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+        server { listen 127.0.0.1:%d; %s }
+    }
+"""
 
 
-@pytest.fixture
-async def page():
-    """It fails the test if a script throws, or the page breaks its own security policy."""
+def program(package, *names):
+    path = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
+    found = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+    return found or pytest.fail(f"There is no {names[0]} on PATH: `apt-get install {package}`.")
+
+
+@asynccontextmanager
+async def _chromium(_, faults):
     from playwright.async_api import async_playwright, expect
 
-    found = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if not found:
-        pytest.fail("There is no chromium on PATH. Install it: `apt-get install chromium`.")
+    found = program("chromium", "chromium", "chromium-browser", "google-chrome")
     expect.set_options(timeout=30_000)
-    faults = []
 
     def note(message):
         if message.type == "error" and "Failed to load resource" not in message.text:
@@ -34,11 +53,53 @@ async def page():
 
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=found, args=FLAGS)
-        opened = await browser.new_page(
-            viewport={"width": 1280, "height": 900}, reduced_motion="reduce"
-        )
+        opened = await browser.new_page(reduced_motion="reduce", timezone_id="Asia/Kolkata")
         opened.on("pageerror", lambda error: faults.append(error.stack))
         opened.on("console", note)
         yield opened
         await browser.close()
+
+
+def _firefox(directory, faults):
+    from tests.console.firefox import launched
+
+    return launched(program("firefox-esr", "firefox-esr", "firefox"), directory / "fox", faults)
+
+
+@pytest.fixture
+async def page(request, tmp_path):
+    """Chromium, unless the test names another. It fails the test if a script throws."""
+    launch = {"chromium": _chromium, "firefox": _firefox}[getattr(request, "param", "chromium")]
+    faults = []
+    async with launch(tmp_path, faults) as opened:
+        await opened.set_viewport_size(DESK)
+        yield opened
     assert faults == []
+
+
+@pytest.fixture
+def nginx(tmp_path):
+    """Starts it with the manual's text in front of a URL, and returns the URL of the sub-path."""
+    started = []
+
+    async def in_front_of(url):
+        [documented] = re.findall(r"```nginx\n(.*?)```", _MANUAL.read_text(), re.DOTALL)
+        [port] = free_ports(1)
+        (home := tmp_path / f"nginx-{port}").mkdir()
+        locations = documented.replace("http://127.0.0.1:8000", url)
+        (home / "nginx.conf").write_text(_NGINX % (port, locations))
+        arguments = ("-p", home, "-c", "nginx.conf", "-e", "stderr")
+        started.append(subprocess.Popen([program("nginx-light", "nginx"), *arguments]))
+
+        def listens():
+            assert started[-1].poll() is None
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        await eventually(listens)
+        return f"http://127.0.0.1:{port}/fanline"
+
+    yield in_front_of
+    for process in started:
+        process.kill()
+        process.wait()

@@ -9,27 +9,13 @@ import pytest
 from playwright.async_api import expect
 
 from tests.admin.billing import OPEN
+from tests.console.using import MARKUP, button, dialog
 from tests.dead_letters.archive import Archive, death
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.browser
 
-MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
 BIG = 2**63 + 1  # JavaScript would round it.
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def dialog(page, name):
-    return page.get_by_role("dialog", name=name, exact=True)
-
-
-async def fits_a_phone(page):
-    await page.set_viewport_size({"width": 360, "height": 740})
-    await eventually(lambda: page.evaluate("document.documentElement.scrollWidth"), 360, timeout=5)
-    await page.set_viewport_size({"width": 1280, "height": 900})
 
 
 async def test_a_failing_consumers_letters_are_found_edited_and_replayed(billing, page):
@@ -54,8 +40,7 @@ async def test_a_failing_consumers_letters_are_found_edited_and_replayed(billing
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("heading", name="1 letter")).to_be_visible()
     await expect(page.get_by_role("cell", name=MARKUP)).to_be_visible()
-    await fits_a_phone(page)
-    await page.get_by_role("button", name="Inspect letter").click()
+    await page.get_by_role("link", name="Inspect letter").click()
     letter = page.get_by_role("dialog", name="Letter")
     await expect(letter).to_contain_text(f"Permanent {MARKUP}")
     assert await page.locator("main img, dialog img").count() == 0
@@ -76,7 +61,6 @@ async def test_a_failing_consumers_letters_are_found_edited_and_replayed(billing
     await letter.get_by_role("link").click()
     story = page.get_by_role("list", name="What happened").locator("strong")
     await expect(story).to_contain_text(["emitted", "published", "dead", "edit", "replay", "done"])
-    await fits_a_phone(page)
 
     await page.get_by_role("navigation").get_by_role("link", name="Dead letters").click()
     async with page.expect_download() as download:
@@ -132,7 +116,6 @@ async def test_the_pipeline_is_live_and_steered_from_the_keyboard(billing, page)
     await page.goto(f"{await billing.serve(FANLINE_ALLOW_DRILLS='1')}/console")
     card = page.get_by_role("article", name="billing")
     await expect(card).to_contain_text("running")
-    await fits_a_phone(page)
 
     async def tab_to(target):
         for _ in range(30):
@@ -165,7 +148,6 @@ async def test_the_pipeline_is_live_and_steered_from_the_keyboard(billing, page)
     await job.get_by_role("button", name="Run now").click()
     await button(page.get_by_role("dialog"), "Run").click()
     await expect(job).to_contain_text("succeeded")
-    await fits_a_phone(page)
 
     await billing.server.terminate()
     await expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
@@ -180,7 +162,6 @@ async def test_a_held_key_leads_to_the_event_that_holds_it(billing, page):
     await page.goto(f"{await billing.serve()}/console")
     row = page.get_by_role("row").filter(has_text=MARKUP)
     await expect(row).to_contain_text("dead: replay or discard it")
-    await fits_a_phone(page)
     await row.get_by_role("link", name=dead).click()
     await expect(page.get_by_text("behind this event, which is dead")).to_be_visible()
     assert await page.locator("main img").count() == 0

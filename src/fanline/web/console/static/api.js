@@ -30,7 +30,9 @@ async function send(method, path, { query, body, signal, headers = {} } = {}) {
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
   if (response.status === 401) access.dispatchEvent(new Event("refused"));
-  throw new ApiError(response.status, problem.detail ?? `The server answered ${response.status}.`);
+  const fromProxy = [502, 503, 504].includes(response.status);
+  const unexplained = fromProxy ? NO_ANSWER : `The server answered ${response.status}.`;
+  throw new ApiError(response.status, problem.detail ?? unexplained);
 }
 
 export async function call(method, path, options) {

@@ -1,69 +1,98 @@
-// What interrupts the reader: dialogs, questions and toasts.
+// What interrupts the reader: dialogs, questions, sheets and toasts.
 
-import { h } from "./dom.js";
-import { button, sentence } from "./parts.js";
+import { h, render } from "./dom.js";
+import { button, failure, loading, sentence } from "./parts.js";
+import { go, here, hereWith } from "./place.js";
 
 const TOAST_MS = 6000;
 
 /** The browser traps focus in it, closes it on Escape, and then gives focus back. */
 export function openDialog(kind, label, ...content) {
-  const dialog = h("dialog", { class: kind, "aria-label": label }, content);
+  const dialog = h("dialog", { class: kind, "aria-label": label, tabindex: -1 }, content);
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);
   dialog.showModal();
   return dialog;
 }
 
-export function closeDialogs() {
-  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+export function closeDialogs(which = "dialog") {
+  for (const dialog of document.querySelectorAll(which)) dialog.close();
+}
+
+export const closed = (dialog) =>
+  new Promise((resolve) => dialog.addEventListener("close", resolve));
+
+/**
+ * Shows a sheet for as long as the address has the parameter `name`. `open(value)` returns its
+ * dialog. Returns the function to call when the address has changed.
+ */
+export function sheetFor(name, open) {
+  let shown, dialog;
+  return () => {
+    const { path, query } = here();
+    if (query[name] === shown) return;
+    dialog?.close();
+    if (!(shown = query[name])) return;
+    const mine = (dialog = open(shown));
+    closed(mine).then(() => {
+      if (mine === dialog && here().path === path && here().query[name])
+        go(hereWith({ [name]: null }));
+    });
+  };
 }
 
 /**
  * Resolves to the values of `fields` (label and input attributes, by name), or null for a no.
  * Focus starts on the answer that changes nothing.
  */
-export function ask(question, consequence, { verb, tone = "primary", fields = {} }) {
+export function ask(question, consequence, options) {
+  return askAfter(question, () => ({ question, consequence }), options);
+}
+
+/**
+ * Asks once `look(signal)` has found out what the action would touch. That resolves to the
+ * `question`, its `consequence`, what is `touched`, and `nothing` if there is nothing to agree to.
+ */
+export function askAfter(label, look, { verb, tone = "primary", fields = {}, no = "Cancel" }) {
   let answers = null;
   const onsubmit = (event) => {
     event.preventDefault();
     answers = Object.fromEntries(new FormData(event.target));
     dialog.close();
   };
-  const dialog = openDialog(
-    "question",
-    question,
-    h("h2", question),
-    h("p", consequence),
-    h(
-      "form.stack",
-      { onsubmit },
-      Object.entries(fields).map(([name, [label, input]]) =>
-        h("label", label, h("input", { name, ...input })),
-      ),
-      h(
-        ".actions",
-        button("Cancel", () => dialog.close(), { autofocus: true }),
-        h("button", { class: tone }, verb),
-      ),
-    ),
+  const [body, yes] = [h(".stack"), h("button", { class: tone, disabled: true }, verb)];
+  const inputs = Object.entries(fields).map(([name, [text, input]]) =>
+    h("label", text, h("input", { name, ...input })),
   );
-  return closed(dialog).then(() => answers);
+  const cancel = button(no, () => dialog.close(), { autofocus: true });
+  const form = h("form.stack", { onsubmit }, inputs, h(".actions", cancel, yes));
+  const [dialog, looking] = [openDialog("question", label, body, form), new AbortController()];
+  render(body, h("h2", label), loading());
+  Promise.resolve(look(looking.signal)).then(
+    ({ question, consequence, touched, nothing = false }) => {
+      dialog.setAttribute("aria-label", question);
+      render(body, h("h2", question), touched, h("p.consequence", consequence));
+      yes.disabled = nothing;
+    },
+    (error) => render(body, h("h2", label), failure(error)),
+  );
+  return closed(dialog).then(() => {
+    looking.abort();
+    return answers;
+  });
 }
-
-export const closed = (dialog) =>
-  new Promise((resolve) => dialog.addEventListener("close", resolve));
 
 export function toast(text, tone = "good") {
   const note = h("p.toast", { class: tone }, sentence(text));
   document.getElementById("toasts").append(note);
-  setTimeout(() => note.remove(), tone === "bad" ? 2 * TOAST_MS : TOAST_MS);
+  setTimeout(() => note.remove(), tone === "good" ? TOAST_MS : 2 * TOAST_MS);
 }
 
-/** Waits for a request, and says how it went. */
-export async function report(request, success) {
+/** Waits for a request, and says how it went. `outcome` is a text, or gives one and its tone. */
+export async function report(request, outcome) {
   try {
-    await request;
-    toast(success);
+    const answer = await request;
+    toast(...(outcome instanceof Function ? outcome(answer) : [outcome]));
   } catch (error) {
     toast(error.message, "bad");
   }

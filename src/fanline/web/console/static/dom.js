@@ -31,21 +31,32 @@ const isPresent = (value) =>
   value !== null && value !== undefined && value !== false && value !== "";
 const present = (children) => children.flat(Infinity).filter(isPresent);
 
-/** Makes `parent` hold `children`, keeping the nodes that are there, and so focus and selection. */
+/**
+ * Makes `parent` hold `children`, keeping the nodes that are there, and so focus and selection.
+ * A node stands for a new one of the same tag, first class and `data-key`.
+ */
 export function render(parent, ...children) {
-  const before = [...parent.childNodes];
-  const after = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
-  after.forEach((node, index) =>
-    before[index] ? update(before[index], node) : parent.append(node),
-  );
-  before.slice(after.length).forEach((node) => node.remove());
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  const spare = Map.groupBy(parent.childNodes, kindOf);
+  const after = present(children).map((child) => {
+    const fresh = child instanceof Node ? child : new Text(child);
+    return update(spare.get(kindOf(fresh))?.shift() ?? fresh, fresh);
+  });
+  for (const node of [...spare.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const node of after) {
+    // A node that is moved loses the focus, so the others move round it.
+    if (node === next || (focused && node.contains(focused))) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+  if (focused && !focused.isConnected) parent.closest("[tabindex]")?.focus({ preventScroll: true });
 }
 
+const kindOf = (node) => `${node.nodeName} ${node.classList?.[0]} ${node.dataset?.key}`;
+
 function update(old, fresh) {
-  if (old === fresh) return;
-  if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) {
-    old.replaceWith(fresh);
-  } else if (old instanceof Text) {
+  if (old === fresh) return old;
+  if (old instanceof Text) {
     if (old.data !== fresh.data) old.data = fresh.data;
   } else {
     for (const { name } of [...old.attributes]) {
@@ -59,4 +70,5 @@ function update(old, fresh) {
     if (old.type === "checkbox") old.checked = fresh.checked;
     render(old, [...fresh.childNodes]);
   }
+  return old;
 }

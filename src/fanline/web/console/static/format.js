@@ -33,6 +33,30 @@ export function relative(time) {
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 export const moment = (time) => `${new Date(time).toLocaleDateString("sv")} ${clock(time)}`;
 
+/** The time of day, with the date unless that is today. */
+export const stamp = (time) =>
+  new Date(time).toDateString() === new Date().toDateString() ? clock(time) : moment(time);
+
+/** A typed time for the server. One without a zone is in the browser's, as all shown times are. */
+export function instant(text) {
+  const [, day, time] = text.match(/^(\d{4}-\d\d-\d\d)?[ T]?(\d\d:\d\d(?::\d\d)?)?$/) ?? [];
+  const date = new Date(`${day ?? new Date().toLocaleDateString("sv")}T${time ?? "00:00"}`);
+  return (day || time) && !isNaN(date) ? date.toISOString().replace(".000", "") : text;
+}
+
+/** The reverse of `instant`. */
+export const typedTime = (text = "") =>
+  /^[\d-]+T[\d:]+Z$/.test(text) && !isNaN(new Date(text)) ? moment(text) : text;
+
+/** An event from elsewhere is stored as `order.paid from shop`. These are the sender's names. */
+export function plainNames({ event_id, event_type }) {
+  const [, type, source] = event_type?.match(/^(.*) from ((?:exchange|queue) .+|[\w.:-]+)$/s) ?? [];
+  const cut = event_id?.lastIndexOf(` from ${source}`);
+  return type && cut !== -1
+    ? { id: event_id?.slice(0, cut), type, source }
+    : { id: event_id, type: event_type };
+}
+
 /** `path?query`, without the parameters that are empty. An array repeats its name. */
 export function address(path, parameters = {}) {
   const given = Object.entries(parameters)

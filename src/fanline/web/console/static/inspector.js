@@ -3,26 +3,49 @@
 import { call, get, save } from "./api.js";
 import { ask, closed, openDialog } from "./dialogs.js";
 import { h } from "./dom.js";
-import { address, count, counted, moment } from "./format.js";
+import { address, count, counted, moment, plainNames } from "./format.js";
 import { button, facts, failure, letterState, loading, sentence } from "./parts.js";
-import { discard, replay } from "./resolve.js";
+import { guardPlace } from "./place.js";
+import { discard, replayOne } from "./resolve.js";
 
-/** Resolves when the reader closes it. */
-export function inspect(id) {
+/** Returns its dialog. `changed` is called when the letter may have changed. */
+export function inspect(id, changed) {
   const path = `dead-letters/${encodeURIComponent(id)}`;
   const [standing, content] = [h("span"), h(".stack", loading())];
-  const close = button("Close", () => dialog.close());
+  let hasDraft = () => false;
+  const mayDrop = async () =>
+    !hasDraft() ||
+    ask("Drop your edit?", "What you typed has not been saved.", {
+      verb: "Drop it",
+      tone: "danger",
+      no: "Keep editing",
+    });
+  const leave = async () => (await mayDrop()) && dialog.close();
+  const close = button("Close", leave);
   const dialog = openDialog(
     "sheet",
     `Letter ${id}`,
     h("header.title", h("h2", `Letter ${id}`), standing, close),
     content,
   );
+  // The key is caught too, since a browser lets a page refuse only the first of two Escapes.
+  dialog.oncancel = dialog.onkeydown = (event) => {
+    if (!hasDraft() || (event.type === "keydown" && event.key !== "Escape")) return;
+    event.preventDefault();
+    leave();
+  };
+  const shown = new AbortController();
+  guardPlace(() => hasDraft(), mayDrop, shown.signal);
+  closed(dialog).then(() => {
+    hasDraft = () => false;
+    shown.abort();
+  });
 
   async function show(change, notice) {
     try {
-      await change;
+      if (await change) changed();
       const letter = await get(path);
+      hasDraft = () => false;
       standing.replaceChildren(letterState(letter.state));
       content.replaceChildren(
         ...[notice && h("p.notice.good", { role: "status" }, notice), ...sections(letter)].filter(
@@ -43,16 +66,17 @@ export function inspect(id) {
       letter.state === "open" &&
         h(
           ".actions.start",
-          button("Replay", () => show(replay(one, 1)), {
+          button("Replay", () => show(replayOne(one)), {
             class: "primary",
             disabled: Boolean(letter.flaw),
           }),
-          button("Discard", () => show(discard(one, 1))),
+          button("Discard", () => show(discard(one))),
         ),
       h("p.notice.bad.error", h("strong", letter.error_type), " ", letter.error),
       letter.flaw && h("p.notice.warn", sentence(`Edit it before a replay. ${letter.flaw}`)),
       summary(letter),
       body(letter),
+      letter.original_body_bytes !== null && original(letter),
       letter.history.length > 0 &&
         story(
           "Attempts",
@@ -95,14 +119,10 @@ export function inspect(id) {
           ".actions",
           open && letter.etag && small("Edit", () => edit(letter, section)),
           open && edited && small("Undo edits", restore),
-          small("Download", () =>
-            save(`${path}/body`, {}, `dead-letter-${letter.id}.json`).catch((error) =>
-              section.append(failure(error)),
-            ),
-          ),
+          download("Download", {}, `dead-letter-${letter.id}.json`),
         ),
       ),
-      h("pre", { tabindex: 0, "aria-label": "Body" }, letter.preview),
+      h("pre", { tabindex: 0, role: "group", "aria-label": "Body" }, letter.preview),
       !letter.etag &&
         h(
           "p.note",
@@ -112,6 +132,31 @@ export function inspect(id) {
         ),
     );
     return section;
+  }
+
+  function original(letter) {
+    const file = `dead-letter-${letter.id}-original.json`;
+    return h(
+      "section.part",
+      h(
+        "header",
+        h("h3", `Original body, ${counted(letter.original_body_bytes, "byte")}`),
+        download("Download the original", { original: true }, file),
+      ),
+      h(
+        "pre",
+        { tabindex: 0, role: "group", "aria-label": "Original body" },
+        letter.original_preview,
+      ),
+    );
+  }
+
+  function download(label, query, file) {
+    const action = ({ target }) =>
+      save(`${path}/body`, query, file).catch((error) =>
+        target.closest("section").append(failure(error)),
+      );
+    return button(label, action, { class: "small" });
   }
 
   /** The text goes to the server as typed: parsing it here would round large numbers. */
@@ -126,25 +171,24 @@ export function inspect(id) {
           body: text.value,
           headers: { "If-Match": letter.etag },
         });
-        show(null, "Saved. The original is kept.");
+        show(true, "Saved. The original is kept.");
       } catch (error) {
         trouble.replaceChildren(failure(error));
       }
     };
-    // Escape would close the dialog, and the typed text would go with it.
-    const onkeydown = (event) =>
-      event.key === "Escape" && text.value !== letter.preview && event.preventDefault();
+    const untouched = text.value;
+    hasDraft = () => text.value !== untouched;
     content.querySelector(".actions.start").hidden = true;
     section.replaceWith(
       h(
         "form.part",
-        { onsubmit, onkeydown },
+        { onsubmit },
         h("h3", "Body"),
         text,
         trouble,
         h(
           ".actions",
-          button("Cancel", () => show()),
+          button("Cancel", async () => (await mayDrop()) && show()),
           h("button.primary", "Save"),
         ),
       ),
@@ -153,16 +197,18 @@ export function inspect(id) {
   }
 
   show();
-  return closed(dialog).then(() => false);
+  return dialog;
 }
 
 function summary(letter) {
+  const { id, type, source } = plainNames(letter);
   return facts({
     Consumer: letter.consumer && `${letter.consumer}${letter.vip ? ", vip lane" : ""}`,
-    Type: letter.event_type,
+    Source: letter.source ?? source,
+    Type: type,
     Event:
       letter.event_id &&
-      h("a.mono", { href: address("#/trace", { event_id: letter.event_id }) }, letter.event_id),
+      h("a.mono", { href: address("#/trace", { event_id: letter.event_id }) }, id),
     Reason: letter.reason,
     Attempts: `${count(letter.attempts)}${letter.replays ? `, after ${counted(letter.replays, "replay")}` : ""}`,
     Died: moment(letter.dead_at),

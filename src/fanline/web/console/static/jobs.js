@@ -4,7 +4,7 @@ import { call, get } from "./api.js";
 import { ask, closed, openDialog, report } from "./dialogs.js";
 import { h, render } from "./dom.js";
 import { address, count, moment, span } from "./format.js";
-import { ago, button, empty, heading, polled, state, table } from "./parts.js";
+import { button, empty, heading, polled, state, table, when } from "./parts.js";
 import { poll } from "./polling.js";
 
 const TONES = { succeeded: "good", failed: "bad", retrying: "warn", held: "warn" };
@@ -64,13 +64,13 @@ export function jobsPage(root, { signal }) {
         h("code", job.schedule),
         h("span.note", ` ${job.tz}`, job.after.length > 0 && `, after ${job.after.join(", ")}`),
       ),
-      job.scheduled ? ago(job.next_tick) : state("warn", "no scheduler"),
+      job.scheduled ? when(job.next_tick) : state("warn", "no scheduler"),
       last
         ? h(
             "span",
             state(toneOf(last), last.status),
             " ",
-            h("span.note", ago(last.finished_at ?? last.created_at)),
+            h("span.note", when(last.finished_at ?? last.created_at)),
           )
         : "never",
       h(

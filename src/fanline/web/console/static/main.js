@@ -6,6 +6,7 @@ import { compact } from "./format.js";
 import { jobsPage } from "./jobs.js";
 import { lettersPage } from "./letters.js";
 import { pipelinePage } from "./pipeline.js";
+import { here, moves } from "./place.js";
 import { StatusFeed } from "./polling.js";
 import { signInPage } from "./sign-in.js";
 import { offerThemes } from "./theme.js";
@@ -19,13 +20,14 @@ const PAGES = {
 };
 const root = document.querySelector("main");
 const byId = (id) => document.getElementById(id);
-let session, visit, status;
+let session, visit, status, shown, follow;
 
 function begin() {
   session = new AbortController();
   status = new StatusFeed(session.signal);
   status.watch(showStatus, session.signal);
   byId("sign-out").hidden = !hasToken();
+  shown = null;
   showPage();
 }
 
@@ -42,22 +44,26 @@ function end(wasRefused) {
   signInPage(root, { wasRefused, submit });
 }
 
+/** A page that calls `onMove` follows changes of its own parameters. Any other is built anew. */
 function showPage() {
   if (session.signal.aborted) return;
-  visit?.abort();
-  visit = new AbortController();
-  closeDialogs();
-  const [, named, query] = location.hash.match(/^([^?]*)(.*)$/);
+  const { path: named, query } = here();
   const path = named in PAGES ? named : "#/";
+  closeDialogs(".question");
+  if (path === shown && follow) return follow(false);
+  visit?.abort();
+  [visit, shown, follow] = [new AbortController(), path, null];
+  closeDialogs();
   const [title, page] = PAGES[path];
   document.title = `${title} · fanline`;
   for (const link of document.querySelectorAll("nav a"))
     link.ariaCurrent = link.hash === path ? "page" : null;
   root.replaceChildren();
   page(root, {
-    query: Object.fromEntries(new URLSearchParams(query)),
+    query,
     signal: AbortSignal.any([session.signal, visit.signal]),
     status,
+    onMove: (listener) => (follow = listener)(true),
   });
 }
 
@@ -74,7 +80,7 @@ function showLive(tone, text) {
 }
 
 access.addEventListener("refused", () => session.signal.aborted || end(hasToken()));
-addEventListener("hashchange", () => {
+moves.addEventListener("move", () => {
   showPage();
   if (document.activeElement === document.body) root.focus({ preventScroll: true });
 });

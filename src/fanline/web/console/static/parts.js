@@ -1,14 +1,16 @@
 // The small pieces that every page uses.
 
 import { h } from "./dom.js";
-import { moment, relative } from "./format.js";
+import { count, relative, stamp, sum } from "./format.js";
 
 /** A word with a dot. `tone` is good, warn, bad or idle. */
 export const state = (tone, text) => h("span.state", { class: tone }, text);
 export const button = (label, onclick, more = {}) =>
   h("button", { type: "button", onclick, ...more }, label);
-export const ago = (time) =>
-  time ? h("time", { datetime: time, title: moment(time) }, relative(time)) : "–";
+export const when = (time) =>
+  time
+    ? h("span.when", h("time", { datetime: time }, stamp(time)), " ", h("small", relative(time)))
+    : "–";
 export const heading = (title, lead) => h(".heading", h("h1", title), h("p", lead));
 export const loading = () =>
   h(".loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
@@ -58,5 +60,32 @@ export function table(name, columns, rows) {
   );
 }
 
+/** A card with a title, and with buttons or a note beside that. */
+export const card = (title, beside, ...content) =>
+  h(
+    "section.card",
+    { "data-key": title, "aria-label": title, tabindex: -1 },
+    h("header.top", h("h2", title), beside),
+    content,
+  );
+
+/** What an action will touch, by cause. `total` also counts the causes that are left out. */
+export function causeList(groups, total) {
+  const rest = total - sum(groups, (each) => each.count);
+  const line = (number, ...text) => h("li", h("b", count(number)), h("span", text));
+  return h(
+    "ul.touched",
+    { "aria-label": "What it will touch" },
+    groups.map((each) =>
+      line(
+        each.count,
+        h("span.clipped", h("strong", each.error_type), " ", each.error),
+        h("span.note", each.consumer ?? each.source),
+      ),
+    ),
+    rest > 0 && line(rest, "of other causes"),
+  );
+}
+
 export const letterState = (name) =>
-  state({ open: "bad", replayed: "good", done: "good" }[name] ?? "idle", name);
+  state({ open: "bad", replayed: "warn", done: "good", returned: "good" }[name] ?? "idle", name);

@@ -52,7 +52,13 @@ export function pipelinePage(root, { signal, status }) {
     render(nodes, drawing(data, status.refresh));
     const keys = data.consumers.flatMap((each) => each.held_keys);
     held.hidden = !keys.length;
-    render(held, heldKeys(keys, sum(data.consumers, (each) => each.keys_held)));
+    render(
+      held,
+      heldKeys(
+        keys,
+        sum(data.consumers, (each) => each.keys_held),
+      ),
+    );
     connect(wires, nodes);
   }, signal);
   poll(

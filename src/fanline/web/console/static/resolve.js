@@ -1,11 +1,13 @@
 // Replays and discards: asks first, shows progress, and lets the reader cancel.
 
-import { follow } from "./api.js";
-import { ask, closed, openDialog } from "./dialogs.js";
+import { follow, get } from "./api.js";
+import { askAfter, closed, openDialog } from "./dialogs.js";
 import { h, render } from "./dom.js";
 import { count, counted } from "./format.js";
-import { button, facts, failure, sentence } from "./parts.js";
+import { scope } from "./letter-filters.js";
+import { button, causeList, facts, failure, sentence } from "./parts.js";
 
+const SHOWN_CAUSES = 5;
 const NOTE = ["Note for the record (optional)", { maxlength: 1000 }];
 const REPLAY_FIELDS = {
   rate: [
@@ -35,67 +37,75 @@ const ENDINGS = {
   ],
 };
 
-/** Says in words which letters a selection holds. */
-function scope({ id, consumer, error, group }) {
-  if (id) return `Only ${[id].flat().map((each) => `#${each}`).join(", ")}.`;
-  const filters = [
-    consumer && `of the consumer ${consumer}`,
-    error && `whose error contains “${error}”`,
-    group && `with the cause ${group}`,
-  ].filter(Boolean);
-  return filters.length ? `Open letters ${filters.join(", ")}.` : "All open letters, with no filter.";
+/** Counts the selection by cause, and asks. Resolves to just what was counted, or to null. */
+async function agree(selection, consequence, options) {
+  const { all, state, ...filters } = selection;
+  let agreed;
+  const answers = await askAfter(
+    "Counting the letters",
+    async (signal) => {
+      const open = { ...filters, state: "open" };
+      const { total, at } = await get("dead-letters", { ...open, limit: 1 }, signal);
+      const pinned = { ...open, as_of: at, limit: SHOWN_CAUSES };
+      const { groups } = await get("dead-letters/groups", pinned, signal);
+      agreed = { total, query: { ...filters, all, as_of: at } };
+      return {
+        question: `${options.verb} ${counted(total, "letter")}?`,
+        touched: [h("p", scope(filters)), causeList(groups, total)],
+        consequence: total ? consequence : "None of them is still open.",
+        nothing: !total,
+      };
+    },
+    options,
+  );
+  return answers && { ...agreed, query: { ...agreed.query, ...answers } };
 }
 
 /** Each resolves, once its dialog is closed, to whether it was begun. */
-export async function replay(selection, total) {
+export async function replay(selection) {
   const consequence = "A few go first, and the rest follow only as fast as they succeed.";
-  const options =
-    total === 1 && !selection.all
-      ? {}
-      : await ask(`Replay ${counted(total, "letter")}?`, `${scope(selection)} ${consequence}`, {
-          verb: "Replay",
-          fields: REPLAY_FIELDS,
-        });
-  return (
-    Boolean(options) &&
-    watch("Replay", "dead-letters/retry", { ...selection, ...options }, (so, outcome) => {
-      const [tone, title, advice] = ENDINGS[so.outcome in ENDINGS ? so.outcome : outcome] ?? [];
-      return {
-        title: title ?? "Replaying",
-        share: ((so.done ?? 0) + (so.died ?? 0) + (so.skipped ?? 0)) / (so.selected || total),
-        lines: [
-          facts({
-            Sent: `${count(so.replayed ?? 0)} of ${count(so.selected || total)}`,
-            Done: count(so.done ?? 0),
-            Waiting: count(so.waiting ?? 0),
-            "Died again": count(so.died ?? 0),
-          }),
-          (so.why || advice) &&
-            h(
-              "p.notice",
-              { class: tone ?? "warn" },
-              sentence([so.why, advice].filter(Boolean).join(" ")),
-            ),
-          so.skips?.map((skip) =>
-            h("p.notice.warn", sentence(`Skipped ${counted(skip.count, "letter")}: ${skip.why}`)),
-          ),
-        ],
-      };
-    })
-  );
+  const agreed = await agree(selection, consequence, { verb: "Replay", fields: REPLAY_FIELDS });
+  return Boolean(agreed) && watchReplay(agreed);
 }
 
-export async function discard(selection, total) {
+/** For a letter that is open in front of the reader, so there is nothing more to show. */
+export const replayOne = (query) => watchReplay({ query, total: 1 });
+
+function watchReplay({ query, total }) {
+  return watch("Replay", "dead-letters/retry", query, (so, outcome) => {
+    const [tone, title, advice] = ENDINGS[so.outcome in ENDINGS ? so.outcome : outcome] ?? [];
+    return {
+      title: title ?? "Replaying",
+      share: ((so.done ?? 0) + (so.died ?? 0) + (so.skipped ?? 0)) / (so.selected || total),
+      lines: [
+        facts({
+          Sent: `${count(so.replayed ?? 0)} of ${count(so.selected || total)}`,
+          Done: count(so.done ?? 0),
+          Waiting: count(so.waiting ?? 0),
+          "Died again": count(so.died ?? 0),
+        }),
+        (so.why || advice) &&
+          h(
+            "p.notice",
+            { class: tone ?? "warn" },
+            sentence([so.why, advice].filter(Boolean).join(" ")),
+          ),
+        so.skips?.map((skip) =>
+          h("p.notice.warn", sentence(`Skipped ${counted(skip.count, "letter")}: ${skip.why}`)),
+        ),
+      ],
+    };
+  });
+}
+
+export async function discard(selection) {
   const consequence =
     "The consumer will never handle these events, even if they come again. This cannot be undone.";
-  const options = await ask(`Discard ${counted(total, "letter")}?`, `${scope(selection)} ${consequence}`, {
-    verb: "Discard",
-    tone: "danger",
-    fields: { note: NOTE },
-  });
+  const options = { verb: "Discard", tone: "danger", fields: { note: NOTE } };
+  const { query, total } = (await agree(selection, consequence, options)) ?? {};
   return (
-    Boolean(options) &&
-    watch("Discard", "dead-letters/discard", { ...selection, ...options }, (so, outcome) => {
+    Boolean(query) &&
+    watch("Discard", "dead-letters/discard", query, (so, outcome) => {
       const done = so.discarded ?? so.done ?? 0;
       return {
         title: { finished: "Discarded", cancelled: "Discard cancelled" }[outcome] ?? "Discarding",
