@@ -33,3 +33,11 @@ def spell(milliseconds: int) -> str:
     """The exact, shortest spelling. Queue names contain it, so it must never change."""
     unit = next(unit for unit in ("m", "s", "ms") if milliseconds % _UNIT_MS[unit] == 0)
     return f"{milliseconds // _UNIT_MS[unit]}{unit}"
+
+
+def span(seconds: float) -> str:
+    """Rounded, for a person to read."""
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"

@@ -2,11 +2,13 @@
 
 from datetime import UTC, datetime, timedelta
 
+import msgspec
+
 from fanline.app import load_consumers
 from fanline.jobs.graph import job_graph
+from fanline.maintenance.monitoring.charts import MAX_POINTS, plot_points
 from fanline.store import jobs
 from fanline.store.samples import Figures, Sample
-from fanline.web.admin.overview import MAX_POINTS, plot_points
 from tests.support.feeds import api_client
 from tests.support.waiting import eventually
 
@@ -122,7 +124,7 @@ def test_an_hour_is_thinned_without_losing_a_spike_or_hiding_a_gap():
         for n in range(3600)
         if not 2000 < n < 2100
     ]
-    points = plot_points(samples)
+    points = msgspec.to_builtins(plot_points(samples))
     assert 300 < len(points) <= MAX_POINTS
     assert {point["consumers"]["c"]["done"] for point in points} == {7}
     assert sum(point["consumers"]["c"]["backlog"] for point in points) == 900

@@ -9,9 +9,11 @@ from rich.text import Text
 from rich.tree import Tree
 
 from fanline.cli.output import cell, table
+from fanline.durations import span as span
 from fanline.maintenance.monitoring import shedding
 from fanline.maintenance.monitoring.depths import Outbox, QueueDepth
 from fanline.maintenance.monitoring.status import ConsumerStatus, Status
+from fanline.maintenance.monitoring.watching import Verdict
 from fanline.text import one_line
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -20,11 +22,20 @@ _NAMED_TYPES = 5
 _NAMED_KEYS = 3
 
 
-def span(seconds: float) -> str:
-    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+def headline(verdict: Verdict) -> RenderableType:
+    count = len(verdict.concerns)
+    title = "1 thing needs attention" if count == 1 else f"{count:,} things need attention"
+    lines = [Text(title, "bold red") if count else Text("All is well", "bold green")]
+    for each in verdict.concerns:
+        colour = "red" if each.severity == "critical" else "yellow"
+        lines.append(Text(f"{each.severity}: {one_line(each.message, 500)}", colour))
+        if each.error:
+            lines.append(Text(f"  {each.error}"))
+        where = f"since {cell(each.since)} · docs/how-to/runbook.md#{each.runbook}"
+        lines += [Text(f"  {one_line(each.remedy)}"), Text(f"  {where}", "dim")]
+    if verdict.stale and verdict.age_seconds is not None:
+        lines.append(Text(f"The figures below are {span(verdict.age_seconds)} old.", "bold yellow"))
+    return Group(*lines, "")
 
 
 def tables(status: Status) -> RenderableType:
@@ -75,7 +86,7 @@ class Picture:
             if queue.ready or queue.missing:
                 letters += Text.assemble(f" · {queue.name} ", _ready(queue))
         title = Text.assemble(("fanline", "bold"), "  ", cell(status.at), ("  Ctrl-C ends", "dim"))
-        return Group(title, Text(status.broker_error or "", "red"), flow, letters, *notices)
+        return Group(title, flow, letters, *notices)
 
     def _consumer(self, consumer: ConsumerStatus) -> RenderableType:
         workers = f"{len(consumer.workers)} worker{'s' * (len(consumer.workers) != 1)}"

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import uvloop
@@ -15,7 +16,9 @@ from fanline.logs import log
 from fanline.observability.logs import configure_logs, log_as_a_last_resort
 from fanline.postgres.database import Connection
 from fanline.processes.environment import load_settings, migrated_database
+from fanline.processes.heartbeat import beating
 from fanline.settings import Settings
+from fanline.store.processes import ROLES
 
 Result = TypeVar("Result")
 
@@ -61,7 +64,8 @@ def run_process(name: str, serve: Callable[[Settings, asyncio.Event], Awaitable[
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with migrated_database(settings) as db:
             await identity.check_unless_away(settings, db)
-        await serve(settings, stop)
+        async with beating(settings, name) if name in ROLES else nullcontext():
+            await serve(settings, stop)
         log.info("Stopped")
 
     settings = load_settings()

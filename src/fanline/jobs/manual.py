@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 from fanline import Consumer
 from fanline.dead_letters import ReplayOptions, Selection, replay
 from fanline.dead_letters.archiver import archive_quietly
 from fanline.errors import FanlineError, UsageError
+from fanline.jobs.explaining import Advice, advice_for, explained_runs, obstacle, run_command
 from fanline.jobs.graph import Graph
 from fanline.jobs.names import Directory
 from fanline.jobs.scheduler import learn_of_deaths, run_housekeeping
@@ -32,7 +33,20 @@ _SCHEDULED = """
         WHERE planned_until IS NOT NULL AND seen_at > now() - interval '5 minutes')
 """
 _IS_ACTIVE = "SELECT FROM fanline.consumers WHERE name = %s AND retired_at IS NULL"
-_IS_UNSENT = "SELECT FROM fanline.outbox WHERE vip AND event_id = %s LIMIT 1"
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    consumer: str
+    schedule: str
+    tz: str
+    after: list[str]
+    catch_up: bool
+    scheduled: bool
+    next_tick: datetime | None
+    runs: list[Run]
+    advice: Advice | None
 
 
 def parse_tick(text: str) -> datetime:
@@ -54,22 +68,23 @@ async def find_job(db: Connection, graph: Graph, name: str) -> Definition:
     return Directory(graph, await jobs.definitions(db)).find(name)
 
 
-async def summaries(db: Connection, graph: Graph, *, recent: int) -> list[dict[str, Any]]:
+async def summaries(db: Connection, graph: Graph, *, recent: int) -> list[Summary]:
     """The jobs of `graph`, which may be empty, and all that the database knows."""
     [(now, scheduled)] = await fetch(db, _SCHEDULED)
     known = Directory(graph, await jobs.definitions(db))
     return [
-        {
-            "name": known.shortest(name),
-            "consumer": job.consumer,
-            "schedule": job.schedule.expression,
-            "tz": job.schedule.tz,
-            "after": list(map(known.shortest, job.parents)),
-            "catch_up": job.catch_up,
-            "scheduled": name in scheduled,
-            "next_tick": job.schedule.after(now) if name in (*known.own, *scheduled) else None,
-            "runs": await jobs.runs(db, name, limit=recent),
-        }
+        Summary(
+            name=known.shortest(name),
+            consumer=job.consumer,
+            schedule=job.schedule.expression,
+            tz=job.schedule.tz,
+            after=list(map(known.shortest, job.parents)),
+            catch_up=job.catch_up,
+            scheduled=name in scheduled,
+            next_tick=job.schedule.after(now) if name in (*known.own, *scheduled) else None,
+            runs=await explained_runs(db, name, limit=recent),
+            advice=await advice_for(db, job),
+        )
         for name, job in sorted(known.jobs.items(), key=lambda item: item[1].own_name)
     ]
 
@@ -90,7 +105,7 @@ async def request_run(
                 said = Directory({}, await jobs.definitions(db)).shortest(parent)
                 raise UsageError(
                     f"{job.own_name} runs after {said}, which has no run of that tick. First run "
-                    f"`fanline jobs run {said} --tick {tick:%Y-%m-%dT%H:%M:%SZ}`, or leave out "
+                    f"`{run_command(said, tick)}`, or leave out "
                     f"--tick to run {job.own_name} alone."
                 )
     if not await jobs.register(db, job, scheduled=False):
@@ -146,15 +161,9 @@ async def _describe(db: Connection, run: Run, unchanged_seconds: float) -> str:
     state = f"{run.job} is {run.status}"
     if run.status == "waiting":
         return f"{state} for a parent or an earlier run."
-    if unchanged_seconds > PATIENCE_SECONDS and run.status != "running":
-        if (await db.execute(_IS_UNSENT, [run.event_id])).rowcount:
-            return f"{state}, and its event is in the outbox. Is `fanline relay` running?"
-        consumer = await find_consumer(db, run.consumer, retired=True)
-        if not consumer.workers:
-            worker = "scheduler" if run.consumer == HOUSEKEEPING else f"consume {run.consumer}"
-            return f"{state}, but has no worker. Run `fanline {worker}`."
-        if consumer.state != "active" or consumer.breaker == "open":
-            return f"{state}, but {run.consumer} is held back. See `fanline status`."
+    is_late = unchanged_seconds > PATIENCE_SECONDS and run.status != "running"
+    if is_late and (why := await obstacle(db, run)):
+        return f"{state}. {why}"
     if run.status == "retrying":
         return f"{state}: {run.error}"
     return f"{run.job} is at step {run.step + 1}." if run.step else f"{state}."

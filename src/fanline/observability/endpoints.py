@@ -22,6 +22,7 @@ from fanline.amqp.connection import connected
 from fanline.errors import FanlineError, UsageError
 from fanline.logs import log
 from fanline.loopback import is_loopback
+from fanline.maintenance.monitoring.watching import Watcher
 from fanline.observability.process import MetricsSettings
 from fanline.observability.routes import scrape
 from fanline.processes.environment import migrated_database
@@ -91,7 +92,7 @@ def listening(
             f"Cannot listen on {host}:{port}: {error}. Check FANLINE_METRICS_HOST, and give each "
             "process its own FANLINE_METRICS_PORT."
         ) from error
-    metrics = _shared(partial(scrape, settings, children, installation))
+    metrics = _shared(partial(scrape, Watcher(settings) if installation else None, children))
     routes = [
         Route("/healthz", _OK),
         Route("/readyz", _shared(partial(_ready, settings))),

@@ -1,8 +1,6 @@
 """`/metrics`: the processes' own metrics, and the installation's gauges, read at each scrape."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,10 +9,11 @@ from fastapi.telemetry import TelemetryConfig
 from prometheus_client import REGISTRY, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from fanline.errors import FanlineError
-from fanline.maintenance.monitoring.status import ConsumerStatus, Job, Reading, take_reading
+from fanline.maintenance.monitoring.concerns import KINDS
+from fanline.maintenance.monitoring.reading import Figures, Job
+from fanline.maintenance.monitoring.status import ConsumerStatus
+from fanline.maintenance.monitoring.watching import Verdict, Watcher
 from fanline.observability.process import MetricsSettings, reported
-from fanline.postgres import database
 from fanline.settings import Settings
 
 _UNTRACED = ("/healthz", "/readyz", "/metrics", "/console")
@@ -26,7 +25,6 @@ TELEMETRY: TelemetryConfig = {
 """FastAPI makes a request's span by itself, once there is an exporter."""
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _DEADLINE_SECONDS = 9  # Prometheus waits for 10.
-_BROKER_SECONDS = 7  # Beyond the 5 s in which a connection fails.
 _BREAKER_STATES = {"closed": 0, "half-open": 1, "open": 2}
 
 _OF_CONSUMERS: list[tuple[str, str, Callable[[ConsumerStatus], float | None]]] = [
@@ -55,32 +53,48 @@ router = APIRouter(include_in_schema=False)
 @router.get("/metrics")
 async def metrics_of_serve(request: Request) -> Response:
     """Under `up` it has the metrics of every process."""
-    return await scrape(request.app.state.settings, MetricsSettings.load().metrics_directory)
+    return await scrape(request.app.state.watcher, MetricsSettings.load().metrics_directory)
 
 
-async def scrape(settings: Settings, children: Path | None, installation: bool = True) -> Response:
-    """This process's metrics, or those of the `children` that report into that directory."""
+async def scrape(watcher: Watcher | None, children: Path | None) -> Response:
+    """This process's metrics, or its `children`'s, and with a `watcher` the installation's."""
     metrics = list(reported(children) if children else REGISTRY.collect())
-    if installation:
-        up = {"postgres": False}
-        with suppress(FanlineError, TimeoutError):  # A server that is away takes its gauges along.
-            async with asyncio.timeout(_DEADLINE_SECONDS), database.connection(settings) as db:
-                up["postgres"] = True
-                reading = await take_reading(settings, db, _BROKER_SECONDS)
-                up["rabbitmq"] = not reading.status.broker_error
-                metrics += _gauges(reading)
-        metrics.append(_gauge("server_up", "Whether it answers.", "server", up))
+    if watcher:
+        verdict = await watcher.verdict(_DEADLINE_SECONDS)
+        metrics += [_concerns(verdict), _servers(verdict, watcher.settings)]
+        if verdict.reading.figures:  # A server that is away takes its gauges along.
+            metrics += _gauges(verdict.reading.figures)
     body = generate_latest(SimpleNamespace(collect=lambda: metrics))
     return Response(body, media_type=_CONTENT_TYPE)
 
 
-def _gauges(now: Reading) -> Iterator[Metric]:
+def _concerns(verdict: Verdict) -> Metric:
+    found, labels = verdict.concerns, ["kind", "severity", "consumer", "subject"]
+    gauge = GaugeMetricFamily("fanline_concern", "1 for each that holds.", labels=labels)
+    for each in found:
+        gauge.add_metric([each.kind, each.severity, each.consumer or "", each.subject or ""], 1)
+    for kind in sorted(KINDS.keys() - {each.kind for each in found}):
+        if verdict.reading.figures or kind.endswith("_away"):  # Or else it is not known.
+            gauge.add_metric([kind, KINDS[kind].severity, "", ""], 0)
+    return gauge
+
+
+def _servers(verdict: Verdict, settings: Settings) -> Metric:
+    now = verdict.reading
+    up = {"postgres": not now.database_error, "rabbitmq": not now.broker_error}
+    if settings.has_redis:
+        up["redis"] = not now.redis_error
+    return _gauge("server_up", "Whether it answers.", "server", up)
+
+
+def _gauges(now: Figures) -> Iterator[Metric]:
     status, outbox = now.status, now.status.outbox
+    unarchived = status.queues[-2].ready if status.queues else None
     rows = {"due": outbox.due, "deferred": outbox.deferred}
     yield _gauge("outbox_rows", "Rows in the outbox.", "state", rows)
     for name, text, value in (
         ("outbox_age_seconds", "Of the oldest due row.", outbox.age_seconds or 0),
-        ("dead_letters_unarchived", "Dead letters still in the broker.", now.unarchived),
+        ("dead_letters_unarchived", "Dead letters still in the broker.", unarchived),
         ("shedding_level", "From 0, nothing held back, to 3.", status.shedding_level),
     ):
         yield GaugeMetricFamily(f"fanline_{name}", text, value)
@@ -89,8 +103,10 @@ def _gauges(now: Reading) -> Iterator[Metric]:
     letters = {consumer.name: consumer.dead_letters for consumer in status.consumers}
     letters[""] = status.dead_letters - sum(letters.values())
     yield _gauge("dead_letters_open", "Neither replayed nor discarded.", "consumer", letters)
-    new = dict.fromkeys(letters, 0) | {name: count for name, count, _ in now.new_letters}
+    new = dict.fromkeys(letters, 0) | {g.consumer: g.letters for g in now.letters if g.is_new}
     yield _gauge("dead_letters_new", "Open for under 15 minutes.", "consumer", new)
+    running = {role: each.running for role, each in status.processes.items()}
+    yield _gauge("processes", "Those that report.", "role", running)
     for name, text, of_consumer in _OF_CONSUMERS:
         yield _gauge(name, text, "consumer", {c.name: of_consumer(c) for c in status.consumers})
     for name, text, of_job in _OF_JOBS:  # Prometheus keeps the label `job` for itself.

@@ -170,7 +170,7 @@ def explained(settings: Settings) -> Iterator[None]:
     except psycopg.Error as error:
         if is_away(error):
             cause = str(error).partition("\n")[0].rpartition("failed: ")[2]
-            raise _away(settings, cause) from error
+            raise away(settings, cause) from error
         if error.sqlstate in _GIVEN_UP_SQLSTATES:
             raise ServerAway(
                 f"PostgreSQL gave up a statement: {one_line(error.diag.message_primary or error)}. "
@@ -187,10 +187,10 @@ async def deadline(settings: Settings, seconds: float) -> AsyncIterator[None]:
             async with asyncio.timeout(seconds):
                 yield
     except TimeoutError as error:
-        raise _away(settings, f"no answer in {seconds:g} s") from error
+        raise away(settings, f"no answer in {seconds:g} s") from error
 
 
-def _away(settings: Settings, cause: str) -> ServerAway:
+def away(settings: Settings, cause: str) -> ServerAway:
     options = _options(settings)
     return ServerAway(
         f"Cannot reach PostgreSQL at {options.get('host', 'its socket')}:"

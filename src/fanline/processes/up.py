@@ -23,8 +23,12 @@ from fanline.processes.supervisor import FIRST_PAUSE, Supervisor
 from fanline.settings import Settings
 
 _START_SECONDS = 60
-_WITH_HEARTBEAT = ("consume", "scheduler")
-_BEATING = "SELECT pid FROM fanline.workers WHERE host = %s AND started_at >= %s"
+_WITH_HEARTBEAT = ("consume", "scheduler", "relay", "dlq")
+_BEATING = """
+    SELECT pid FROM fanline.workers WHERE host = %(host)s AND started_at >= %(began)s
+    UNION SELECT pid FROM fanline.processes
+    WHERE host = %(host)s AND seen_at >= %(began)s AND role IN ('relay', 'archiver')
+"""
 
 
 def check_settings() -> None:
@@ -86,8 +90,9 @@ async def supervise(
 async def _is_ready(
     supervisor: Supervisor, db: Connection, began: datetime, address: tuple[str, int] | None
 ) -> bool:
-    """Whether every worker has sent a heartbeat, and something listens at `address`."""
-    beating = {pid async for (pid,) in await db.execute(_BEATING, [socket.gethostname(), began])}
+    """Whether all but `serve` have sent a heartbeat, and something listens at `address`."""
+    here = {"host": socket.gethostname(), "began": began}
+    beating = {pid async for (pid,) in await db.execute(_BEATING, here)}
     for child in supervisor.children:
         # One that fails after a heartbeat may have met a bad event. Any other has said what is
         # wrong, and would say so again at every restart.

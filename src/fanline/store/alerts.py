@@ -10,14 +10,14 @@ from fanline.postgres.database import Connection
 
 _UPDATE = """
     WITH found AS (
-        SELECT * FROM json_to_recordset(%s)
+        SELECT * FROM json_to_recordset(%(found)s)
             AS found (name text, subject text, summary text, error text, wait_seconds int)
     ), passing AS (
         DELETE FROM fanline.alerts
         WHERE NOT fired AND (name, subject) NOT IN (SELECT name, subject FROM found)
     ), ended AS (
         UPDATE fanline.alerts SET ended_at = now()
-        WHERE fired AND ended_at IS NULL
+        WHERE %(complete)s AND fired AND ended_at IS NULL
           AND (name, subject) NOT IN (SELECT name, subject FROM found)
     )
     INSERT INTO fanline.alerts AS alert (name, subject, summary, error, fired)
@@ -51,9 +51,9 @@ class Notice:
     ended_at: datetime | None
 
 
-async def update(db: Connection, found: Iterable[Mapping[str, object]]) -> None:
-    """Takes all conditions that hold now. Each fires once it has lasted for its wait."""
-    await db.execute(_UPDATE, [Json(list(found))])
+async def update(db: Connection, found: Iterable[Mapping[str, object]], *, complete: bool) -> None:
+    """Each condition fires once it has lasted for its wait. Only a `complete` list ends others."""
+    await db.execute(_UPDATE, {"found": Json(list(found)), "complete": complete})
 
 
 async def take_news(db: Connection, names: list[str]) -> list[Notice]:

@@ -122,6 +122,10 @@ class Run:
     finished_at: datetime | None
     stored_name: str
     """Its job's name in the tables and the metrics."""
+    result: Any = None
+    """The last checkpoint of a run that succeeded. `jobs/explaining.py` sets this and the next."""
+    why: str | None = None
+    """What it waits for."""
 
     @property
     def under_way(self) -> bool:

@@ -28,14 +28,19 @@ expire = old_rows("workers", _LONG_DEAD)
 # The last column: a lost heartbeat is not worth a flush to disk.
 _BEAT = """
     WITH seen AS (
-        INSERT INTO fanline.workers (id, consumer, host, pid, version, in_flight, backend)
-        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(in_flight)s, pg_backend_pid())
+        INSERT INTO fanline.workers (id, consumer, host, pid, version, handlers, in_flight, backend)
+        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(handlers)s::json, %(in_flight)s,
+                pg_backend_pid())
         ON CONFLICT (id) DO UPDATE
         SET seen_at = now(), in_flight = excluded.in_flight, backend = excluded.backend
     ), counted AS (
-        INSERT INTO fanline.outcome_counts AS total (consumer, outcome, count)
-        SELECT %(name)s, * FROM unnest(%(outcomes)s::text[], %(counts)s::bigint[]) ORDER BY 2
-        ON CONFLICT (consumer, outcome) DO UPDATE SET count = total.count + excluded.count
+        INSERT INTO fanline.outcome_counts AS total (consumer, outcome, count, calls, seconds)
+        SELECT %(name)s, outcome, count, (n = 1)::int * %(calls)s::bigint,
+               (n = 1)::int * %(seconds)s::float
+        FROM unnest(%(outcomes)s::text[], %(counts)s::bigint[])
+            WITH ORDINALITY AS counts (outcome, count, n) ORDER BY 2
+        ON CONFLICT (consumer, outcome) DO UPDATE SET count = total.count + excluded.count,
+            calls = total.calls + excluded.calls, seconds = total.seconds + excluded.seconds
     )
     SELECT retired_at IS NOT NULL,
            paused_at IS NOT NULL OR (greatest(shed_until, drill_until) > now()) IS TRUE,
@@ -107,13 +112,17 @@ async def beat(
     worker: str,
     consumer: str,
     version: str,
+    handlers: str,
     in_flight: int,
     counts: Mapping[str, int],
+    calls: int,
+    seconds: float,
 ) -> ConsumerRow | None:
     """Marks the worker as live, and adds its counts by outcome. None if the consumer is gone."""
     values = {"id": worker, "name": consumer, "host": gethostname(), "pid": getpid()}
     counted = {"in_flight": in_flight, "outcomes": list(counts), "counts": list(counts.values())}
-    row = await (await db.execute(_BEAT, values | counted | {"version": version})).fetchone()
+    code = {"version": version, "handlers": handlers, "calls": calls, "seconds": seconds}
+    row = await (await db.execute(_BEAT, values | counted | code)).fetchone()
     return None if row is None else ConsumerRow(*row[:-1])
 
 

@@ -19,7 +19,8 @@ from fanline.handler import Handler
 from fanline.lifecycle import keep_running, wait_any
 from fanline.logs import log
 from fanline.postgres import database
-from fanline.store import breakers, consumers, held, workers
+from fanline.store import breakers, consumers, held, processes, workers
+from fanline.worker import meters
 from fanline.worker.breaker import Breaker, BreakerState, Opening
 from fanline.worker.lane import Lane
 from fanline.worker.pools import Pools
@@ -36,6 +37,10 @@ class Heartbeat:
         self.version = version_of(consumer)
         self._versions, self._versions_read_at = {self.version}, 0.0
         self._consumer = self.id_scope = consumer.name
+        self._handlers = msgspec.json.encode(
+            {t: h.key for t, h in consumer.handlers.items()}
+        ).decode()
+        self._timed = meters.handler_time(consumer.name)
         self._pools = pools
         self._hurry = asyncio.Event()
         self.breakers = {
@@ -110,6 +115,9 @@ class Heartbeat:
         with suppress(ServerAway):
             async with self._pools.connection(seconds=3) as db:
                 await self._beat(db)
+                role = processes.worker_role(self._consumer)
+                await processes.beat(db, role, stopped=True)
+                await processes.forget_earlier(db, role)
                 await workers.leave(db, self.worker_id)
 
     async def keep_reporting(self) -> None:
@@ -147,9 +155,11 @@ class Heartbeat:
             time.monotonic(),
             self.taken + sum(len(each.unacked) for each in self.lanes),
         )
-        row = await workers.beat(
-            db, self.worker_id, self._consumer, self.version, in_flight, counts
-        )
+        timed = meters.handler_time(self._consumer) if counts else self._timed
+        calls, seconds = timed[0] - self._timed[0], timed[1] - self._timed[1]
+        who = self.worker_id, self._consumer, self.version, self._handlers
+        row = await workers.beat(db, *who, in_flight, counts, calls, seconds)
+        self._timed = timed
         self.counts.subtract(counts)
         self.retired = row is None or row.retired
         if row:

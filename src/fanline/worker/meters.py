@@ -26,6 +26,14 @@ LEASE_SECONDS = Histogram(
 )
 
 
+def handler_time(consumer: str) -> tuple[int, float]:
+    """This process's calls of the consumer's handlers so far, and their seconds."""
+    [metric] = HANDLER_SECONDS.collect()
+    own = [each for each in metric.samples if each.labels["consumer"] == consumer]
+    calls, seconds = (sum(s.value for s in own if s.name.endswith(e)) for e in ("_count", "_sum"))
+    return int(calls), seconds
+
+
 def create_series(consumer: Consumer) -> None:
     """Every series exists from the start, so that `rate` sees its first rise."""
     for outcome in ("done", "duplicate", "ignored", "retried", "parked", "dead"):

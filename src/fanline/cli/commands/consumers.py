@@ -6,6 +6,7 @@ from fanline.cli.output import AsJson, Yes, confirm, note, print_json, print_tab
 from fanline.cli.running import run_on_database
 from fanline.dead_letters import current_user
 from fanline.maintenance import control
+from fanline.maintenance.control.consumers import pause_message
 from fanline.maintenance.monitoring import list_consumers
 
 app = typer.Typer()
@@ -36,12 +37,15 @@ def pause(name: str, as_json: AsJson = False) -> None:
     stopped = run_on_database(
         lambda settings, db: control.pause(settings, db, name, by=current_user())
     )
+    message = pause_message(name, stopped=stopped)
     if as_json:
-        print_json({"consumer": name, "paused": True, "workers_stopped": stopped})
+        result = {"consumer": name, "paused": True, "workers_stopped": stopped}
+        print_json(result | {"message": message})
     else:
-        say(f"Paused {name}. `fanline consumers resume {name}` lets it go on.")
-    if not stopped:
-        note("A worker has not stopped yet: it is finishing a slow event, or it is frozen.")
+        say(
+            f"{message} `fanline consumers resume {name}` lets it go on.",
+            "" if stopped else "yellow",
+        )
 
 
 @app.command()

@@ -1,48 +1,58 @@
+import asyncio
 import sys
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated
 
 import typer
+from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.text import Text
 
-from fanline.cli.drawing import Picture, tables
-from fanline.cli.output import AsJson, complain, print_json, print_unwrapped, stdout
-from fanline.cli.running import run_on_database
-from fanline.errors import ServerAway
-from fanline.maintenance.monitoring import read_status, watch_status
-from fanline.settings import Settings
+from fanline.cli.drawing import Picture, headline, tables
+from fanline.cli.output import AsJson, print_json, print_unwrapped, stdout
+from fanline.cli.running import run
+from fanline.errors import FanlineError
+from fanline.maintenance.monitoring.watching import Verdict, Watcher
+from fanline.processes.environment import load_settings
 
 Watch = Annotated[bool, typer.Option("--watch", "-w", help="Draw the pipeline live, with rates.")]
+_WATCH_SECONDS = 1
+_PATIENCE_SECONDS = 4
 
 
 def status(watch: Watch = False, as_json: AsJson = False) -> None:
+    watcher = Watcher(load_settings())
     if watch:
         with suppress(KeyboardInterrupt):
-            run_on_database(lambda settings, _: _watch(settings, as_json))
+            run(_watch(watcher, as_json))
         return
-    now = run_on_database(read_status)
+    now = run(watcher.verdict())
     if as_json:
-        print_json(now)
+        print_json(now.as_json())
     else:
-        print_unwrapped(tables(now))
-    if now.broker_error:
-        raise ServerAway(now.broker_error)
+        print_unwrapped(Group(headline(now), *([tables(now.status)] if now.status else [])))
+    if error := now.reading.database_error or now.reading.reading_error or now.reading.broker_error:
+        raise FanlineError(error)
 
 
-async def _watch(settings: Settings, as_json: bool) -> None:
+async def _watch(watcher: Watcher, as_json: bool) -> None:
     picture = Picture()
+
+    async def verdicts() -> AsyncIterator[Verdict]:
+        while True:
+            yield await watcher.verdict(_PATIENCE_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def drawn(now: Verdict) -> RenderableType:
+        return Group(headline(now), *([picture.draw(now.status)] if now.status else []))
+
     if stdout.is_terminal and not as_json:
         with Live(console=stdout, screen=True, auto_refresh=False) as live:
-            async for now in watch_status(settings):
-                shown = Text(str(now), "red") if isinstance(now, ServerAway) else picture.draw(now)
-                live.update(shown, refresh=True)
-        return
-    async for now in watch_status(settings):
-        if isinstance(now, ServerAway):
-            complain(str(now))
-        elif as_json:
-            print_json(now)
+            async for now in verdicts():
+                live.update(drawn(now), refresh=True)
+    async for now in verdicts():
+        if as_json:
+            print_json(now.as_json())
         else:
-            stdout.print(picture.draw(now), "")
+            stdout.print(drawn(now), "")
         sys.stdout.flush()

@@ -7,7 +7,8 @@ import asyncio
 import html
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC
+from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,22 +17,24 @@ import httpx
 import psycopg
 from pydantic import Field, field_validator
 
-from fanline.lifecycle import repeat_with
+from fanline.errors import ServerAway
+from fanline.lifecycle import in_background, repeat, repeat_with
 from fanline.logs import log
-from fanline.maintenance.alerts.rules import ALERTS, CONDITIONS
+from fanline.maintenance.monitoring import servers
+from fanline.maintenance.monitoring.concerns import KINDS, Concern
 from fanline.maintenance.monitoring.monitor import take_turn
-from fanline.maintenance.monitoring.status import take_reading
+from fanline.maintenance.monitoring.reading import Reading, take_reading
+from fanline.maintenance.monitoring.verdict import concerns_of
 from fanline.postgres import database
 from fanline.settings import EnvironmentSettings, Settings
 from fanline.store import alerts
-from fanline.text import one_line
 
 _CHECK_SECONDS = 5
 _AFTER_FAILURE_SECONDS = 15
 _POST_SECONDS = 10
-_BROKER_SECONDS = 30
 _DEADLINE_SECONDS = 50
 _TEXT_LINES = 10
+_BY_ALERT = {kind.alert: kind for kind in KINDS.values()}
 
 
 class AlertSettings(EnvironmentSettings):
@@ -51,8 +54,41 @@ class AlertSettings(EnvironmentSettings):
 async def run_alerts(settings: Settings, stop: asyncio.Event) -> None:
     """Returns once `stop` is set, or at once if there is no webhook."""
     if url := AlertSettings.load().alert_webhook_url:
-        check = partial(alert_once, settings, url)
-        await repeat_with(partial(database.connection, settings), check, _CHECK_SECONDS, stop)
+        outage = Outage(settings, url)
+
+        async def check(db: database.Connection) -> float | None:
+            pause = await alert_once(settings, url, db)
+            outage.checked_at = datetime.now(UTC)
+            return pause
+
+        async with in_background(repeat(outage.look, _CHECK_SECONDS)):
+            await repeat_with(partial(database.connection, settings), check, _CHECK_SECONDS, stop)
+
+
+class Outage:
+    """PostgreSQL's own alert. Nothing shared can record it, so each process tells it."""
+
+    def __init__(self, settings: Settings, url: str) -> None:
+        self._settings, self._url = settings, url
+        self._told: alerts.Notice | None = None
+        self.checked_at = datetime.now(UTC)
+        """When the other alerts were last checked, which takes PostgreSQL."""
+
+    async def look(self) -> float | None:
+        now, news = datetime.now(UTC), None
+        if self._told:
+            news = replace(self._told, ended_at=now) if self.checked_at > self._told.since else None
+        elif (now - self.checked_at).total_seconds() > KINDS["database_away"].wait_seconds and (
+            error := await servers.error_of(servers.ping_database, self._settings)
+        ):
+            [away] = concerns_of(Reading(self.checked_at, database_error=error))
+            name = KINDS[away.kind].alert
+            news = alerts.Notice(name, "", away.message, error, away.since, None)
+        if news:
+            if not await _tell(self._url, [news], self._settings.namespace):
+                return _AFTER_FAILURE_SECONDS
+            self._told = None if news.ended_at else news
+        return None
 
 
 async def alert_once(settings: Settings, url: str, db: database.Connection) -> float | None:
@@ -66,19 +102,27 @@ async def alert_once(settings: Settings, url: str, db: database.Connection) -> f
     ):
         if not await take_turn(turn, "alerts", frozen_after="60s"):
             return None
-        reading = await take_reading(settings, db, _BROKER_SECONDS)
-        found = (
-            vars(alert) | vars(finding) | {"error": one_line(finding.error or "")}
-            for alert, condition in CONDITIONS.items()
-            for finding in condition(reading)
-        )
-        await alerts.update(db, found)
-        notices = await alerts.take_news(turn, list(ALERTS))
-        if not notices or not (cause := await _post(url, _message(notices, settings.namespace))):
+        reading = await take_reading(settings)
+        if reading.database_error:
+            raise ServerAway(reading.database_error)
+        await alerts.update(db, map(_row, concerns_of(reading)), complete=bool(reading.figures))
+        notices = await alerts.take_news(turn, list(_BY_ALERT))
+        if not notices or await _tell(url, notices, settings.namespace):
             return None
-        log.warning("The alert webhook failed and will be tried again", error=cause)
         raise psycopg.Rollback
     return _AFTER_FAILURE_SECONDS
+
+
+def _row(found: Concern) -> dict[str, object]:
+    kind = KINDS[found.kind]
+    words = {"subject": found.subject or "", "summary": found.message, "error": found.error or ""}
+    return {"name": kind.alert, "wait_seconds": kind.wait_seconds, **words}
+
+
+async def _tell(url: str, notices: Sequence[alerts.Notice], installation: str) -> bool:
+    if cause := await _post(url, _message(notices, installation)):
+        log.warning("The alert webhook failed and will be tried again", error=cause)
+    return not cause
 
 
 async def _post(url: str, body: dict[str, Any]) -> str | None:
@@ -107,13 +151,14 @@ def _message(notices: Sequence[alerts.Notice], installation: str) -> dict[str, A
 
 
 def _alert(notice: alerts.Notice) -> dict[str, Any]:
-    alert, runbook = ALERTS[notice.name], f"docs/how-to/runbook.md#{notice.name.lower()}"
+    alert, runbook = _BY_ALERT[notice.name], f"docs/how-to/runbook.md#{notice.name.lower()}"
     subject = {alert.label: notice.subject} if notice.subject else {}
+    remedy = alert.remedy.format(notice.subject)
     error = {"error": notice.error} if notice.error else {}
     return {
         "status": "resolved" if notice.ended_at else "firing",
-        "labels": {"alertname": alert.name, "severity": alert.severity, **subject},
-        "annotations": {"summary": notice.summary, "runbook": runbook, **error},
+        "labels": {"alertname": notice.name, "severity": alert.severity, **subject},
+        "annotations": {"summary": notice.summary, "remedy": remedy, "runbook": runbook, **error},
         "startsAt": notice.since.astimezone(UTC).isoformat(),
         "endsAt": notice.ended_at and notice.ended_at.astimezone(UTC).isoformat(),
     }

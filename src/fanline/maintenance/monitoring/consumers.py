@@ -25,6 +25,9 @@ _CONSUMERS = f"""
                AS event_types,
            (SELECT coalesce(json_object_agg(outcome, count), '{{}}')
             FROM fanline.outcome_counts WHERE consumer = name) AS outcomes,
+           (SELECT json_build_object('calls', coalesce(sum(calls), 0),
+                                     'seconds', coalesce(sum(seconds), 0))
+            FROM fanline.outcome_counts WHERE consumer = name) AS handled,
            ARRAY(SELECT to_json(worker) FROM (
                      SELECT id, host, pid, started_at, seen_at, in_flight FROM fanline.workers
                      WHERE consumer = name AND {LIVE} ORDER BY started_at) worker) AS workers
@@ -47,6 +50,14 @@ class Worker:
 
 
 @dataclass(frozen=True)
+class Handled:
+    """All calls of its handlers so far, and the time that they took."""
+
+    calls: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class ConsumerState:
     name: str
     state: Literal["active", "paused", "shed", "retired"]
@@ -64,6 +75,7 @@ class ConsumerState:
     """The live ones."""
     outcomes: dict[str, int]
     """All deliveries so far: done, duplicate, ignored, retried, parked and dead."""
+    handled: Handled
 
     @property
     def in_flight(self) -> int:

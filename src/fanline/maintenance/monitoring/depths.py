@@ -118,7 +118,14 @@ async def read_depths(
 def figures_of(consumers: Iterable[ConsumerDepths]) -> dict[str, Figures]:
     """What a sample keeps of them."""
     return {
-        c.name: Figures(c.backlog or 0, c.queues.retrying, c.outcomes.get("done", 0), c.failed)
+        c.name: Figures(
+            c.backlog or 0,
+            c.queues.retrying,
+            c.outcomes.get("done", 0),
+            c.failed,
+            c.handled.calls,
+            c.handled.seconds,
+        )
         for c in consumers
         if c.queues
     }

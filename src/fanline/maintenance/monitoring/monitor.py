@@ -8,7 +8,8 @@ from functools import partial
 
 from fanline.lifecycle import repeat_with
 from fanline.logs import log
-from fanline.maintenance.monitoring import depths, shedding
+from fanline.maintenance.monitoring import charts, depths, shedding
+from fanline.maintenance.monitoring.lag import backlog_age
 from fanline.migrations.runner import installed
 from fanline.postgres import database
 from fanline.postgres.queries import fetch
@@ -46,7 +47,10 @@ async def monitor_once(servers: depths.Servers, layout: Layout, thresholds: Sequ
     db, broker = servers
     if await samples.history(db, 0.9 * _BUSY_SECONDS):
         return False
-    figures = depths.figures_of(await depths.read_depths(db, broker, layout))
+    figures = depths.figures_of(known := await depths.read_depths(db, broker, layout))
+    for each in known:
+        lag = await backlog_age(db, each) if each.backlog else 0
+        figures[each.name] = replace(figures[each.name], lag=lag and round(lag, 2))
     outbox, protected = await depths.read_outbox(db), [app.protected for app in await installed(db)]
     async with db.transaction():
         if not (now := await take_turn(db, "monitor", frozen_after="5s")):
@@ -61,6 +65,8 @@ async def monitor_once(servers: depths.Servers, layout: Layout, thresholds: Sequ
         changed = not recent or replace(recent[-1], at=now) != sample
         if changed or level:
             await samples.record(db, sample)
+            if not recent or recent[-1].at.minute != now.minute:
+                await charts.fold_day(db)
     if level != before:
         log.warning("The shedding level changed", shedding=level, effect=shedding.EFFECTS[level])
     return changed

@@ -20,6 +20,7 @@ from fanline.dead_letters.selection import UnknownLetter
 from fanline.errors import FanlineError, ServerAway, UsageError
 from fanline.maintenance.accounting import UnknownEvent
 from fanline.maintenance.monitoring import UnknownConsumer
+from fanline.maintenance.monitoring.servers import plainly
 from fanline.postgres import database
 from fanline.settings import Settings
 from fanline.web.routing import Problem
@@ -90,7 +91,7 @@ class AdminCall:
                 async for report in self._reports(work):
                     yield msgspec.json.encode(report) + b"\n"
         except FanlineError as error:  # The status has been sent already.
-            yield msgspec.json.encode({"error": str(error)}) + b"\n"
+            yield msgspec.json.encode({"error": plainly(error)}) + b"\n"
 
     async def _reports(self, work: _Work) -> AsyncIterator[dict[str, object]]:
         running = asyncio.create_task(work)
@@ -123,7 +124,7 @@ async def _admit(request: Request) -> AsyncIterator[AdminCall]:
         async with database.connection(request.app.state.settings) as db:
             yield AdminCall(request, db)
     except ServerAway as error:
-        raise Problem(503, str(error), _SOON) from error
+        raise Problem(503, plainly(error), _SOON) from error
     except (UnknownConsumer, UnknownEvent, UnknownLetter) as error:
         raise Problem(404, str(error)) from error
     except FanlineError as error:

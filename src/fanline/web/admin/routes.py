@@ -7,16 +7,18 @@ from contextlib import asynccontextmanager
 from fastapi import APIRouter, FastAPI
 
 from fanline.lifecycle import in_background
+from fanline.maintenance.monitoring.watching import Watcher
 from fanline.web.admin import calls, controls, letters, overview
 
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     app.state.admin_slots = asyncio.Semaphore(calls.MAX_AT_ONCE)
-    app.state.snapshots = overview.Snapshots(app.state.settings)
+    app.state.watcher = Watcher(app.state.settings)
     app.state.drills_allowed = allowed = controls.DrillSettings.load().allow_drills
     async with in_background(*([controls.end_drills(app.state.settings)] if allowed else [])):
         yield
+    await app.state.watcher.close()
 
 
 router = APIRouter(prefix="/retry", tags=["Admin"], lifespan=_lifespan)
