@@ -44,6 +44,8 @@ class Relay:
         self._met_full_queue = asyncio.Event()
         self._limit = batch.LANE_ROWS
         self._has_logged = False
+        self.has_published = asyncio.Event()
+        """Each pass that has claimed rows sets it."""
         self._move_first_until = self._back_off = 0.0
 
     async def run(self) -> None:
@@ -59,6 +61,9 @@ class Relay:
                 Check(self._settings).run(),
             ):
                 await keep_running(self._publish, self._stop)
+
+    def hint(self) -> None:
+        self._hinted.set()
 
     async def _publish(self) -> None:
         if self._stop.is_set():
@@ -78,6 +83,7 @@ class Relay:
                     self._met_full_queue.set()
                 if done.claimed:
                     self._topology.check_at = 0
+                    self.has_published.set()
                     if not done.full:
                         await self._until_hinted(_BUSY_POLL_SECONDS)
                 elif done.swept:

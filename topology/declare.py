@@ -15,6 +15,7 @@ from fanline.settings import Settings
 from fanline.store import consumers, replacements
 from fanline.topology import identity
 from fanline.topology.layout import Layout, Part
+from fanline.topology.neighbours import declare_exchange_sources, require_name
 
 
 async def declare_app(
@@ -47,9 +48,11 @@ async def subscribe(
     """`declare` for an app's consumers. It also removes the bindings that bypass their lanes."""
     layout, api = Layout(settings.prefix), Management(settings)
     tiers = {each.name: each.retry_tiers_ms(settings.default_retry) for each in app}
+    require_name(settings, [source for each in app for source in each.sources])
     await identity.claim(db, broker, layout)
     await consumers.register(db, app, revive=revive)
     found = await declare(db, broker, layout, tiers, only=only, api=api)
+    await declare_exchange_sources(db, broker, layout)
     async with replacements.none_beginning(db) as unfinished:
         # Until every exchange is right, such a binding may be an event's only way.
         if not unfinished and not any(isinstance(each.entity, Exchange) for each in found):

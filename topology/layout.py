@@ -10,7 +10,7 @@ from fanline.store.consumers import Registration
 VIP_KEY = "vip"
 TIER_HEADER = "retry-tier"  # A headers exchange skips names that start with "x-".
 
-_QUORUM: Arguments = {
+QUORUM: Arguments = {
     "x-queue-type": "quorum",
     # The default of 20 would dead-letter the bystanders of a crash, and on 3.13 -1 means zero.
     "x-delivery-limit": 2_000_000_000,
@@ -76,7 +76,7 @@ class Layout:
 
     def holding(self, queue: str) -> Queue:
         """Keeps a queue's messages while that is replaced."""
-        return Queue(f"{queue}.migrating", _QUORUM)
+        return Queue(f"{queue}.migrating", QUORUM)
 
     def marker(self, name: str, value: object = "") -> Exchange:
         """Holds one fact about the broker's owner. The prefix suits the user's permissions."""
@@ -103,7 +103,10 @@ class Layout:
         onward = {**_dead_lettering(""), "x-dead-letter-routing-key": self.undecodable}
         return Part(
             [Exchange(self.events), Exchange(self.dead)],
-            [Queue(self.undecodable, _QUORUM), Queue(self.dead, onward)],
+            [
+                Queue(self.undecodable, QUORUM),
+                Queue(self.dead, onward, self._detour(self.undecodable)),
+            ],
             [Binding(self.dead, self.dead)],
         )
 
@@ -126,18 +129,22 @@ class Layout:
         # goes through the default exchange to the lane that its routing key names.
         for delay in sorted(tiers_ms):
             name = self.retry_queue(consumer, delay)
-            part.queues.append(Queue(name, {**_dead_lettering(""), "x-message-ttl": delay}))
+            arguments = {**_dead_lettering(""), "x-message-ttl": delay}
+            part.queues.append(Queue(name, arguments, self._detour(vip, worker)))
             match = {"x-match": "all", TIER_HEADER: spell(delay)}
             part.bindings.append(Binding(retry, name, arguments=match))
         if broadcast:  # Last, so that no event comes in before it has somewhere to go.
             part.bindings.append(Binding(self.events, lanes, to_exchange=True))
         return part
 
+    def _detour(self, *queues: str) -> tuple[str, tuple[str, ...]]:
+        return f"{self.events}.direct", queues
+
 
 def _dead_lettering(exchange: str) -> Arguments:
     # Without the last two, RabbitMQ dead-letters at most once.
     return {
-        **_QUORUM,
+        **QUORUM,
         "x-dead-letter-exchange": exchange,
         "x-dead-letter-strategy": "at-least-once",
         "x-overflow": "reject-publish",

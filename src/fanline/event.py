@@ -23,7 +23,7 @@ MAX_ID_BYTES = 128
 MAX_TYPE_BYTES = 255
 MAX_KEY_BYTES = 255
 FROM = " from "
-"""Stands between a stored id or type and its source, which may add `_SOURCE_BYTES`."""
+"""Stands between a stored id, type or key and its source, which may add `_SOURCE_BYTES`."""
 _SOURCE_BYTES = 300
 MAX_PAYLOAD_BYTES = 32 * 1024 * 1024
 MAX_INLINE_BYTES = 1024 * 1024
@@ -110,7 +110,9 @@ def decode_envelope(body: bytes) -> Envelope:
         envelope.event_type, MAX_TYPE_BYTES
     ):
         raise Malformed(f"event_type must be 1 to {MAX_TYPE_BYTES} bytes of text, without NUL.")
-    if envelope.key is not None and not is_name(envelope.key, MAX_KEY_BYTES):
+    if (key := envelope.key) is not None and not (
+        is_name(key, MAX_KEY_BYTES) or _is_sourced(key, MAX_KEY_BYTES)
+    ):
         raise Malformed(f"event_key must be 1 to {MAX_KEY_BYTES} bytes of text, without NUL.")
     if not envelope.data and envelope.data_ref is None:
         raise Malformed("The body is no event envelope: the field `data` is missing.")

@@ -66,7 +66,7 @@ class Handler:
         return name_of(self.function)
 
     def as_sent(self, event: Event) -> Event:
-        """With the id and the type that its source gave it."""
+        """With the id, the type and the key that its source gave it."""
         if (source := self.source) is None:
             return event
         stored, plain_id = event.event_id, source.plain(event.event_id)
@@ -74,6 +74,7 @@ class Handler:
             event,
             event_id=plain_id,
             event_type=source.plain(event.event_type),
+            key=event.key and source.plain(event.key),
             id_scope=event.id_scope + stored[len(plain_id) :],
             source=source.name,
         )

@@ -1,6 +1,6 @@
 """Where an event comes from, if not from this installation, and how its stored names say so.
 
-Ids and types are unique only per source. So they are stored with it, as in `order.paid from shop`,
+Ids, types and keys are unique only per source. So they are stored with it, as in `order.paid from shop`,
 and the inbox, the audit and the dead letters need to know nothing of sources. No I/O.
 """
 
@@ -67,7 +67,7 @@ class Source(NamedTuple):
         return _EXCHANGE * self.is_exchange + self.name
 
     def stored(self, name: str) -> str:
-        """Of an id or a type. An id may get ` #tag` after it, to tell it from an equal one."""
+        """Of an id, a type or a key. An id may get ` #tag` after it, to tell it from an equal one."""
         return f"{name}{FROM}{self.label}"
 
     def plain(self, stored: str) -> str:
@@ -91,7 +91,7 @@ def plain_names(event_id: str | None, event_type: str | None) -> Names:
 
 
 def is_or_is_from(column: str, given: str) -> str:
-    """SQL, which an index serves: the column is that id or type, from any source or none."""
+    """SQL, which an index serves: the column is that id, type or key, from any source or none."""
     start, end = f"{given} || '{FROM}'", f"{given} || '{FROM.rstrip()}!'"
     return f"({column} = {given} OR {column} >= {start} AND {column} < {end})"
 

@@ -6,15 +6,18 @@ Messages never pass here: one with odd properties would end an aio-pika connecti
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self, cast
 
 from pika import PlainCredentials, URLParameters
 
 from fanline.amqp import transport
-from fanline.amqp.entities import Binding, Entity, Exchange, Mismatch
-from fanline.amqp.transport import Refused, away, first_node, first_of, refusal
+from fanline.amqp.entities import Binding, Entity, Exchange, Mismatch, Queue
+from fanline.amqp.transport import Denied, Refused, away, first_node, first_of, refusal
 from fanline.errors import ServerAway
 from fanline.settings import Settings
+
+_DEAD_LETTER_EXCHANGE = "x-dead-letter-exchange"
 
 
 class Broker:
@@ -94,6 +97,23 @@ class Broker:
 
     async def declare(self, entity: Entity, *, nowait: bool = False) -> Mismatch | None:
         """If it exists with other arguments, returns the first of them."""
+        if not (isinstance(entity, Queue) and entity.detour):
+            return await self._declare(entity, nowait)
+        with suppress(Denied):
+            mismatch = await self._declare(entity, nowait)
+            if not mismatch or mismatch.argument != _DEAD_LETTER_EXCHANGE:
+                return mismatch
+        exchange, queues = entity.detour
+        arguments = {**entity.arguments, _DEAD_LETTER_EXCHANGE: exchange}
+        if other := await self._declare(Queue(entity.name, arguments), nowait):
+            return replace(other, entity=entity)
+        await self._declare(Exchange(exchange, kind="direct"), nowait)
+        for queue in queues:
+            with suppress(Refused):  # It is being replaced, and is bound by the next declare.
+                await self.bind(Binding(exchange, queue, key=queue))
+        return None
+
+    async def _declare(self, entity: Entity, nowait: bool) -> Mismatch | None:
         options = {"durable": True, "arguments": dict(entity.arguments), "nowait": nowait}
         if isinstance(entity, Exchange):
             options["exchange_type"] = entity.kind

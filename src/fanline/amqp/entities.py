@@ -37,8 +37,12 @@ class Exchange(Entity):
     kind: str = "fanout"
 
 
+@dataclass(frozen=True)
 class Queue(Entity):
     noun = "queue"
+    detour: tuple[str, tuple[str, ...]] | None = None
+    """For one that dead-letters by the default exchange: the exchange to use if that is forbidden,
+    and the queues that it must reach."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Shovel:
         dropped = (*_NEVER_CARRIED, b"x-death") if self.lanes else _NEVER_CARRIED
         received, outgoing, room = self.source.received, self.outgoing.raw, _COMMIT_BYTES
         while received and room > 0 and outgoing.is_open:
-            last, key, properties, body = received.popleft()
+            last, key, properties, body, _ = received.popleft()
             if self.lanes:
                 key = self.lanes[-1 if key.endswith(".vip") else 0]
             carried = properties.for_republishing(dropped)

@@ -18,6 +18,7 @@ class Received(NamedTuple):
     key: str
     properties: Any
     body: bytes
+    exchange: str = ""
 
 
 OnMessage = Callable[[Received], None]
@@ -62,7 +63,11 @@ class Subscription:
             if on_delivery:
                 on_delivery(method.delivery_tag, method.redelivered, properties.headers, body)
             else:
-                receive(Received(method.delivery_tag, method.routing_key, properties, body))
+                receive(
+                    Received(
+                        method.delivery_tag, method.routing_key, properties, body, method.exchange
+                    )
+                )
                 self.arrived.set()
 
         cancelled = ServerAway(f"RabbitMQ cancelled the consumer of {self.queue}.")

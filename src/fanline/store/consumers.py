@@ -18,7 +18,8 @@ from fanline.masking import Masks
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.retry import Retry
-from fanline.store import limit_overrides
+from fanline.sources import Source
+from fanline.store import limit_overrides, sources
 from fanline.store.unsubscribed import END_SUBSCRIBED
 
 _SET = "UPDATE fanline.consumers SET"
@@ -169,6 +170,7 @@ async def register(db: Connection, consumers: Iterable[Consumer], *, revive: boo
     """All at once, so that no event is published when only some of them are subscribed."""
     async with db.transaction():
         renamed = await renames(db) if revive else {}
+        read: dict[Source, set[str]] = {}
         for consumer in sorted(consumers, key=lambda consumer: consumer.name):
             if new := renamed.get(consumer.name):  # It would do all its work a second time.
                 raise renamed_error(consumer.name, new)
@@ -183,6 +185,9 @@ async def register(db: Connection, consumers: Iterable[Consumer], *, revive: boo
             ]
             if await fetch_value(db, _REGISTER, row):
                 await db.execute(_SUBSCRIBE, [consumer.name, sorted(consumer.handlers)])
+                for source, keys in consumer.sources.items():
+                    read.setdefault(source, set()).update(keys)
+        await sources.register(db, read)
     await hand_to_first_subscribers(db)
 
 

@@ -29,16 +29,22 @@ _LOGGED_UNTIL = f"""
 BY_HASHING = "SET LOCAL enable_nestloop = off; SET LOCAL jit = off; SET LOCAL work_mem = '64MB'"
 # Stricter than `fanline.outstanding`: a row also stays while its event is dead or back in the
 # outbox, since a message in a queue may still refer to this row for its payload. A done
-# event's row stays until the lane has passed it, since its message may be a copy.
+# event's row stays until the lane has passed it, since its message may be a copy. Another
+# service's stays until that has stored all up to it.
 _EXPIRE = """
     WITH met AS MATERIALIZED (
         SELECT ctid AS place, published_at, id, event_id, event_type, target, vip
         FROM fanline.event_log
         WHERE (published_at, id) > (%(at)s::timestamptz, %(id)s) AND published_at < %(cutoff)s
         ORDER BY published_at, id LIMIT %(rows)s
+    ), kept AS MATERIALIZED (
+        SELECT event_type, min(oldest) AS since
+        FROM (SELECT name, fanline.oldest_unstored(name) AS oldest FROM fanline.subscribers OFFSET 0) each
+        JOIN fanline.subscriber_types ON subscriber = name AND flowing GROUP BY 1
     ), removed AS (
         DELETE FROM fanline.event_log WHERE ctid = ANY(ARRAY(
-            SELECT place FROM met WHERE NOT EXISTS (
+            SELECT place FROM met LEFT JOIN kept USING (event_type)
+            WHERE (target IS NULL AND published_at >= kept.since) IS NOT TRUE AND NOT EXISTS (
                 SELECT FROM fanline.subscriptions wanted
                 JOIN fanline.consumers ON name = wanted.consumer AND retired_at IS NULL
                 WHERE wanted.event_type = met.event_type

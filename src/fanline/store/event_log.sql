@@ -4,8 +4,12 @@
 CREATE OR REPLACE FUNCTION fanline.move_to_log(places tid[]) RETURNS void LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
+    exported text[] := ARRAY(SELECT event_type FROM fanline.subscriber_types WHERE flowing);
     unwanted text[];
 BEGIN
+    IF exported <> '{}' THEN
+        PERFORM fanline.note_unsent(places);
+    END IF;
     WITH sent AS (DELETE FROM fanline.outbox WHERE ctid = ANY (places) RETURNING *),
     logged AS (
         INSERT INTO fanline.event_log
@@ -15,7 +19,7 @@ BEGIN
     )
     SELECT ARRAY(
         SELECT event_type FROM sent
-        WHERE target IS NULL AND event_type <> ALL (ARRAY(
+        WHERE target IS NULL AND event_type <> ALL (exported || ARRAY(
             SELECT event_type FROM fanline.subscriptions WHERE since <= now()))
     ) INTO unwanted;
     IF unwanted <> '{}' THEN

@@ -33,6 +33,14 @@ INSERT_ONE_WITH_KEY = """
             clock_timestamp() + %(delay)s * interval '1 millisecond', %(headers)s::text::jsonb,
             %(key)s, %(timer)s, %(max_delay)s::bigint * interval '1 millisecond')
 """
+INSERT_RECEIVED = """
+    INSERT INTO fanline.outbox (event_id, event_type, occurred_at, payload, key, vip, headers, target)
+    SELECT id, type, coalesce(at, clock_timestamp()), data::json, key, vip, headers, consumer
+    FROM json_to_recordset(convert_from(%b, 'UTF8')::json) AS event (
+        id text, type text, at timestamptz, data text, key text, vip boolean, headers jsonb,
+        consumer text)
+"""
+"""Takes a JSON array of events from another service or an exchange."""
 CANCEL = "SELECT fanline.cancel(%(timer)s)"
 # The timers first, as whoever replaces or cancels one locks them.
 DELETE_FOR_TARGET = """

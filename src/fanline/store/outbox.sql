@@ -145,7 +145,8 @@ $$;
 CREATE OR REPLACE FUNCTION fanline.place_event() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF octet_length(NEW.key) NOT BETWEEN 1 AND 255 OR octet_length(NEW.timer) NOT BETWEEN 1 AND 255 THEN
+    IF octet_length(NEW.key) NOT BETWEEN 1 AND (CASE WHEN strpos(NEW.key, ' from ') > 0 THEN 555 ELSE 255 END)
+       OR octet_length(NEW.timer) NOT BETWEEN 1 AND 255 THEN
         RAISE check_violation USING MESSAGE = 'A key, and a timer''s name, must be 1 to 255 bytes.',
             HINT = 'Use NULL for none, and a digest for a longer one.';
     END IF;

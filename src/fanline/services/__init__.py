@@ -1,0 +1,1 @@
+"""Events from and to other services, and from plain exchanges. It all runs in the relay."""
