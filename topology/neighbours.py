@@ -124,7 +124,7 @@ async def declare_exchange_sources(db: Connection, broker: Broker, layout: Layou
 async def bind_exchange(db: Connection, broker: Broker, names: Neighbours, source: Source) -> bool:
     """Binds our queue by the subscribed types and by no others. Returns whether it could."""
     queue = names.intake(source)
-    # In this order, so that a key which is subscribed and bound meanwhile is not taken for a former.
+    # In this order, so that a key which is subscribed and bound meanwhile stays bound.
     bound = await sources.bound_keys(db, source)
     own = [each for each in await sources.wanted(db) if each.source == source]
     keys = sorted({key for each in own for key in each.keys + each.types})
@@ -142,7 +142,7 @@ async def bind_exchange(db: Connection, broker: Broker, names: Neighbours, sourc
 
 
 async def forget_source(db: Connection, broker: Broker, names: Neighbours, source: Source) -> None:
-    """Removes one that nobody subscribes to. The exchange to a service may carry its parcels too."""
+    """Removes one that nobody subscribes to. The exchange to a service may be in use, and stays."""
     async with read_committed(db):
         if await sources.forget(db, source):
             part = names.for_source(source)

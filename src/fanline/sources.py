@@ -1,7 +1,7 @@
 """Where an event comes from, if not from this installation, and how its stored names say so.
 
-Ids, types and keys are unique only per source. So they are stored with it, as in `order.paid from shop`,
-and the inbox, the audit and the dead letters need to know nothing of sources. No I/O.
+Ids, types and keys are unique only per source. So each is stored with it, as in
+`order.paid from shop`, and the inbox, the audit and the order need know nothing of sources. No I/O.
 """
 
 import re
@@ -67,7 +67,7 @@ class Source(NamedTuple):
         return _EXCHANGE * self.is_exchange + self.name
 
     def stored(self, name: str) -> str:
-        """Of an id, a type or a key. An id may get ` #tag` after it, to tell it from an equal one."""
+        """Of an id, a type or a key. An id may get ` #tag` after it, to tell it from a twin."""
         return f"{name}{FROM}{self.label}"
 
     def plain(self, stored: str) -> str:

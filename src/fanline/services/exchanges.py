@@ -77,8 +77,7 @@ class ExchangeIntake:
             )
             for each in unreadable:
                 await self._set_aside(db, *each)
-            seen = types.intersection(self._wanted.types)
-            await sources.note_stored(db, self._source, len(events), seen)
+            await sources.note_stored(db, self._source, len(events), types)
         self._bytes -= size
         self._link.hint_relay()
         return message.tag

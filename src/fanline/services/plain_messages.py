@@ -44,8 +44,8 @@ def event_of(message: Received, source: Source, subscribed: Collection[str]) -> 
         raise Malformed(f"It is neither JSON nor a CloudEvent: {one_line(error)}") from None
     types = [message.key, cloud.get("type"), properties.type]
     fitting = [str(each) for each in types if is_name(each, MAX_TYPE_BYTES)]
-    usual = cloud.get("type") if cloud.get("type") in fitting else next(iter(fitting), source.name)
-    event_type = next((each for each in fitting if each in subscribed), usual)
+    usual = [each for each in fitting if each == cloud.get("type")] or fitting or [source.name]
+    event_type = next((each for each in fitting if each in subscribed), usual[0])
 
     event_id = source.stored(
         _fitted(cloud.get("id") or properties.message_id or str(uuid7()), MAX_ID_BYTES)

@@ -98,9 +98,8 @@ class Receiver:
             event.key = event.key and event.key + suffix
             event.headers = event.headers and of_the_app(event.headers)
         async with self._link.connection() as db, read_committed(db, UNLESS_FROZEN):
-            seen = types.intersection(self._wanted.types)
             if await sources.note_stored(
-                db, self._source, len(events), seen, after=self._last, last=last
+                db, self._source, len(events), types, after=self._last, last=last
             ):
                 await add_to_outbox(db, events, partial(self._set_aside, db))
             else:

@@ -39,7 +39,8 @@ _EXPIRE = """
         ORDER BY published_at, id LIMIT %(rows)s
     ), kept AS MATERIALIZED (
         SELECT event_type, min(oldest) AS since
-        FROM (SELECT name, fanline.oldest_unstored(name) AS oldest FROM fanline.subscribers OFFSET 0) each
+        FROM (SELECT name, fanline.oldest_unstored(name) AS oldest
+              FROM fanline.subscribers OFFSET 0) subscribed
         JOIN fanline.subscriber_types ON subscriber = name AND flowing GROUP BY 1
     ), removed AS (
         DELETE FROM fanline.event_log WHERE ctid = ANY(ARRAY(

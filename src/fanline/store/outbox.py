@@ -34,7 +34,8 @@ INSERT_ONE_WITH_KEY = """
             %(key)s, %(timer)s, %(max_delay)s::bigint * interval '1 millisecond')
 """
 INSERT_RECEIVED = """
-    INSERT INTO fanline.outbox (event_id, event_type, occurred_at, payload, key, vip, headers, target)
+    INSERT INTO fanline.outbox
+        (event_id, event_type, occurred_at, payload, key, vip, headers, target)
     SELECT id, type, coalesce(at, clock_timestamp()), data::json, key, vip, headers, consumer
     FROM json_to_recordset(convert_from(%b, 'UTF8')::json) AS event (
         id text, type text, at timestamptz, data text, key text, vip boolean, headers jsonb,

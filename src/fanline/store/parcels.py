@@ -28,9 +28,9 @@ DROP_STOPPED = """
     DELETE FROM fanline.unsent WHERE subscriber = %(name)s AND event_type NOT IN (
         SELECT event_type FROM fanline.subscriber_types WHERE subscriber = %(name)s AND flowing)
 """
-DROP_ALL = "DELETE FROM fanline.parcels WHERE subscriber = %(name)s"
 UNSTORED = """fanline.parcels parcel WHERE subscriber = %(name)s
     AND cut_at > (SELECT stored_until FROM fanline.subscribers WHERE name = %(name)s)"""
+DROP_UNSTORED = f"DELETE FROM {UNSTORED}"
 RECHAIN = f"""
     UPDATE fanline.parcels SET after = %(stored)s
     WHERE subscriber = %(name)s AND cut_at = (SELECT min(cut_at) FROM {UNSTORED})

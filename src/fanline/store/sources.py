@@ -18,7 +18,8 @@ _SET = "UPDATE fanline.sources SET"
 _REGISTER = """
     INSERT INTO fanline.sources AS known (label, keys) VALUES (%s, %s)
     ON CONFLICT (label) DO UPDATE
-    SET keys = ARRAY(SELECT DISTINCT unnest(known.keys || excluded.keys) ORDER BY 1), has_news = true
+    SET keys = ARRAY(SELECT DISTINCT unnest(known.keys || excluded.keys) ORDER BY 1),
+        has_news = true
 """
 _WANTED = """
     SELECT label, keys, ARRAY(SELECT DISTINCT plain_type FROM fanline.sourced_subscriptions() own
@@ -28,7 +29,9 @@ _WANTED = """
 _STORED = f"""
     {_SET} stored = coalesce(%(last)s, stored), stored_at = now(), heard_at = now(), problem = NULL,
         events = events + %(events)s, seen_types = CASE WHEN seen_types @> %(types)s::text[]
-            THEN seen_types ELSE ARRAY(SELECT DISTINCT unnest(seen_types || %(types)s::text[])) END
+            THEN seen_types ELSE ARRAY(
+                SELECT unnest(seen_types || %(types)s::text[]) INTERSECT SELECT plain_type
+                FROM fanline.sourced_subscriptions() own WHERE own.label = %(label)s) END
     WHERE label = %(label)s AND coalesce(stored = %(after)s, true)
 """
 # Whichever relay comes first sends the receipt that is due. A source that does not answer is asked
@@ -37,9 +40,9 @@ _BEGIN_RECEIPT = f"""
     {_SET} asked_at = now(), has_news = false
     FROM (SELECT (heard_at >= asked_at) IS TRUE AS has_answered FROM fanline.sources
           WHERE label = %(label)s) before
-    WHERE label = %(label)s AND (%(at_once)s OR has_news OR asked_at < now() - interval '1 second' * CASE
-        WHEN NOT has_answered THEN least(5, %(age)s / 10, extract(epoch FROM now() - heard_at))
-        WHEN stored_at > asked_at - interval '1 second' THEN 2 ELSE 5 END)
+    WHERE label = %(label)s AND (%(at_once)s OR has_news OR now() > asked_at + CASE
+        WHEN NOT has_answered THEN least(5, %(age)s / 10)
+        WHEN stored_at > asked_at - interval '1 second' THEN 2 ELSE 5 END * interval '1 second')
     RETURNING stored, (stored_at > now() - interval '1 second') IS NOT TRUE, has_answered, now()
 """
 _TYPES = """

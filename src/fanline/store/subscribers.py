@@ -24,25 +24,26 @@ _HEARD = f"""
 # Like a consumer, a type's first subscriber is owed the last hour of what nobody subscribed to.
 _SUBSCRIBE = f"""
     WITH new AS (
-        SELECT * FROM unnest(%(types)s::text[], %(times)s::timestamptz[]) AS given (event_type, since)
+        SELECT *
+        FROM unnest(%(types)s::text[], %(times)s::timestamptz[]) AS given (event_type, since)
         WHERE event_type NOT IN (
             SELECT event_type FROM fanline.subscriber_types WHERE subscriber = %(name)s)
     ), ended AS ({unsubscribed.END_NEW})
     INSERT INTO fanline.subscriber_types (subscriber, event_type, since, flowing, fill_from)
-    SELECT %(name)s, event_type, owed_since, false, owed_since FROM new LEFT JOIN ended USING (event_type),
+    SELECT %(name)s, event_type, owed_since, false, owed_since
+    FROM new LEFT JOIN ended USING (event_type),
     least(since, CASE WHEN first_at < since THEN greatest(first_at, since - '1 hour'::interval) END)
         AS owed_since
 """
 _UNSUBSCRIBE = """
-    DELETE FROM fanline.subscriber_types WHERE subscriber = %(name)s AND event_type <> ALL(%(types)s)
+    DELETE FROM fanline.subscriber_types
+    WHERE subscriber = %(name)s AND event_type <> ALL(%(types)s)
 """
-_TYPES = "SELECT event_type FROM fanline.subscriber_types WHERE subscriber = %(name)s"
-# A type that stops notes how far it had got, and goes on from there if it flows again. A pass that
-# is open now has an earlier time than this statement.
+_TYPES = "SELECT event_type, flowing FROM fanline.subscriber_types WHERE subscriber = %(name)s"
+# A type that stops notes how far it had got, and goes on from there if it flows again.
 _LET_FLOW = """
     UPDATE fanline.subscriber_types SET flowing = NOT flowing, fill_from = coalesce(
-        fill_from,
-        greatest(since, least(fanline.oldest_unstored(subscriber), now() - interval '2 minutes')))
+        fill_from, greatest(since, least(fanline.oldest_unstored(subscriber), %(logged_until)s)))
     WHERE subscriber = %(name)s AND flowing <> (event_type = ANY(%(allowed)s))
 """
 _STORED_UNTIL = """
@@ -80,6 +81,11 @@ _TO_FILL = """
 _FILLED = """
     UPDATE fanline.subscriber_types SET fill_from = NULL
     WHERE subscriber = %(name)s AND flowing AND event_type = ANY(%(types)s)
+"""
+_REMOVE = f"""
+    {_SET} removed_at = now(), stored_until = last_cut_at, events_out = 0, bytes_out = 0,
+        last_parcel = gen_random_uuid()
+    WHERE name = %s
 """
 _WAITING = f"""
     SELECT events_out + (SELECT count(*) FROM (
@@ -124,9 +130,10 @@ async def subscribe(
 
 async def let_flow(db: Connection, name: str, may_leave: Callable[[str], bool]) -> None:
     """Starts the types that may leave, and stops the others."""
-    where: dict[str, Any] = {"name": name}
-    where["allowed"] = [each for (each,) in await fetch(db, _TYPES, where) if may_leave(each)]
-    if (await db.execute(_LET_FLOW, where)).rowcount:
+    flowing = dict(await fetch(db, _TYPES, {"name": name}))
+    if any(is_flowing != may_leave(each) for each, is_flowing in flowing.items()):
+        where: dict[str, Any] = {"name": name, "allowed": list(filter(may_leave, flowing))}
+        await db.execute(_LET_FLOW, where | {"logged_until": await event_log.logged_until(db)})
         await db.execute(parcels.DROP_STOPPED, where, prepare=False)
 
 
@@ -181,6 +188,5 @@ async def remove(db: Connection, name: str) -> None:
     """The row stays, so that one which comes back goes on where it was, if the log allows."""
     async with locked(db, name):
         await let_flow(db, name, lambda _: False)
-        await db.execute(parcels.DROP_ALL, {"name": name})
-        changes = "removed_at = now(), stored_until = last_cut_at, events_out = 0, bytes_out = 0"
-        await db.execute(f"{_SET} {changes} WHERE name = %s", [name])
+        await db.execute(parcels.DROP_UNSTORED, {"name": name})
+        await db.execute(_REMOVE, [name])

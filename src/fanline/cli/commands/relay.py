@@ -1,6 +1,6 @@
 from fanline.cli.running import run_process
-from fanline.outbox_relay.relay import Relay
+from fanline.services.running import run_relay
 
 
 def relay() -> None:
-    run_process("relay", lambda settings, stop: Relay(settings, stop).run())
+    run_process("relay", run_relay)

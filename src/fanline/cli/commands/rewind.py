@@ -40,3 +40,8 @@ def rewind(
         say(f"Would send {result.remaining:,} events to {consumer}.{earlier}")
     else:
         say(f"Sent {result.sent:,} events to {consumer}.")
+    if result.asked and not as_json:
+        say(
+            f"{'Would ask' if dry_run else 'Asked'} {', '.join(result.asked)} for earlier events. "
+            "They come while both relays run: see `fanline services list`."
+        )

@@ -10,6 +10,7 @@ from fanline.dead_letters import catch_up
 from fanline.errors import UsageError
 from fanline.lifecycle import task_group
 from fanline.logs import log
+from fanline.maintenance.accounting.subscribers import tally
 from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
 from fanline.outbox_relay.accounting import losses
 from fanline.outbox_relay.accounting.locating import LONG_AGO, Unfinished
@@ -18,6 +19,7 @@ from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
 from fanline.postgres import database
 from fanline.postgres.queries import fetch
 from fanline.settings import Settings
+from fanline.store import subscribers
 from fanline.store.dead_letters import IS_OPEN
 from fanline.store.event_log import Position, linear_snapshot
 
@@ -97,18 +99,19 @@ async def audit(
         # No death can be called lost while the dead-letter queue holds any message.
         await catch_up(settings, db)
     accounts: dict[str, Account] = {}
+    window = since or LONG_AGO, until or losses.FAR_AHEAD
     turns = asyncio.Semaphore(_CONSUMERS_AT_ONCE)
 
     async def account_for(name: str) -> None:
         async with turns, database.connection(settings) as db:
-            window = since or LONG_AGO, until or losses.FAR_AHEAD
             accounts[name] = await _account(settings, OwedEvents(db, name), *window, repair=repair)
         report(len(accounts), len(chosen))
 
     async with task_group() as group:
         for consumer in chosen:
             group.create_task(account_for(consumer.name))
-    return [accounts[consumer.name] for consumer in chosen]
+    others = [] if consumers else await _of_subscribers(settings, window, repair=repair)
+    return [accounts[consumer.name] for consumer in chosen] + others
 
 
 async def audit_and_repair(
@@ -116,6 +119,20 @@ async def audit_and_repair(
 ) -> list[Account]:
     """Mends the recent past at once, and logs what it resent."""
     return await audit(settings, since=datetime.now(UTC) - window, repair=True)
+
+
+async def _of_subscribers(
+    settings: Settings, window: tuple[datetime, datetime], *, repair: bool
+) -> list[Account]:
+    """Done means stored there. What its consumers made of an event is for its own audit."""
+    accounts = []
+    async with database.connection(settings) as db:
+        for name in sorted(await subscribers.active(db)):
+            found = await tally(db, name, *window, named=NAMED_IDS, repair=repair)
+            counts = found.stored, found.waiting, 0, 0, found.lost
+            each = Account(f"service {name}", *counts, unaccounted_ids=found.lost_ids)
+            accounts.append(RepairedAccount(**vars(each), resent=found.resent) if repair else each)
+    return accounts
 
 
 async def _account(

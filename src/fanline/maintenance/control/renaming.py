@@ -19,7 +19,7 @@ from fanline.store import consumers
 from fanline.store.renaming import move_rows
 from fanline.topology import identity
 from fanline.topology.declare import declare
-from fanline.topology.layout import Layout
+from fanline.topology.layout import VIP_KEY, Layout
 
 _QUIET_SECONDS = 0.15
 _HAS_WORKED = "SELECT EXISTS (SELECT FROM fanline.inbox WHERE consumer = %s)"
@@ -55,7 +55,9 @@ async def rename(
         routes = [
             (layout.retry_queue(old, ms), layout.retry(new), lanes) for ms in before.retry_tiers_ms
         ]
-        routes += [(layout.lane(old, vip=vip), "", [lanes[vip]]) for vip in (True, False)]
+        routes += [
+            (layout.lane(old, vip=vip), layout.lanes(new), [VIP_KEY * vip]) for vip in (True, False)
+        ]
         moved = 0
         for route in routes:
             async for count in _move(broker, *route):

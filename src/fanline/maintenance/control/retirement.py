@@ -4,6 +4,7 @@ import asyncio
 
 from fanline.amqp.connection import Broker, connected
 from fanline.errors import FanlineError
+from fanline.event import FROM
 from fanline.maintenance.control.consumers import workers_stopped
 from fanline.maintenance.monitoring.consumers import ConsumerState, find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
@@ -50,7 +51,7 @@ async def backlog_at_stake(
     """How many events `retire` would leave unhandled."""
     consumer = await find_consumer(db, name, retired=event_type is None)
     if event_type is not None:
-        require_subscribed(consumer, event_type)
+        event_type = subscribed_type(consumer, event_type)
     async with linear_snapshot(db):
         cursor = await db.execute(_UNHANDLED, {"name": name, "type": event_type}, prepare=False)
     [(unhandled, held_events)] = await cursor.fetchall()
@@ -77,6 +78,7 @@ async def retire(
             "that they are to be dropped."
         )
     if event_type is not None:
+        event_type = subscribed_type(await find_consumer(db, name), event_type)
         async with db.transaction():
             await consumers.unsubscribe(db, name, event_type)
             for statement in (
@@ -101,12 +103,16 @@ async def retire(
     return backlog
 
 
-def require_subscribed(consumer: ConsumerState, event_type: str) -> None:
-    if event_type not in consumer.event_types:
-        raise FanlineError(
-            f"The consumer {consumer.name} is not subscribed to {one_line(event_type, 80)!r}. Its "
-            f"types are: {', '.join(consumer.event_types) or 'none'}."
-        )
+def subscribed_type(consumer: ConsumerState, given: str) -> str:
+    """As it is stored. Its source may be left out, if the consumer has the type from only one."""
+    sourced = [each for each in consumer.event_types if each.startswith(given + FROM)]
+    if given in consumer.event_types or len(sourced) == 1:
+        return given if given in consumer.event_types else sourced[0]
+    problem = "has several sources of" if sourced else "is not subscribed to"
+    raise FanlineError(
+        f"The consumer {consumer.name} {problem} {one_line(given, 80)!r}. Its types are: "
+        f"{', '.join(consumer.event_types) or 'none'}."
+    )
 
 
 async def remove_from_broker(db: Connection, broker: Broker, layout: Layout, name: str) -> None:

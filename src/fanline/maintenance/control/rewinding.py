@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -19,7 +19,7 @@ from fanline.dead_letters.selection import moment
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
 from fanline.maintenance.control.consumers import pause, workers_informed
-from fanline.maintenance.control.retirement import require_subscribed
+from fanline.maintenance.control.retirement import subscribed_type
 from fanline.maintenance.monitoring.consumers import find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.pacing import Pacer
@@ -27,7 +27,7 @@ from fanline.postgres.database import Connection, hint_relay
 from fanline.postgres.queries import BY_INDEX, clock, fetch
 from fanline.retry_state import RETRY_STATE_HEADER
 from fanline.settings import Settings
-from fanline.store import consumers, inbox, outbox, rewinds
+from fanline.store import consumers, inbox, outbox, rewinds, sources
 from fanline.topology import identity
 from fanline.topology.layout import Layout
 from fanline.worker.redis_link import FAILURES, RedisLink
@@ -119,12 +119,15 @@ class Progress:
     sent: int
     """With what an interrupted run had sent."""
     remaining: int
+    asked: list[str] = field(default_factory=list)
+    """The services that send what they have from before the consumer subscribed."""
 
 
 async def plan_rewind(db: Connection, request: Rewind) -> Progress:
     """Changes nothing."""
     position = await _position(db, request)
-    return Progress(request.consumer, position["sent"], position["remaining"])
+    asked = await sources.ask_for_history(db, position, dry_run=True)
+    return Progress(request.consumer, position["sent"], position["remaining"], asked)
 
 
 async def rewind(
@@ -143,6 +146,7 @@ async def rewind(
         window = _Window(db, broker, Layout(settings.prefix), name, pacer)
         await identity.check(db, broker, window.layout)
         await _start(settings, db, request, position)
+        asked = await sources.ask_for_history(db, position, dry_run=False)
         if request.reprocess and sent < total:
             await workers_informed(db, name)
         while True:
@@ -151,7 +155,7 @@ async def rewind(
             limit = await window.wait_for_room(on_stall) if sent < total else 1
             async with db.transaction():
                 if (events := await _step(db, position, limit)) is None:
-                    return Progress(name, position["sent"], 0)
+                    return Progress(name, position["sent"], 0, asked)
                 if request.reprocess and events and settings.has_redis:
                     # A batch that was running when the generation rose has keys of the new one.
                     with suppress(*FAILURES):
@@ -192,16 +196,15 @@ async def _position(db: Connection, request: Rewind) -> dict[str, Any]:
     until = now if request.until is None else min(moment(request.until), now)
     if since > until:
         raise UsageError("--since must lie in the past, and before --until.")
-    consumer, types = await find_consumer(db, request.consumer), sorted(set(request.event_types))
-    for event_type in types:
-        require_subscribed(consumer, event_type)
+    consumer = await find_consumer(db, request.consumer)
+    types = sorted({subscribed_type(consumer, each) for each in request.event_types})
     key = msgspec.json.encode([request.since, request.until, types, request.reprocess]).decode()
     position = {"name": consumer.name, "request": key, "reprocess": request.reprocess}
     stored = await db.cursor(row_factory=dict_row).execute(rewinds.READ, position)
     fresh = {"started_at": now, "until": until, "after_at": since, "after_id": 0, "sent": 0}
     position |= {"types": types or consumer.event_types} | (await stored.fetchone() or fresh)
     [(remaining,)] = await fetch(db, f"SELECT count(*) FROM {_WANTED}", position, prepare=False)
-    return position | {"remaining": remaining}
+    return position | {"remaining": remaining, "since": since}
 
 
 async def _step(db: Connection, position: dict[str, Any], limit: int) -> list[str] | None:

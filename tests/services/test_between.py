@@ -1,0 +1,285 @@
+"""Two services with a database each, which share only a virtual host."""
+
+import pytest
+
+from fanline.amqp.connection import connected
+from fanline.postgres import database
+from fanline.store import event_log
+from tests.services.estate import TAKES_ORDERS
+from tests.support.waiting import eventually
+
+TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+
+
+@pytest.fixture
+async def shop(service):
+    return await service("shop")
+
+
+@pytest.fixture
+async def billing(service):
+    return await service("billing", TAKES_ORDERS)
+
+
+@pytest.fixture
+async def linked(shop, billing):
+    await shop.start()
+    await billing.start("app")
+    await shop.until_subscribed()
+
+
+async def test_an_event_arrives_as_it_was_emitted_and_the_source_knows_it(shop, billing, linked):
+    headers, data = {"tenant": "acme", "traceparent": TRACE}, {"text": "é\0\n\\", "n": 2**70}
+    long_id, long_key, large = "i" * 128, "k" * 255, "x\\" * 7_000_000
+    await shop.emit(
+        "order.paid", data, event_ids=[long_id], key=long_key, headers=headers, vip=True
+    )
+    await billing.seen(1)
+    await shop.emit("order.private", {})
+    await shop.emit("order.paid", {}, target="app")
+    [second] = await shop.emit("order.paid", large)
+
+    first, other = await billing.seen(2, "source, type, id, key, vip, headers, data, at")
+    [(at,)] = await shop.rows("SELECT occurred_at FROM fanline.event_log WHERE vip")
+    assert first == ("shop", "order.paid", long_id, long_key, True, headers, data, at)
+    assert other[:7] == ("shop", "order.paid", second, None, False, {}, large)
+
+    await shop.until_confirmed()
+    assert await billing.stored() == 2
+    [subscriber], [source] = (
+        (await shop.services())["subscribers"],
+        (await billing.services())["sources"],
+    )
+    assert (subscriber["name"], subscriber["state"], subscriber["waiting"]) == (
+        "billing",
+        "connected",
+        0,
+    )
+    assert (source["name"], source["state"]) == ("shop", "connected")
+    assert source["unseen_types"] == ["order.shipped"]
+    assert await shop.rows("SELECT event_type FROM fanline.unsubscribed") == [("order.private",)]
+    account = (await shop.cli("audit", "--json")).json[-1]
+    assert (account["consumer"], account["done"], account["waiting"]) == ("service billing", 2, 0)
+
+
+async def test_sources_may_share_ids_and_services_may_subscribe_to_each_other(service):
+    shop = await service("shop", 'app.transactional("invoice.issued", source="billing")(note)')
+    till = await service("till")
+    billing = await service(
+        "billing",
+        """
+        @app.transactional("order.paid")
+        @app.transactional("order.paid", source="shop")
+        @app.transactional("order.paid", source="till")
+        async def issue(events, db):
+            for event in events:
+                await emit_async(db, "invoice.issued", event.source, key=event.key,
+                                 event_id=event.follow_up_id("invoice"))
+        """,
+    )
+    # The subscribers come first, and the sources have emitted before they ever hear of them.
+    for each in (billing, shop):
+        await each.pipeline.declare()
+    for each in (shop, till, billing):
+        await each.emit("order.paid", {}, event_ids=["1"], key="order:1")
+    await till.start()
+    await billing.start("app")
+    await shop.start("app")
+
+    assert set(await shop.seen(3, "data")) == {"shop", "till", None}
+
+
+async def test_a_key_keeps_its_order_when_a_later_event_is_published_first(shop, billing, linked):
+    async with database.connection(shop.pipeline.settings) as db, db.transaction():
+        await shop.relay.terminate()
+        await shop.emit("order.paid", 1, key="a")
+        # As if another relay had claimed it, and were slow.
+        await db.execute("SELECT FROM fanline.outbox FOR UPDATE")
+        await shop.emit("order.private", 2, key="a")
+        await shop.emit("order.shipped", 3, 4, key="a", vip=True)
+        await shop.emit("order.paid", "other", key="b")
+        shop.start_relay()
+        assert await billing.seen(1, "data") == ["other"]
+        assert await billing.stored() == 1
+
+    assert await billing.seen(4, "data") == ["other", 1, 3, 4]
+
+
+async def test_what_the_broker_loses_comes_again_and_is_stored_once(shop, billing, linked):
+    first = await shop.emit("order.paid", *range(5), key="a")
+    await billing.seen(5)
+    await billing.relay.terminate()
+    lost = await shop.emit("order.paid", *range(5), key="a")
+    await eventually(lambda: shop.pipeline.depth("billing.posts.from.shop"))
+    async with connected(shop.pipeline.settings) as broker:
+        await broker.call("queue_purge", "billing.posts.from.shop")
+        await broker.call("queue_delete", "shop.posts.subscribers")
+    async with shop.pipeline.channel() as channel:
+        await channel.exchange_delete("shop.posts.to.billing")
+    behind = await shop.emit("order.paid", *range(12_000), key="a")
+    billing.start_relay()
+    billing.start_relay()
+
+    assert await billing.seen(12_010) == first + lost + behind
+    await shop.until_confirmed()
+    assert await billing.stored() == 12_010
+
+
+@pytest.mark.slow
+async def test_either_database_may_go_back_to_a_backup(shop, billing, linked):
+    before = await shop.emit("order.paid", 1)
+    await shop.until_confirmed()
+    [[stored]] = await billing.rows("SELECT stored FROM fanline.sources")
+    after = await shop.emit("order.paid", 2)
+    await billing.seen(2)
+    await shop.until_confirmed()
+
+    await billing.relay.terminate()
+    await billing.rows("DELETE FROM seen WHERE id = %s", after)
+    for table in ("inbox", "event_log"):
+        await billing.rows(f"DELETE FROM fanline.{table} WHERE starts_with(event_id, %s)", after)
+    await billing.rows("UPDATE fanline.consumers SET generation = generation + 1")
+    await billing.rows("UPDATE fanline.sources SET stored = %s", [stored])
+    billing.start_relay()
+    assert await billing.seen(2) == before + after
+
+    await shop.until_confirmed()
+    await shop.relay.terminate()
+    await shop.rows("DELETE FROM fanline.parcels WHERE after = %s", [stored])
+    await shop.rows("UPDATE fanline.subscribers SET last_parcel = %s", [stored])
+    latest = await shop.emit("order.paid", 3)
+    shop.start_relay()
+    assert await billing.seen(3) == before + after + latest
+
+
+async def test_a_late_subscriber_gets_history_when_it_asks(service):
+    shop = await service("shop", 'app.transactional("order.paid")(note)')
+    await shop.start()
+    old = await shop.emit("order.paid", *range(5), key="a")
+    await shop.pipeline.until("SELECT count(*) FROM fanline.event_log", 5)
+    billing = await service(
+        "billing",
+        f"""
+        {TAKES_ORDERS}
+        other = Consumer("other")
+        other.transactional("order.paid", source="shop")(note)
+        """,
+    )
+    await billing.pipeline.declare()
+    asked = await billing.cli("rewind", "app", "--since", "1h", "--type", "order.paid")
+    assert "Asked shop" in asked.out
+    new = await shop.emit("order.paid", 5, key="a")
+    await billing.start("app")
+
+    assert await billing.seen(6) == old + new
+    await billing.pipeline.until("SELECT count(*) FROM fanline.history_requests", 0)
+    assert await billing.pipeline.depth("billing.other.worker") == 1
+    assert await billing.stored() == 6
+
+
+async def test_only_exported_types_leave(shop, billing):
+    shop.pipeline.extra_environment["FANLINE_EXPORTS"] = "*.paid, cart.*"
+    await shop.start()
+    await billing.start("app")
+    await shop.until_subscribed()
+    kept, sent = await shop.emit("order.shipped", 1), await shop.emit("order.paid", 2)
+
+    assert await billing.seen(1) == sent
+    await billing.pipeline.until("SELECT refused FROM fanline.sources", ["order.shipped"])
+    assert "It refuses order.shipped" in (await billing.cli("services", "list")).out
+    assert await billing.stored() == 1
+
+    await shop.relay.terminate()
+    shop.start_relay(FANLINE_EXPORTS="order.*")
+    await billing.rows("UPDATE fanline.sources SET has_news = true")
+    assert await billing.seen(2) == sent + kept
+
+
+async def test_a_silent_subscriber_keeps_the_log_until_it_is_removed(shop, billing, linked):
+    async def expired():
+        async with database.connection(shop.pipeline.settings) as db:
+            return (await event_log.expire(db, await shop.pipeline.value("SELECT now()"), None))[0]
+
+    await shop.emit("order.paid", 1)
+    await shop.until_confirmed()
+    await billing.relay.terminate()
+    await shop.emit("order.paid", 2)
+    await shop.pipeline.until("SELECT events_out FROM fanline.subscribers", 1)
+    await shop.rows("UPDATE fanline.subscribers SET heard_at = now() - interval '3 days'")
+
+    assert await expired() == 1
+    assert "fanline services remove billing" in (await shop.cli("services", "list")).out
+    assert "These do: billing" in (await shop.cli("services", "remove", "biling", code=1)).err
+    await shop.cli("services", "remove", "billing", "--yes")
+    assert (await shop.services())["subscribers"] == []
+    await shop.emit("order.paid", 3)
+    await shop.pipeline.until("SELECT count(*) FROM fanline.event_log", 2)
+    async with (
+        database.connection(shop.pipeline.settings) as db,
+        db.transaction(force_rollback=True),
+    ):
+        assert (await event_log.expire(db, await shop.pipeline.value("SELECT now()"), None))[0] == 2
+
+    billing.start_relay()
+    assert await billing.seen(3, "data") == [1, 2, 3]
+
+
+async def test_the_audit_finds_and_mends_an_event_that_no_parcel_has(shop, billing, linked):
+    await shop.relay.terminate()
+    ids = await shop.emit("order.paid", 1)
+    await shop.pipeline.relay_once()
+    await shop.rows("DELETE FROM fanline.unsent")
+
+    assert (await shop.cli("audit", "--json", code=1)).json[-1]["unaccounted_ids"] == ids
+    assert (await shop.cli("audit", "--json", "--repair")).json[-1]["resent"] == 1
+    shop.start_relay()
+    assert await billing.seen(1) == ids
+
+
+async def test_retiring_the_last_handler_ends_the_subscription_on_both_sides(shop, billing, linked):
+    for event_type in ("order.paid", "order.shipped from shop"):
+        await billing.cli("consumers", "retire", "app", "--type", event_type, "--yes")
+
+    await shop.pipeline.until("SELECT count(*) FROM fanline.subscribers", 0)
+    await billing.pipeline.until("SELECT count(*) FROM fanline.sources", 0)
+    async with connected(shop.pipeline.settings) as broker:
+        assert await broker.inspect("billing.posts.from.shop") is None
+
+
+async def test_failures_and_deaths_show_the_names_that_the_source_gave(shop, service):
+    billing = await service(
+        "billing",
+        """
+        @app.external("order.paid", source="shop", batch_size=10)
+        async def charge(events):
+            raise SomeFailed({e.event_id: Permanent("no") for e in events if e.event_id == "bad"})
+
+        @app.on_dead("order.paid", source="shop")
+        async def give_up(event, error, db):
+            await note([event], db)
+        """,
+    )
+    await billing.start("app")
+    await shop.start()
+    for name in ("good", "bad"):
+        await shop.emit("order.paid", {}, event_ids=[name], key=name)
+
+    assert await billing.seen(1, "source, type, id, key") == [("shop", "order.paid", "bad", "bad")]
+    [letter] = (await billing.cli("dlq", "list", "--json", "--event", "bad")).json
+    assert (letter["event_id"], letter["event_type"], letter["source"]) == (
+        "bad",
+        "order.paid",
+        "shop",
+    )
+
+
+async def test_a_source_that_does_not_answer_is_named_and_a_subscriber_needs_a_name(billing):
+    await billing.start()
+    await billing.rows("UPDATE fanline.sources SET since = now() - interval '1 minute'")
+    await billing.pipeline.until("SELECT asked_at IS NOT NULL FROM fanline.sources", True)
+
+    assert (await billing.services())["sources"][0]["state"] == "silent"
+    assert "shop: It has never answered" in (await billing.cli("services", "list")).out
+    for namespace, error in (("", "Set FANLINE_NAMESPACE"), ("shop", "is this service itself")):
+        billing.pipeline.configure(namespace=namespace)
+        assert error in (await billing.cli("topology", "declare", code=2)).err
