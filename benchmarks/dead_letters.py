@@ -1,16 +1,18 @@
-"""How the dlq commands do on a million letters, and how a bad deploy's 40,000 are recovered.
+"""The dlq commands on a million letters, a bad deploy's 40,000, and 100,000 foreign ones.
 
-Run it as `python -m benchmarks.dead_letters [commands|bad-deploy] [--quick]`. It starts servers
-of its own, and exits non-zero if a result is wrong.
+Run it as `python -m benchmarks.dead_letters [commands|bad-deploy|foreign] [--quick]`. It starts
+servers of its own, and exits non-zero if a result is wrong.
 """
 
 import argparse
+import asyncio
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
+from pika import BasicProperties
 
+from fanline.amqp.connection import connected
+from fanline.amqp.entities import Queue
+from fanline.amqp.publisher import Message, Publisher
 from fanline.embedded import Embedded
 from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
@@ -26,6 +32,9 @@ from fanline.settings import Settings
 FANLINE = [sys.executable, "-P", "-m", "fanline"]
 ALLOWED_MEGABYTES = 150
 DEADLINE_SECONDS = 900
+FOREIGN_SECONDS = 60
+FOREIGN_GROWTH = 1.25
+"""Of the peak memory, from a tenth of the letters to all."""
 
 # The bad deploy has two bugs. It demands a field that most orders lack, which kills those at once,
 # and it divides by zero on the others, which are retried first.
@@ -85,6 +94,8 @@ class Bench:
     environment: dict[str, str]
     directory: Path
     peak_megabytes: float = 0
+    last_seconds: float = 0
+    last_megabytes: float = 0
 
     def prepare(self) -> None:
         app = self.directory / "shop.py"
@@ -117,6 +128,7 @@ class Bench:
             errors.seek(0)
             require(f"the exit code after {errors.read()[-500:]!r}", process.returncode, code)
             self.peak_megabytes = max(self.peak_megabytes, megabytes)
+            self.last_seconds, self.last_megabytes = seconds, megabytes
             return json.loads(output.read() or "null")
 
     @contextmanager
@@ -190,18 +202,60 @@ def bad_deploy(bench: Bench, events: int) -> None:
     print(f"The replay halted after 5, and after the fix all {events:,} were applied once.")
 
 
+def _celery_task(number: int) -> Message:
+    task_id, arguments = str(uuid.uuid4()), [number, "x" * 300]
+    headers = {"lang": "py", "task": f"shop.task{number % 4}", "id": task_id, "root_id": task_id}
+    headers |= {"argsrepr": repr(arguments), "kwargsrepr": "{}", "origin": "gen1@shop"}
+    properties = BasicProperties("application/json", "utf-8", headers, 2, correlation_id=task_id)
+    return Message("", "celery", json.dumps([arguments, {}, {}]).encode(), properties=properties)
+
+
+async def _let_tasks_expire(settings: Settings, tasks: int) -> None:
+    """The broker dead-letters them, so their x-death is real."""
+    onward = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "celery.dead"}
+    async with connected(settings) as broker, Publisher(settings) as publisher:
+        await broker.declare(Queue("celery.dead"))
+        await broker.declare(Queue("celery", {**onward, "x-message-ttl": 0}))
+        for start in range(0, tasks, 1000):
+            batch = list(map(_celery_task, range(start, min(start + 1000, tasks))))
+            require("all taken", all(await publisher.publish(batch)), True)
+        async with asyncio.timeout(DEADLINE_SECONDS):
+            while await broker.inspect("celery.dead") != (tasks, 0):
+                await asyncio.sleep(0.2)
+
+
+def foreign(bench: Bench, letters: int, settings: Settings) -> None:
+    megabytes = []
+    for size in (letters // 10, letters):
+        bench.db.execute("TRUNCATE fanline.dead_letters")
+        asyncio.run(_let_tasks_expire(settings, size))
+        print(f"{size:,} foreign dead letters:")
+        require(
+            "archived", bench.dlq("archive", "--queue", "celery.dead", "--once")["archived"], size
+        )
+        seconds = bench.last_seconds
+        megabytes.append(bench.last_megabytes)
+        require("the groups", [group["count"] for group in bench.dlq("groups")], [size // 4] * 4)
+    if seconds > FOREIGN_SECONDS or megabytes[1] > FOREIGN_GROWTH * megabytes[0]:
+        sys.exit(f"Missed: {FOREIGN_SECONDS} s, in at most {FOREIGN_GROWTH} times the memory.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", nargs="?", choices=["commands", "bad-deploy"], default="commands")
+    sizes = {"commands": 1_000_000, "bad-deploy": 40_000, "foreign": 100_000}
+    parser.add_argument("mode", nargs="?", choices=list(sizes), default="commands")
     parser.add_argument("--quick", action="store_true", help="a twentieth of the letters")
     given = parser.parse_args()
-    scenario, size = (commands, 1_000_000) if given.mode == "commands" else (bad_deploy, 40_000)
+    size = sizes[given.mode] // (20 if given.quick else 1)
     with tempfile.TemporaryDirectory() as directory, Embedded.throwaway() as servers:
         settings = on_embedded(Settings.model_construct(), servers)
         with psycopg.connect(settings.database_url, autocommit=True) as db:
             bench = Bench(db, os.environ | as_environment(settings), Path(directory))
             bench.prepare()
-            scenario(bench, size // 20 if given.quick else size)
+            if given.mode == "foreign":
+                foreign(bench, size, settings)
+            else:
+                (commands if given.mode == "commands" else bad_deploy)(bench, size)
     if bench.peak_megabytes > ALLOWED_MEGABYTES:
         sys.exit(f"A command took more than {ALLOWED_MEGABYTES} MB.")
 

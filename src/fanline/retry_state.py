@@ -3,6 +3,7 @@
 Both travel as JSON in a header, and both have a bounded size, whatever the error said.
 """
 
+import os
 import re
 import sysconfig
 import traceback
@@ -22,6 +23,9 @@ REPLAY_HEADER = "fanline-replay"
 MAX_VERSIONS = 8
 _HISTORY_LENGTH = 10
 _LIBRARY_PATHS = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
+_PACKAGE = os.path.dirname(__file__) + os.sep  # noqa: PTH120
+# The post service's handlers are users' code like any other.
+_APP_PATHS = (f"{_PACKAGE}consumers{os.sep}", f"{_PACKAGE}producers{os.sep}")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Attempt = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
@@ -146,14 +150,40 @@ def _unwrapped(error: BaseException) -> BaseException:
 
 def _place_and_traceback(error: BaseException, hide: Hide) -> tuple[str, str]:
     """The nearest place in the user's code, and the traceback."""
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    if not frames:
+    report = traceback.TracebackException.from_exception(error)
+    if not (frames := list(report.stack)):
         return "", ""
-    own = [frame for frame in frames if not frame[0].co_filename.startswith(_LIBRARY_PATHS)]
-    code, line = (own or frames)[-1]
+    last = ([frame for frame in frames if _is_users(frame)] or frames)[-1]
+    pending = [report]
+    while pending:
+        each = pending.pop()
+        each.stack[:] = _from_the_users_on(each.stack)
+        pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
     # Each part is cut alone, or a huge message would push the frames out.
-    trace = "".join(clip(hide(part), 500) for part in traceback.format_exception(error))
-    return f"{code.co_filename}:{line} in {code.co_name}", trace
+    trace = "".join(clip(hide(part), 500) for part in report.format())
+    return f"{last.filename}:{last.lineno} in {last.name}", trace
+
+
+def _from_the_users_on(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Leaves out the worker's way to the handler. What the handler called stays."""
+    users = [n for n, frame in enumerate(frames) if _is_users(frame)]
+    # An app that is installed as a package looks like a library.
+    users = users or [n for n, frame in enumerate(frames) if not _is_the_workers(frame)]
+    if not users:
+        return frames[-1:]
+    between = frames[users[0] : users[-1]]
+    return [frame for frame in between if not _is_the_workers(frame)] + frames[users[-1] :]
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    path = frame.filename
+    return path.startswith(_APP_PATHS) or not path.startswith((_PACKAGE, *_LIBRARY_PATHS))
+
+
+def _is_the_workers(frame: traceback.FrameSummary) -> bool:
+    path = frame.filename
+    is_standard = path.startswith(_LIBRARY_PATHS) and "-packages" not in path
+    return not _is_users(frame) and (is_standard or path.startswith(_PACKAGE))
 
 
 def _message(error: BaseException) -> str:

@@ -24,24 +24,25 @@ async def exported(db, form="jsonl"):
 async def test_filters_groups_and_pages(archive, db):
     await archive.arrive("a", "b", headers=death(at=NOW - timedelta(days=2)))
     await archive.arrive("c", headers=death(error="100%_off", at=NOW))
+    await archive.arrive("f", headers=death(at=NOW))
     await archive.arrive("d", headers=death(place="app.py:9 in pay"))
     await archive.arrive(envelope("e", event_type="sent"), headers=death("mail", "OSError"))
     largest, *others = await dlq.groups(db, Selection())
 
     assert (largest.count, largest.error, [group.count for group in others]) == (
         3,
-        "100%_off",
-        [1, 1],
+        "price",
+        [1, 1, 1],
     )
     assert (largest.first_at, largest.last_at) == (NOW - timedelta(days=2), NOW)
     for filters, expected in [
-        ({"group": largest.group}, "cba"),
+        ({"group": largest.group}, "fba"),
         ({"consumer": "mail"}, "e"),
         ({"event_type": "sent"}, "e"),
         ({"reason": "crash"}, ""),
         ({"error": "%_"}, "c"),
         ({"error": "oserror"}, "e"),
-        ({"since": dlq.moment("1d"), "consumer": "shop"}, "dc"),
+        ({"since": dlq.moment("1d"), "consumer": "shop"}, "dfc"),
         ({"until": dlq.moment("1d")}, "ba"),
         ({"ids": (1,), "event_ids": ("d",)}, "da"),
     ]:

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fanline.dead_letters import ReplayOptions, Selection, replay, replaying
-from fanline.dead_letters.replaying import SMALL_SELECTION, TRIAL
+from fanline.dead_letters import ReplayOptions, Selection, replay, replay_run
+from fanline.dead_letters.replay_run import SMALL_SELECTION, TRIAL
 from fanline.lifecycle import in_background
 from tests.dead_letters.archive import Archive, death, envelope
 
@@ -147,8 +147,8 @@ async def test_events_that_are_slow_to_die_stop_it_before_any_death(archive, sen
 
 
 async def test_without_a_worker_few_are_queued_and_many_are_not(archive, send, monkeypatch):
-    monkeypatch.setattr(replaying, "IDLE_SECONDS", 0.05)
-    monkeypatch.setattr(replaying, "_OBSTACLE_SECONDS", 0.1)
+    monkeypatch.setattr(replay_run, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(replay_run, "_OBSTACLE_SECONDS", 0.1)
     await archive.subscribe()
     await archive.arrive(*numbered(SMALL_SELECTION + TRIAL))
 

@@ -1,10 +1,11 @@
-"""Moves the dead-letter queue into PostgreSQL: insert, commit, and only then acknowledge."""
+"""Moves a dead-letter queue into PostgreSQL: insert, commit, and only then acknowledge."""
 
 import asyncio
 import hashlib
+import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -13,12 +14,15 @@ import psycopg
 
 from fanline.amqp.connection import Broker, connected
 from fanline.amqp.management import Management
+from fanline.amqp.pika_internals import verbatim_properties
 from fanline.amqp.subscription import Received, Subscription
 from fanline.amqp.throttle import Throttle
 from fanline.dead_letters.arrivals import Arrival, arrival_of
+from fanline.dead_letters.foreign import foreign_arrival, keep
+from fanline.dead_letters.queues import UnknownQueue, require_foreign
 from fanline.dead_letters.resolving import mark_done
-from fanline.errors import ServerAway
-from fanline.lifecycle import keep_running, repeat, wait_any
+from fanline.errors import FanlineError, ServerAway
+from fanline.lifecycle import keep_running, repeat, task_group, wait_any
 from fanline.logs import log
 from fanline.postgres.database import Connection, connection, deadline
 from fanline.settings import Settings
@@ -57,7 +61,7 @@ class _Intake:
     def receive(self, message: Received) -> None:
         if self._throttle.refuses(message.tag, len(message.body), has_room=not self._spool.is_full):
             return
-        arrival = arrival_of(self._layout, message.key, message.properties, message.body)
+        arrival = self._read(message)
         row, put = msgspec.json.encode(arrival), self._spool.put
         size = len(row) + len(message.body) + arrival.referenced_bytes
         self._waiting.append((message.tag, size, put(row), put(message.body)))
@@ -77,9 +81,33 @@ class _Intake:
             room -= size
         if batch:
             async with deadline(self._settings, _STATEMENT_SECONDS):
-                await archive(self._db, batch)
+                await self._store(batch)
             self.queue.ack(tag, multiple=True)
         return len(batch)
+
+    async def store_until_empty(self, progress: Progress, enough: float = math.inf) -> int:
+        stored = 0
+        while stored < enough:
+            ready, _ = await self.queue.inspect()
+            if not (more := await self.store_batch()) and not ready:
+                break  # Another archiver took the rest, or pika could not decode it.
+            stored += more
+            progress(stored)
+        return stored
+
+    def _read(self, message: Received) -> Arrival:
+        return arrival_of(self._layout, message.key, message.properties, message.body)
+
+    async def _store(self, batch: list[tuple[object, bytes]]) -> None:
+        await archive(self._db, batch)
+
+
+class _ForeignIntake(_Intake):
+    def _read(self, message: Received) -> Arrival:
+        return foreign_arrival(self.queue.queue, message)
+
+    async def _store(self, batch: list[tuple[object, bytes]]) -> None:
+        await keep(self._db, batch)
 
 
 @asynccontextmanager
@@ -91,6 +119,22 @@ async def _intake(settings: Settings, db: Connection, broker: Broker) -> AsyncIt
     await queue.start(on_message=intake.receive)
     yield intake
     await queue.stop()
+
+
+@asynccontextmanager
+async def _foreign_intake(
+    settings: Settings, db: Connection, broker: Broker, name: str, *, quietly: bool = False
+) -> AsyncIterator[_Intake]:
+    layout = Layout(settings.prefix)
+    await identity.check(db, broker, layout)
+    if await require_foreign(db, broker, layout, name) and not quietly:
+        log.warning("Another consumer reads this queue. Is it a dead-letter queue?", queue=name)
+    queue = Subscription(await broker.channel(), name, prefetch=_PREFETCH)
+    intake = _ForeignIntake(settings, db, queue)
+    with verbatim_properties():
+        await queue.start(on_message=intake.receive)
+        yield intake
+        await queue.stop()
 
 
 async def archive(db: Connection, batch: list[tuple[object, bytes]]) -> None:
@@ -145,6 +189,63 @@ async def archive_quietly(settings: Settings) -> None:
     await repeat(session, 1)
 
 
+async def archive_queue(
+    settings: Settings, db: Connection, queue: str, progress: Progress = lambda n: None
+) -> int:
+    """Empties another program's dead-letter queue. Returns how many messages it took."""
+    async with (
+        connected(settings) as broker,
+        _foreign_intake(settings, db, broker, queue) as intake,
+    ):
+        return await intake.store_until_empty(progress)
+
+
+async def run_queue_archiver(settings: Settings, stop: asyncio.Event, queue: str) -> None:
+    """`run_archiver` for another program's queue, which must exist at the start."""
+    was_there = False
+
+    async def session() -> None:
+        nonlocal was_there
+        try:
+            async with (
+                connection(settings) as db,
+                connected(settings) as broker,
+                _foreign_intake(settings, db, broker, queue) as intake,
+            ):
+                was_there = True
+                log.info("Archiving", queue=queue)
+                while not stop.is_set():
+                    await intake.store_batch(stop)
+        except UnknownQueue as error:
+            raise (ServerAway(str(error)) if was_there else error) from None
+
+    await keep_running(session, stop)
+
+
+@asynccontextmanager
+async def archiving(settings: Settings, queues: Sequence[str]) -> AsyncIterator[None]:
+    """`archive_quietly` for foreign queues. It ends between batches, so that none comes twice."""
+    stop = asyncio.Event()
+
+    async def session(queue: str) -> None:
+        with suppress(FanlineError):
+            async with (
+                connection(settings) as db,
+                connected(settings) as broker,
+                _foreign_intake(settings, db, broker, queue, quietly=True) as intake,
+            ):
+                while not stop.is_set():
+                    await intake.store_batch(stop)
+
+    async with task_group() as group:
+        for queue in queues:
+            group.create_task(repeat(partial(session, queue), 1, stop))
+        try:
+            yield
+        finally:
+            stop.set()
+
+
 async def catch_up(
     settings: Settings, db: Connection, progress: Progress = lambda n: None, drain: bool = False
 ) -> int:
@@ -156,12 +257,7 @@ async def catch_up(
         depth, other_archivers = await broker.inspect(layout.dead) or (0, 0)
         if depth:
             async with _intake(settings, db, broker) as intake:
-                while stored < depth or drain:
-                    ready, _ = await intake.queue.inspect()
-                    if not (more := await intake.store_batch()) and not ready:
-                        break  # Another archiver took the rest, or pika could not decode it.
-                    stored += more
-                    progress(stored)
+                stored = await intake.store_until_empty(progress, math.inf if drain else depth)
     if other_archivers:
         await _wait_for_other_archivers(db)
     return stored

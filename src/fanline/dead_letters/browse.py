@@ -1,17 +1,19 @@
 """Reads letters. All of it is SQL, since peeking at a queue would spend deliveries."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self
 
 import msgspec
 
 from fanline.dead_letters.bodies import text_of
-from fanline.dead_letters.selection import Selection, UnknownLetter, by_size, scan
+from fanline.dead_letters.selection import CAUSE, GROUP, Selection, UnknownLetter, by_size, scan
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
 from fanline.postgres.database import Connection
+from fanline.sources import plain_names
 from fanline.store import consumers
 from fanline.store.dead_letters import INBOX_ROW, IS_OPEN, NEEDS_NEW_ID, STATE, fetch
 
@@ -19,6 +21,9 @@ MAX_PAGE = 5000
 GIVE_NEW_ID = (
     "An event of another type has its event_id. Give it a new one with `fanline dlq edit`."
 )
+_MOST_CAUSES = 20
+# The limits of the column `pattern`.
+_PATTERN_READS, _PATTERN_HOLDS = 600, 200
 # Multiples of three, so that the pieces' base64 can be joined.
 _HEAD_BYTES = 3 * 512 * 1024
 _CHUNK_BYTES = 2 * _HEAD_BYTES
@@ -37,10 +42,23 @@ class Letter(msgspec.Struct, gc=False):
     state: str
     replays: int
     group: str
+    source: str | None
+    """Such as `shop`, `exchange warehouse` or `queue celery`. None for this installation's own."""
+    task: str | None
+    """Of a Django task."""
+    foreign: bool
+    """It holds another program's message, and no event."""
+
+    def plain(self) -> Self:
+        """With the id and the type as their sender knows them. They are stored with the source."""
+        names = plain_names(self.event_id, self.event_type)
+        return msgspec.structs.replace(self, **names._asdict()) if names.source else self
 
 
 class Details(Letter):
-    """`history`, `headers`, `properties` and `actions` are JSON, not yet decoded."""
+    """Its id and type are the stored ones. The `Raw` fields are JSON, not yet decoded."""
+
+    not_in_json: ClassVar = ("head", "is_whole", "wire")
 
     vip: bool
     place: str
@@ -57,6 +75,11 @@ class Details(Letter):
     """The body's first 1.5 MB."""
     is_whole: bool
     """Whether that is all of it."""
+    queue: str | None
+    """Where a foreign message died, and where a replay returns it."""
+    archived_from: str | None
+    wire: bytes | None
+    """A foreign message's properties, as AMQP encodes them."""
     history: msgspec.Raw
     headers: msgspec.Raw
     properties: msgspec.Raw
@@ -64,12 +87,15 @@ class Details(Letter):
 
     def for_json(self) -> dict[str, Any]:
         """In place of `head` it has `body`, which is None unless the body is short UTF-8 text."""
-        fields = msgspec.structs.asdict(self)
-        head, is_whole = fields.pop("head"), fields.pop("is_whole")
-        return fields | {"body": text_of(head) if is_whole else None}
+        fields = msgspec.structs.asdict(self.plain())
+        for name in self.not_in_json:
+            del fields[name]
+        return fields | {"body": text_of(self.head) if self.is_whole else None}
 
 
 class Group(msgspec.Struct):
+    """What is true of all its letters. `…` in `error` stands for what differs."""
+
     group: str
     consumer: str | None
     error_type: str
@@ -78,24 +104,29 @@ class Group(msgspec.Struct):
     first_at: datetime
     last_at: datetime
     example_id: int
-    """The group's newest letter, whose `reason`, `event_type` and `error` follow."""
+    """The newest letter."""
     reason: str
+    """Or `several`."""
     event_type: str | None
+    """None also if they differ."""
     error: str
+    source: str | None
+    example_error: str
 
 
-Row = TypeVar("Row", Letter, Group)
-
+_DJANGO_TASK = r"""CASE event_type WHEN 'django.task' THEN substring(
+    encode(substring(body FROM data_from FOR 1000), 'escape') FROM '"task":\s*"([^"]+)"') END"""
 _LETTER = f"""
     id, event_id, event_type, consumer, reason, error_type, error, attempts, dead_at, {STATE},
-    replays, group_id
+    replays, {GROUP}, NULL::text, {_DJANGO_TASK}, wire IS NOT NULL
 """
 _DETAILS = f"""
     SELECT {_LETTER}, vip, place, traceback, first_dead_at, resolved_at,
            (SELECT done_at FROM {INBOX_ROW} AND NOT discarded),
            coalesce(flaw, CASE WHEN {IS_OPEN} AND {NEEDS_NEW_ID} THEN '{GIVE_NEW_ID}' END),
            length(body), length(original_body), substring(body FOR {_HEAD_BYTES}),
-           length(body) <= {_HEAD_BYTES}, history::text, headers::text, properties::text,
+           length(body) <= {_HEAD_BYTES}, queue, archived_from, wire,
+           history::text, headers::text, properties::text,
            CASE WHEN action_ids = '{{}}' THEN '[]' ELSE to_jsonb(ARRAY(
                SELECT jsonb_build_object('action', action, 'actor', actor, 'at', at, 'note', note)
                FROM fanline.dead_letter_actions WHERE id = ANY(action_ids) ORDER BY id))::text END
@@ -106,14 +137,31 @@ _CHUNK = f"""
     SELECT substring(CASE WHEN %s THEN original_body ELSE body END FROM %s FOR {_CHUNK_BYTES})
     FROM fanline.dead_letters WHERE id = %s
 """
-_GROUPS = """
-    SELECT group_id, consumer, error_type, place, size, first_at, last_at,
-           id, reason, event_type, error
-    FROM (
-        SELECT count(*) AS size, min(dead_at) AS first_at, max(dead_at) AS last_at, max(id) AS id
-        FROM {letters} GROUP BY group_id ORDER BY size DESC, id DESC LIMIT %(limit)s
-    ) largest JOIN fanline.dead_letters USING (id)
-    ORDER BY size DESC, id DESC
+# What the least and the greatest text of a group have in common, all its texts have. A place with
+# very many kinds of error is one group, since those most likely differ by a name.
+_GROUPS = f"""
+    WITH causes AS (
+        SELECT group_id, reason, pattern, count(*) AS size, min(dead_at) AS first_at,
+               max(dead_at) AS last_at, max(id) AS id,
+               min(error COLLATE "C") AS least_error, max(error COLLATE "C") AS greatest_error,
+               min(coalesce(event_type, '')) AS least_type,
+               max(coalesce(event_type, '')) AS greatest_type,
+               count(*) OVER (PARTITION BY group_id) > {_MOST_CAUSES} AS is_merged
+        FROM {{letters}} GROUP BY group_id, {CAUSE}
+    ), largest AS (
+        SELECT is_merged, sum(size)::bigint AS size, min(first_at) AS first_at,
+               max(last_at) AS last_at, max(id) AS id,
+               CASE WHEN min(reason) = max(reason) THEN min(reason) ELSE 'several' END AS reasons,
+               min(least_type) = max(greatest_type) AS has_one_type,
+               min(least_error) = max(greatest_error) AS has_one_error,
+               min(pattern) AS least_pattern, max(pattern) AS greatest_pattern
+        FROM causes GROUP BY group_id, is_merged, CASE WHEN NOT is_merged THEN id END
+        ORDER BY size DESC, id DESC LIMIT %(limit)s
+    )
+    SELECT CASE WHEN is_merged THEN group_id ELSE {GROUP} END, consumer, error_type, place, size,
+           first_at, last_at, id, reasons, CASE WHEN has_one_type THEN event_type END, event_id,
+           error, has_one_error, least_pattern, greatest_pattern
+    FROM largest JOIN fanline.dead_letters letter USING (id) ORDER BY size DESC, id DESC
 """
 _SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off"
 
@@ -125,7 +173,12 @@ async def page(
     values = _limited(selection, limit) | {"before": MAX_BIGINT if before is None else before}
     query = f"SELECT {_LETTER} FROM {selection.sql} AND id < %(before)s ORDER BY id DESC"
     rows = await fetch(db, f"{query} LIMIT %(limit)s", values)
-    return await _with_masked_errors(db, [Letter(*row) for row in rows])
+    letters = [Letter(*row).plain() for row in rows]
+    # A worker masks an error as it records it, but by the names that were known then.
+    masks = await consumers.masks(db)
+    for letter in letters:
+        letter.error = masks.in_text(letter.error)
+    return letters
 
 
 async def pages(
@@ -152,9 +205,22 @@ async def open_by_consumer(db: Connection) -> dict[str | None, int]:
 
 
 async def groups(db: Connection, selection: Selection, *, limit: int = 100) -> list[Group]:
-    """By consumer, error type and the place in the code. The largest comes first."""
+    """By consumer, error type, place in the code and kind of message. The largest comes first."""
     rows = await fetch(db, _GROUPS.format(letters=selection.bulk_sql), _limited(selection, limit))
-    return await _with_masked_errors(db, [Group(*row) for row in rows])
+    hide, found = (await consumers.masks(db)).in_text, []
+    for *common, stored_type, event_id, example, has_one_error, least, greatest in rows:
+        _, event_type, source = plain_names(event_id, stored_type)
+        label = example if has_one_error else _label(least, greatest, example)
+        fields: list[Any] = [*common, event_type, hide(label), source, hide(example)]
+        found.append(Group(*fields))
+    return found
+
+
+def _label(least: str, greatest: str, example: str) -> str:
+    if least == greatest and len(least) < _PATTERN_HOLDS and len(example) <= _PATTERN_READS:
+        return least
+    whole_words = os.path.commonprefix([least, greatest]).rpartition(" ")[0]  # noqa: RUF071
+    return f"{whole_words.removesuffix(' …')} …".lstrip()
 
 
 async def require_open(db: Connection, letter_id: int) -> None:
@@ -197,14 +263,6 @@ async def body_chunks(
     for offset in range(start, size, _CHUNK_BYTES):
         for (chunk,) in await fetch(db, _CHUNK, [original, offset + 1, letter.id]):
             yield chunk
-
-
-async def _with_masked_errors(db: Connection, rows: list[Row]) -> list[Row]:
-    """A worker masks an error as it records it, but by the names that were known then."""
-    masks = await consumers.masks(db)
-    for row in rows:
-        row.error = masks.in_text(row.error)
-    return rows
 
 
 def _limited(selection: Selection, limit: int) -> dict[str, Any]:

@@ -94,9 +94,7 @@ def clues_in(properties: Any, body: bytes) -> Clues:
     if call := _as_dramatiq(body):
         message_id, task = call.message_id, call.actor_name
         trace = call.options.traceback[-_LONGEST_TEXT:] or trace
-        substance = msgspec.json.format(
-            msgspec.json.encode([task, call.args, call.kwargs]), indent=-1
-        )
+        substance = msgspec.json.encode([task, call.args, call.kwargs])
     error_type, error, place = _read_traceback(trace)
     # A framework that moved the message itself knows better than an x-death from its delay queue.
     moved_from = _moved_from(headers)
@@ -113,7 +111,7 @@ def clues_in(properties: Any, body: bytes) -> Clues:
         error=error,
         place=place,
         traceback=trace,
-        substance=substance,
+        substance=_without_spaces(substance),
     )
 
 
@@ -139,6 +137,14 @@ def _as_dramatiq(body: bytes) -> _Dramatiq | None:
         return _decode_dramatiq(body) if b'"actor_name"' in body else None
     except (ValueError, RecursionError):
         return None
+
+
+def _without_spaces(body: bytes) -> bytes:
+    """A worker that retries a task writes its JSON anew, and not as an edit left it."""
+    try:
+        return msgspec.json.format(body, indent=-1)
+    except (ValueError, RecursionError):
+        return body
 
 
 def _read_traceback(trace: str) -> tuple[str, str, str]:

@@ -8,14 +8,22 @@ from typing import Any, NamedTuple, Unpack
 import msgspec
 import psycopg
 
-from fanline.dead_letters.bodies import PREVIEW_BYTES, apply_patch, indented, read_patch, shape_of
+from fanline.dead_letters.bodies import (
+    PREVIEW_BYTES,
+    Shape,
+    apply_patch,
+    indented,
+    read_patch,
+    shape_of,
+)
 from fanline.dead_letters.browse import require_open
 from fanline.dead_letters.masked import shown_body
 from fanline.dead_letters.selection import Selection, Skipping, by_size, pinned, scan
 from fanline.errors import FanlineError
-from fanline.event import MAX_PAYLOAD_BYTES
+from fanline.event import FROM, MAX_PAYLOAD_BYTES
 from fanline.masking import Masks
 from fanline.postgres.database import Connection
+from fanline.sources import plain_names
 from fanline.store import consumers
 from fanline.store import dead_letters as store
 from fanline.store.dead_letter_actions import Action, ActionOptions
@@ -27,8 +35,8 @@ _PREVIEWS = 3
 
 _IF_EDITABLE = f"CASE WHEN length(body) <= {MAX_EDIT_BYTES} THEN body END"
 _READ = f"""
-    SELECT id, event_id, former_event_id IS NOT NULL OR {store.NEEDS_NEW_ID}, sha256(body),
-           {_IF_EDITABLE}
+    SELECT id, event_id, event_type, wire IS NOT NULL, fingerprint IS NOT NULL AND wire IS NULL,
+           former_event_id IS NOT NULL OR {store.NEEDS_NEW_ID}, sha256(body), {_IF_EDITABLE}
     FROM fanline.dead_letters letter WHERE id = ANY(%b::bigint[]) ORDER BY id
 """
 _ORIGINAL = f"""
@@ -42,6 +50,10 @@ _ID_IS_TAKEN = """
                 WHERE consumer = letter.consumer AND event_id = %(wanted)s)
         OR EXISTS (SELECT FROM fanline.event_log WHERE event_id = %(wanted)s)
         OR EXISTS (SELECT FROM fanline.dead_letters WHERE event_id = %(wanted)s))
+"""
+_IS_HANDLED = """
+    SELECT FROM fanline.dead_letters letter JOIN fanline.inbox USING (consumer)
+    WHERE id = %(id)s AND inbox.event_id = %(wanted)s
 """
 _CHANGED = "It was edited or resolved meanwhile. Look at it again."
 
@@ -57,6 +69,9 @@ class Edits(Skipping):
 class _Stored(NamedTuple):
     id: int
     event_id: str | None
+    event_type: str | None
+    is_foreign: bool
+    came_nameless: bool
     may_rename: bool
     """Not if it could also succeed under its old id, and so take effect twice."""
     digest: bytes
@@ -92,13 +107,15 @@ async def restore(db: Connection, letter_id: int, **options: Unpack[ActionOption
     if not (original := await store.fetch(db, _ORIGINAL, [letter_id])):
         return Edits(unchanged=1)
     row = _row(letter, _editable(original[0][0]))
+    if letter.came_nameless:
+        row |= {"event_id": None, "event_type": None}
     return await _save_one(db, Action("restore", str(letter_id), **options), letter, row)
 
 
 async def patch(
     db: Connection, selection: Selection, document: bytes, **options: Unpack[ActionOptions]
 ) -> Edits:
-    """Applies an RFC 6902 patch to each open letter's envelope, and skips those it does not fit."""
+    """Applies an RFC 6902 patch to each open letter's body, and skips those it does not fit."""
     operations, selection = read_patch(document), await pinned(db, replace(selection, state="open"))
     action, result = Action("edit", str(selection), selection.as_of, **options), Edits()
     masks = await consumers.masks(db)
@@ -137,28 +154,57 @@ def _editable(body: bytes | None) -> bytes:
 
 
 def _row(letter: _Stored, body: bytes) -> dict[str, Any]:
-    shape = msgspec.structs.asdict(shape_of(body))
-    return shape | {"id": letter.id, "digest": letter.digest, "body": body}
+    shape = Shape() if letter.is_foreign else shape_of(body)
+    if shape.event_id is None:
+        shape.event_id, shape.event_type = letter.event_id, letter.event_type
+    return msgspec.structs.asdict(shape) | {"id": letter.id, "digest": letter.digest, "body": body}
+
+
+def _with_its_source(letter: _Stored, row: dict[str, Any]) -> dict[str, Any]:
+    """People write plain ids and types, but another service's event stays that service's."""
+    if (source := plain_names(letter.event_id, letter.event_type).source) is None:
+        return row
+    plain = [name for name in ("event_id", "event_type") if FROM + source not in row[name]]
+    values = {name: row[name] + FROM + source for name in plain}
+    if row["event_id"] == plain_names(letter.event_id, letter.event_type).event_id:
+        values["event_id"] = letter.event_id
+    changes = [{"op": "replace", "path": f"/{k}", "value": v} for k, v in values.items()]
+    return _row(letter, body) if changes and (body := apply_patch(row["body"], changes)) else row
 
 
 async def _checked_row(db: Connection, letter: _Stored, body: bytes) -> dict[str, Any]:
     if len(body) > MAX_EDIT_BYTES:
         raise FanlineError(f"The new body is above {MAX_EDIT_BYTES:,} bytes. Make it smaller.")
     row = _row(letter, body)
+    if letter.is_foreign:
+        return row
     if row["reference"]:
         raise FanlineError("The new body has a `data_ref`. Put the payload into `data` instead.")
     if flaw := row["flaw"]:
         raise FanlineError(
             f"{flaw.rstrip('.')}. It must be JSON with event_id, event_type and data."
         )
+    row = _with_its_source(letter, row)
+    names = {"id": letter.id, "wanted": row["event_id"]}
+    # With that id it would count as done at once, and the edit could not be undone.
+    if letter.event_id is None and await store.fetch(db, _IS_HANDLED, names):
+        raise FanlineError(
+            "The consumer has finished an event with that event_id. Check the id, or discard this "
+            "letter if it is a copy."
+        )
     if letter.event_id in (None, row["event_id"]):
         return row
+    if letter.came_nameless and not letter.may_rename:
+        raise FanlineError(
+            f"The event_id must stay. To correct it, first undo the edits: `fanline dlq edit "
+            f"{letter.id} --restore`."
+        )
     if not letter.may_rename:
         raise FanlineError(
             "The event_id must stay, or the event could take effect twice. To send another, emit "
             "it and discard this letter."
         )
-    if await store.fetch(db, _ID_IS_TAKEN, {"id": letter.id, "wanted": row["event_id"]}):
+    if await store.fetch(db, _ID_IS_TAKEN, names):
         raise FanlineError("Another event has the new event_id. Choose one that was never used.")
     return row
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 
 import msgspec
 
-from fanline.dead_letters.browse import Details, Letter, body_chunks, details, snapshot
+from fanline.dead_letters.browse import Details, body_chunks, details, snapshot
 from fanline.dead_letters.masked import masked
 from fanline.dead_letters.selection import Selection
 from fanline.errors import UsageError
@@ -23,7 +23,10 @@ Format = Literal["jsonl", "csv"]
 _PIECE_BYTES = 256 * 1024
 _CELL_CHARACTERS = 32_000  # Excel takes 32,767.
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
-_CSV_FIELDS = (*Letter.__struct_fields__, "place", "body_bytes")
+_CSV_FIELDS = (
+    "id", "event_id", "event_type", "consumer", "reason", "error_type", "error", "attempts",
+    "dead_at", "state", "replays", "group", "place", "body_bytes", "body", "source", "task",
+)  # fmt: skip
 
 
 async def export(
@@ -34,7 +37,7 @@ async def export(
         raise UsageError(f"{form!r:.40} is no format. Use jsonl or csv.")
     action, total, buffer = Action("export", str(selection), **options), 0, bytearray()
     if form == "csv":  # Without the byte order mark, Excel reads the file in a local encoding.
-        buffer += b"\xef\xbb\xbf" + _csv_line([*_CSV_FIELDS, "body"])
+        buffer += b"\xef\xbb\xbf" + _csv_line(_CSV_FIELDS)
     try:
         async with snapshot(db):
             masks = await consumers.masks(db)
@@ -58,7 +61,8 @@ async def as_json(
     db: Connection, letter: Details, end: bytes = b"", fields: dict[str, Any] | None = None
 ) -> AsyncIterator[bytes]:
     """One JSON object in pieces, with the exact bodies in base64."""
-    yield msgspec.json.encode(fields or letter.for_json()).removesuffix(b"}") + b',"body_base64":"'
+    fields = fields or letter.for_json() | {"properties_base64": letter.wire}
+    yield msgspec.json.encode(fields).removesuffix(b"}") + b',"body_base64":"'
     async for chunk in body_chunks(db, letter):
         yield base64.b64encode(chunk)
     if letter.original_body_bytes is None:
@@ -91,9 +95,9 @@ async def _has_sensitive_field(db: Connection, letter: Details, masks: Masks) ->
 
 
 async def _as_csv(letter: Details, masks: Masks) -> AsyncIterator[bytes]:
-    letter = masked(letter, masks)
+    letter = masked(letter, masks).plain()
     body = letter.head[: 4 * _CELL_CHARACTERS + 4].decode(errors="backslashreplace")
-    yield _csv_line([*(getattr(letter, name) for name in _CSV_FIELDS), body])
+    yield _csv_line(body if name == "body" else getattr(letter, name) for name in _CSV_FIELDS)
 
 
 def _csv_line(values: Iterable[object]) -> bytes:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from fanline.dead_letters.bodies import PREVIEW_BYTES, indented
 from fanline.dead_letters.browse import Details
 from fanline.masking import Masks
 
@@ -10,6 +11,8 @@ def masked(letter: Details, masks: Masks) -> Details:
     """It is for showing only: `body_chunks` needs the letter as it was read."""
     headers, history = map(msgspec.json.decode, (letter.headers, letter.history))
     hide = masks.hiding([(letter.head, headers)])
+    # Celery repeats a task's arguments in a header, and other frameworks put the error into one.
+    headers = {k: hide(v) if isinstance(v, str) else v for k, v in headers.items()}
     for failure in history:
         failure["error"] = hide(failure["error"])
     return msgspec.structs.replace(
@@ -20,6 +23,11 @@ def masked(letter: Details, masks: Masks) -> Details:
         error=hide(letter.error),
         traceback=hide(letter.traceback),
     )
+
+
+def preview(head: bytes, is_whole: bool) -> str:
+    """Of a masked body."""
+    return (indented(head) if is_whole else head[:PREVIEW_BYTES]).decode(errors="backslashreplace")
 
 
 def shown_body(body: bytes, masks: Masks) -> bytes:

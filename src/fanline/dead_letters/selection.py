@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 
 from fanline.durations import to_milliseconds
 from fanline.errors import FanlineError, UsageError
-from fanline.event import MAX_BIGINT, is_name
+from fanline.event import FROM, MAX_BIGINT, is_name
 from fanline.postgres.database import Connection
+from fanline.sources import is_or_is_from
 from fanline.store.dead_letters import IS_OPEN, STATE, WAS_COUNTED, fetch
 from fanline.text import one_line
 
@@ -20,6 +21,10 @@ _BATCH_BYTES = 4 * 1024 * 1024
 _EXAMPLE_IDS = 10
 _SKIP_REASONS = 50
 
+# A place in the code, which `group_id` stands for, and then what kind of error it raised.
+CAUSE = "letter.reason, letter.pattern, CASE letter.reason WHEN 'invalid_data' THEN event_type END"
+GROUP = f"letter.group_id || left(md5(concat_ws(' ', {CAUSE})), 6)"
+
 _STATES = {
     "open": IS_OPEN,
     "replayed": "letter.state = 'replayed'",
@@ -30,22 +35,29 @@ _STATES = {
 }
 _FILTERS = {
     "consumer": "letter.consumer = %(consumer)s",
-    "event_type": "letter.event_type = %(event_type)s",
+    "event_type": is_or_is_from("letter.event_type", "%(event_type)s::text"),
+    "source": f"""right(letter.event_type, length(%(source)s::text) + {len(FROM)})
+                  = '{FROM}' || %(source)s""",
     "reason": "letter.reason = %(reason)s",
     "error": """strpos(lower(letter.error_type COLLATE "default" || ': ' || letter.error),
                        lower(%(error)s)) > 0""",
-    "group": "letter.group_id = %(group)s",
+    "group": f"letter.group_id = left(%(group)s, 10) AND %(group)s IN (group_id, {GROUP})",
     "since": "letter.dead_at >= %(since)s",
     "until": "letter.dead_at < %(until)s",
     "resolved_before": "letter.state <> 'open' AND letter.resolved_at <= %(resolved_before)s",
 }
-_NAMED = "(letter.id = ANY(%(ids)s::bigint[]) OR letter.event_id = ANY(%(event_ids)s::text[]))"
-_UNKNOWN = """
+# An id is found with any source. An app's own id may look like that, but then its type does not.
+_WITH_THAT_ID = f"""
+    SELECT id FROM fanline.dead_letters WHERE {is_or_is_from("event_id", "named")}
+      AND (event_id = named OR strpos(event_type, '{FROM}') > 0)
+"""
+_NAMED = f"""letter.id = ANY(%(ids)s::bigint[] || ARRAY(
+    SELECT unnest(ARRAY({_WITH_THAT_ID})) FROM unnest(%(event_ids)s::text[]) named))"""
+_UNKNOWN = f"""
     SELECT named::text FROM unnest(%(ids)s::bigint[]) named
     WHERE NOT EXISTS (SELECT FROM fanline.dead_letters WHERE id = named)
     UNION ALL
-    SELECT named FROM unnest(%(event_ids)s::text[]) named
-    WHERE NOT EXISTS (SELECT FROM fanline.dead_letters WHERE event_id = named)
+    SELECT named FROM unnest(%(event_ids)s::text[]) named WHERE ARRAY({_WITH_THAT_ID}) = '{{}}'
     LIMIT 10
 """
 
@@ -63,6 +75,8 @@ class Selection:
     event_ids: tuple[str, ...] = ()
     consumer: str | None = None
     event_type: str | None = None
+    source: str | None = None
+    """Such as `shop`, `exchange warehouse` or `queue celery`."""
     reason: str | None = None
     error: str | None = None
     """Part of `ErrorType: message`, in any case."""

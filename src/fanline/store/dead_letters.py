@@ -215,26 +215,29 @@ _PURGE = f"""
 _EDIT = f"""
     WITH saved AS (
         UPDATE fanline.dead_letters letter
-        SET original_body = coalesce(original_body, letter.body), body = decode(new.body, 'base64'),
-            event_id = coalesce(new.event_id, letter.event_id),
-            former_event_id = nullif(coalesce(letter.former_event_id, letter.event_id),
-                                     coalesce(new.event_id, letter.event_id)),
-            event_type = coalesce(new.event_type, letter.event_type), occurred_at = new.occurred_at,
-            data_from = new.data_from, data_bytes = new.data_bytes, flaw = new.flaw, {_NOTE_ACTION}
+        SET original_body = nullif(coalesce(original_body, letter.body),
+                                   decode(new.body, 'base64')),
+            body = decode(new.body, 'base64'), event_id = new.event_id, event_type = new.event_type,
+            former_event_id = CASE WHEN NOT was.never_sent THEN
+                nullif(coalesce(letter.former_event_id, letter.event_id), new.event_id) END,
+            occurred_at = new.occurred_at, data_from = new.data_from, data_bytes = new.data_bytes,
+            flaw = new.flaw, {_NOTE_ACTION}
         FROM json_to_recordset(convert_from(%(batch)b, 'UTF8')::json) AS new (
             id bigint, digest text, body text, event_id text, event_type text,
             occurred_at timestamptz, data_from integer, data_bytes integer, flaw text
         ), LATERAL (
-            SELECT event_id, event_type, former_event_id FROM fanline.dead_letters
-            WHERE id = new.id OFFSET 0) was
+            SELECT event_id, event_type, former_event_id,
+                   fingerprint IS NOT NULL AND replays = 0 AS never_sent
+            FROM fanline.dead_letters WHERE id = new.id OFFSET 0) was
         WHERE letter.id = new.id AND {IS_OPEN} AND {WAS_COUNTED}
           AND sha256(letter.body) = decode(new.digest, 'base64')
         RETURNING letter.id, letter.consumer, letter.event_id, letter.event_type,
                   was.event_id AS old_id, was.event_type AS old_type,
-                  was.former_event_id IS NULL AS died_under_old_id
+                  was.former_event_id IS NULL AND was.event_id IS NOT NULL AND NOT never_sent
+                  AS died_under_old_id
     ), renamed AS (
         SELECT * FROM saved
-        WHERE consumer IS NOT NULL AND (old_id, old_type) <> (event_id, event_type)
+        WHERE consumer IS NOT NULL AND (old_id, old_type) IS DISTINCT FROM (event_id, event_type)
     ), withdrawn AS (
         {_WITHDRAW} SELECT consumer, old_id, old_type FROM renamed WHERE died_under_old_id
         ON CONFLICT DO NOTHING

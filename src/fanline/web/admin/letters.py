@@ -11,14 +11,14 @@ from pydantic import Field
 
 from fanline import dead_letters
 from fanline.dead_letters import Replay, ReplayOptions, browse, editing
-from fanline.dead_letters.bodies import PREVIEW_BYTES, indented
 from fanline.dead_letters.export import Format
-from fanline.dead_letters.masked import masked
+from fanline.dead_letters.masked import masked, preview, shown_body
 from fanline.dead_letters.resolving import discard, pinned_for_purge, purge_older
 from fanline.dead_letters.selection import Selection, State, moment, pinned, require_known
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
 from fanline.store import consumers, dead_letter_actions
+from fanline.web.admin import letter_answers as answers
 from fanline.web.admin.calls import LINES, Call, Parameters, answer
 from fanline.web.routing import Problem
 
@@ -35,6 +35,7 @@ class Filters(Parameters):
     consumer: str | None = None
     task_type: str | None = Field(None, description="Another name for `consumer`.")
     event_type: str | None = None
+    source: str | None = Field(None, description="Such as `shop` or `queue celery`.")
     reason: str | None = None
     error: str | None = Field(None, description="Part of the error's type or text, in any case.")
     group: str | None = None
@@ -106,11 +107,16 @@ class BulkChange(Filters, Change):
         return selection
 
 
-class OneReplay(Change):
+class Returning(Parameters):
+    to: str | None = Field(None, description="The queue for foreign letters that name none.")
+    watch: float = Field(2, description="Seconds within which a foreign message would die again.")
+
+
+class OneReplay(Change, Returning):
     wait: bool = Field(False, description="Answer only when the event is done or dead again.")
 
 
-class BulkReplay(BulkChange):
+class BulkReplay(BulkChange, Returning):
     limit: int | None = None
     rate: float | None = Field(None, description="Events per second.")
     max_deaths: int = Field(0, description="It halts when more than these die again.")
@@ -128,7 +134,7 @@ def _raw_body(media_type: str, kind: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {media_type: {"schema": {"type": kind}}}}}
 
 
-@router.get("")
+@router.get("", responses=answers.described(answers.Page))
 async def list_dead_letters(call: Call, wanted: Annotated[Listing, Query()]) -> Response:
     """Newest first. Open ones, unless you give ids or a state."""
     selection, at = await wanted.shown(call)
@@ -140,21 +146,25 @@ async def list_dead_letters(call: Call, wanted: Annotated[Listing, Query()]) -> 
     return answer({"dead_letters": page, "total": total, "next_before": next_before, "at": at})
 
 
-@router.get("/groups")
+@router.get("/groups", responses=answers.described(answers.Groups))
 async def group_dead_letters(call: Call, wanted: Annotated[Grouping, Query()]) -> Response:
-    """By consumer, error type and the place in the code, the largest first."""
+    """By consumer, error type, place in the code and kind of message, the largest first."""
     selection, at = await wanted.shown(call)
     return answer({"groups": await browse.groups(call.db, selection, limit=wanted.limit), "at": at})
 
 
-@router.get("/history")
+@router.get("/history", responses=answers.described(answers.History))
 async def list_actions(call: Call, wanted: Annotated[Paging, Query()]) -> Response:
     """Who replayed, edited, discarded, purged or exported what, newest first."""
     actions = await dead_letter_actions.recent(call.db, wanted.limit, wanted.before)
     return answer({"actions": actions})
 
 
-@router.get("/export", responses={200: {"content": {LINES: {}, "text/csv": {}}}})
+@router.get(
+    "/export",
+    response_class=Response,
+    responses=answers.download("One letter a line, oldest first.", LINES, "text/csv"),
+)
 async def export_dead_letters(call: Call, wanted: Annotated[Export, Query()]) -> Response:
     selection, _ = await wanted.shown(call)
     pieces = dead_letters.export(call.db, selection, wanted.format, actor=call.actor)
@@ -162,17 +172,25 @@ async def export_dead_letters(call: Call, wanted: Annotated[Export, Query()]) ->
     return call.download(pieces, f"dead-letters.{wanted.format}", kind)
 
 
-@router.get("/{letter_id}")
+@router.get("/{letter_id}", responses=answers.described(answers.Shown))
 async def show_dead_letter(call: Call, letter_id: LetterId) -> Response:
     at = _at(await pinned(call.db, Selection()))
-    letter = await browse.details_of(call.db, letter_id)
+    async with browse.snapshot(call.db):
+        letter, masks = await browse.details_of(call.db, letter_id), await consumers.masks(call.db)
+        shown, original = masked(letter, masks), None
+        if letter.original_body_bytes is not None:
+            head = await anext(browse.body_chunks(call.db, letter, original=True), b"")
+            original = preview(shown_body(head, masks), len(head) == letter.original_body_bytes)
+    previews = {"preview": preview(shown.head, shown.is_whole), "original_preview": original}
     etag = _etag(letter.head) if letter.is_whole else None
-    head = (letter := masked(letter, await consumers.masks(call.db))).head
-    preview = (indented(head) if etag else head[:PREVIEW_BYTES]).decode(errors="backslashreplace")
-    return answer(letter.for_json() | {"preview": preview, "etag": etag, "at": at})
+    return answer(shown.for_json() | previews | {"etag": etag, "at": at})
 
 
-@router.get("/{letter_id}/body", responses={200: {"content": {"application/octet-stream": {}}}})
+@router.get(
+    "/{letter_id}/body",
+    response_class=Response,
+    responses=answers.download("The body.", "application/octet-stream"),
+)
 async def download_body(call: Call, letter_id: LetterId, original: bool = False) -> Response:
     """The exact bytes; with `original`, as they were before any edit."""
 
@@ -186,7 +204,7 @@ async def download_body(call: Call, letter_id: LetterId, original: bool = False)
     return call.download(pieces(), f"dead-letter-{letter_id}.json", "application/octet-stream")
 
 
-@router.post("/retry")
+@router.post("/retry", responses=answers.described(answers.Replayed, with_progress=True))
 async def replay_dead_letters(call: Call, wanted: Annotated[BulkReplay, Query()]) -> Response:
     """Tries a few first, and halts if they die again. Closing the connection cancels it."""
     options = ReplayOptions(**wanted.model_dump(include=set(vars(ReplayOptions()))))
@@ -198,11 +216,11 @@ async def replay_dead_letters(call: Call, wanted: Annotated[BulkReplay, Query()]
     return await call.carry_out(work())
 
 
-@router.post("/{letter_id}/retry")
+@router.post("/{letter_id}/retry", responses=answers.described(Replay, with_progress=True))
 async def replay_dead_letter(
     call: Call, letter_id: LetterId, wanted: Annotated[OneReplay, Query()]
 ) -> Response:
-    """Sends the event to its own consumer again, with fresh attempts."""
+    """Sends the event to its own consumer again, with fresh attempts, or a message to its queue."""
 
     async def work() -> Replay:
         result = await _replay(call, Selection.of(letter_id), ReplayOptions(**vars(wanted)))
@@ -214,13 +232,15 @@ async def replay_dead_letter(
     return await call.carry_out(work())
 
 
-@router.post("/discard")
+@router.post("/discard", responses=answers.described(answers.Discarded, with_progress=True))
 async def discard_dead_letters(call: Call, wanted: Annotated[BulkChange, Query()]) -> Response:
     """Gives up on them for good. The consumer skips these events if they come again."""
     return await call.carry_out(_discard(call, await wanted.chosen(call), wanted))
 
 
-@router.post("/{letter_id}/discard")
+@router.post(
+    "/{letter_id}/discard", responses=answers.described(answers.Discarded, with_progress=True)
+)
 async def discard_dead_letter(
     call: Call, letter_id: LetterId, wanted: Annotated[Change, Query()]
 ) -> Response:
@@ -229,7 +249,7 @@ async def discard_dead_letter(
     return await call.carry_out(_discard(call, selection, wanted))
 
 
-@router.delete("")
+@router.delete("", responses=answers.described(answers.Purged, with_progress=True))
 async def purge_dead_letters(call: Call, wanted: Annotated[Purge, Query()]) -> Response:
     """Deletes the letters that were resolved more than `older_than_hours` ago."""
     selection = await wanted.pin(call, "any", purge=True)
@@ -242,9 +262,13 @@ async def purge_dead_letters(call: Call, wanted: Annotated[Purge, Query()]) -> R
     return await call.carry_out(work())
 
 
-@router.patch("", openapi_extra=_raw_body("application/json-patch+json", "array"))
+@router.patch(
+    "",
+    openapi_extra=_raw_body("application/json-patch+json", "array"),
+    responses=answers.described(answers.Patched, with_progress=True),
+)
 async def patch_dead_letters(call: Call, wanted: Annotated[BulkChange, Query()]) -> Response:
-    """Applies a JSON patch (RFC 6902) to each envelope, and skips those that it does not fit."""
+    """Applies a JSON patch (RFC 6902) to each body, and skips those that it does not fit."""
     document, selection = await call.request.body(), await wanted.chosen(call)
 
     async def work() -> object:
@@ -254,7 +278,11 @@ async def patch_dead_letters(call: Call, wanted: Annotated[BulkChange, Query()])
     return await call.carry_out(work())
 
 
-@router.put("/{letter_id}/body", openapi_extra=_raw_body("application/json", "object"))
+@router.put(
+    "/{letter_id}/body",
+    openapi_extra=_raw_body("application/json", "object"),
+    responses=answers.described(editing.Edits),
+)
 async def edit_dead_letter(
     call: Call,
     letter_id: LetterId,
@@ -270,7 +298,7 @@ async def edit_dead_letter(
     return answer(await editing.edit(call.db, letter_id, body, based_on, **wanted.options(call)))
 
 
-@router.post("/{letter_id}/restore")
+@router.post("/{letter_id}/restore", responses=answers.described(editing.Edits))
 async def restore_dead_letter(
     call: Call, letter_id: LetterId, wanted: Annotated[Change, Query()]
 ) -> Response:

@@ -21,7 +21,7 @@ from fanline.cli.output import confirm, note, print_json, progress, say
 from fanline.dead_letters import Replay, ReplayOptions, Selection, count, current_user, moment
 from fanline.dead_letters.bodies import MAX_PATCH_BYTES, indented
 from fanline.dead_letters.editing import MAX_EDIT_BYTES, Edits, editable_body
-from fanline.dead_letters.replaying import SMALL_SELECTION
+from fanline.dead_letters.replay_run import SMALL_SELECTION
 from fanline.dead_letters.resolving import pinned_for_purge
 from fanline.durations import to_seconds
 from fanline.errors import FanlineError, UsageError
@@ -41,13 +41,14 @@ async def replay(
     max_deaths: Annotated[int, typer.Option(min=0, help="Halt when more die again.")] = 0,
     wait: Annotated[bool, typer.Option(help="--no-wait queues all, with no trial or halt.")] = True,
     patience: Annotated[str, typer.Option(help="Stop when nothing moves for so long.")] = "5m",
+    to: Annotated[str | None, typer.Option(help="The queue for letters that name none.")] = None,
+    watch: Annotated[str, typer.Option(help="How soon a foreign message would die again.")] = "2s",
 ) -> None:
     """Send open letters to their consumer again. Tries a few first, and halts if any dies again."""
-    try:
-        seconds = to_seconds(patience)
-    except ValueError as error:
-        raise UsageError(f"--patience: {error}") from None
-    options = ReplayOptions(limit, rate, max_deaths, wait, seconds, call.dry_run, call.why)
+    options = ReplayOptions(
+        limit, rate, max_deaths, wait, _seconds("--patience", patience), call.dry_run, call.why,
+        to, _seconds("--watch", watch),
+    )  # fmt: skip
     selection = await call.pin("open")
     if sys.stdin.isatty() and not (call.yes or call.dry_run):
         total = min(await count(call.db, selection), limit or sys.maxsize)
@@ -56,39 +57,39 @@ async def replay(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, cancel.set)
 
-    def watch(so_far: Replay) -> None:
+    def show(so_far: Replay) -> None:
         nonlocal next_note
         finished = so_far.replayed - (so_far.waiting if wait else 0)
         report(finished, min(so_far.selected - so_far.skipped, limit or sys.maxsize))
         if so_far.why and so_far.outcome == "running" and time.monotonic() > next_note:
             next_note = time.monotonic() + _SECONDS_BETWEEN_NOTES
-            note(f"{so_far.why} {_tally(so_far)}")
+            note(f"{so_far.why} {so_far.tally()}")
 
     with progress("Replaying") as report:
         result = await dead_letters.replay(
-            call.settings, selection, options, actor=current_user(), progress=watch, cancel=cancel
+            call.settings, selection, options, actor=current_user(), progress=show, cancel=cancel
         )
     if call.as_json:
         print_json(result)
     else:
-        say(_tally(result))
+        say(result.summary, "red" if result.verdict == "failed" else "")
     note_skips(result)
     _explain_ending(result)
     if selection.is_named and result.skipped:
         raise typer.Exit(1)
 
 
-def _tally(result: Replay) -> str:
-    if not result.selected:
-        return "No open letters match, so nothing was replayed."
-    if result.outcome == "dry-run":
-        return f"Would replay {letters(result.replayed)} of {result.selected:,} selected."
-    fates = f"{result.done:,} done, {result.died:,} died again, {result.waiting:,} waiting"
-    return f"Replayed {letters(result.replayed)}: {fates}."
+def _seconds(option: str, given: str) -> float:
+    try:
+        return to_seconds(given)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
 
 
 def _explain_ending(result: Replay) -> None:
     match result.outcome:
+        case "queued" if not result.waiting:
+            note(f"{result.why} Returned messages wait in their queue for a consumer.".strip())
         case "queued":
             note(f"{result.why} What waits is safely queued, and will be handled.".strip())
         case "halted":

@@ -18,6 +18,7 @@ from fanline.dead_letters import browse, current_user
 from fanline.dead_letters.bodies import indented
 from fanline.dead_letters.export import Format, as_masked_json, export
 from fanline.dead_letters.masked import masked
+from fanline.dead_letters.returning import NAMES_NO_QUEUE
 from fanline.errors import FanlineError, UsageError
 from fanline.event import MAX_BIGINT
 from fanline.store import consumers, dead_letter_actions
@@ -59,8 +60,8 @@ async def list_letters(
 
 def _print_letters(found: list[browse.Letter], *, heading: bool) -> None:
     rows = [
-        (str(x.id), x.dead_at, x.state, x.consumer, x.event_type, x.event_id, x.reason, x.attempts,
-         one_line(f"{x.error_type}: {x.error}", 100))
+        (str(x.id), x.dead_at, x.state, x.consumer, _kind(x.event_type, x.source, x.task),
+         x.event_id, x.reason, x.attempts, one_line(f"{x.error_type}: {x.error}", 100))
         for x in found
     ]  # fmt: skip
     if heading and len(rows) <= 10 * _SCREENFUL:
@@ -71,18 +72,26 @@ def _print_letters(found: list[browse.Letter], *, heading: bool) -> None:
         print(*(" ".join(cell(value).plain.split()) for value in row), sep="\t")
 
 
+def _kind(event_type: str | None, source: str | None, task: str | None = None) -> str:
+    return " ".join(filter(None, [event_type, task, source and f"from {source}"]))
+
+
 @app.command("groups")
 @with_call
 async def groups(call: Call, state: StateOption = None, limit: Limit = 100) -> None:
-    """Cluster dead letters by consumer, error type and the place in the code, largest first."""
+    """Cluster dead letters by consumer, error and the place in the code, largest first."""
     selection = await call.select(state)
     found = await browse.groups(call.db, selection, limit=limit)
     if call.as_json:
         print_json(found)
         return
     for group in found:
-        say(f"{group.group}  {letters(group.count)}  {group.consumer or 'no consumer'}", "bold")
+        whose = [group.consumer, _kind(group.event_type, group.source)]
+        title = "  ".join(filter(None, whose)) or "no consumer"
+        say(f"{group.group}  {letters(group.count)}  {title}", "bold")
         say(f"  {one_line(f'{group.error_type}: {group.error}', 200)}", "red")
+        if group.example_error != group.error:
+            say(f"  such as: {one_line(group.example_error, 200)}")
         if group.place:
             say(f"  at {group.place}")
         times = f"first {cell(group.first_at)}, last {cell(group.last_at)}"
@@ -125,7 +134,7 @@ async def show(
             print("" if single else "]" if total else "[]")
         elif total:
             async for letter in found:
-                _print_details(masked(letter, masks))
+                _print_details(masked(letter, masks).plain())
         else:
             say("No dead letters match.")
 
@@ -136,6 +145,10 @@ def _print_details(letter: browse.Details) -> None:
         "consumer": letter.consumer and letter.consumer + (" (vip lane)" if letter.vip else ""),
         "event": letter.event_id,
         "type": letter.event_type,
+        "task": letter.task,
+        "source": letter.source,
+        "died in": letter.queue,
+        "taken from": letter.archived_from,
         "reason": letter.reason,
         "attempts": letter.attempts,
         "dead at": letter.dead_at,
@@ -147,6 +160,8 @@ def _print_details(letter: browse.Details) -> None:
         "error": f"{letter.error_type}: {letter.error}",
         "to replay": letter.flaw and f"edit it first. {letter.flaw}",
     }
+    if letter.foreign and not letter.queue:
+        facts["to replay"] = NAMES_NO_QUEUE
     for name, value in facts.items():
         if value:
             say(f"  {name:<11}{cell(value).plain}".replace("\n", "\n" + " " * 13))

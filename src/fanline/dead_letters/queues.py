@@ -1,0 +1,49 @@
+"""Tells other people's queues from fanline's. It only ever inspects them."""
+
+import re
+
+from fanline.amqp.connection import Broker
+from fanline.dead_letters.clues import MAX_QUEUE_BYTES
+from fanline.errors import UsageError
+from fanline.event import is_name
+from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
+from fanline.topology.layout import Layout
+
+
+class UnknownQueue(UsageError):
+    def __init__(self, queue: str, broker: Broker) -> None:
+        super().__init__(
+            f"There is no queue {queue!r} in the virtual host {broker.node.virtual_host!r}. Check "
+            "its spelling, and FANLINE_AMQP_URL."
+        )
+
+
+async def is_fanlines(db: Connection, broker: Broker, layout: Layout, queue: str) -> bool:
+    """Of this installation, or the dead-letter queue of another on the same virtual host."""
+    name, plain = queue.removesuffix(".migrating"), Layout()
+    if name in (layout.dead, layout.undecodable):
+        return True
+    if name.endswith(plain.dead) and len(name.encode()) < 200:
+        other = Layout(name.removesuffix(plain.dead))
+        return await broker.inspect(other.undecodable) is not None
+    lane = re.fullmatch(rf"{re.escape(layout.prefix)}([^.]+)\.(vip|worker|retry\.\w+)", name)
+    return bool(
+        lane and await fetch(db, "SELECT 1 FROM fanline.consumers WHERE name = %s", [lane[1]])
+    )
+
+
+async def require_foreign(db: Connection, broker: Broker, layout: Layout, queue: str) -> int:
+    """Of a queue that a user has named. Returns how many consumers it has."""
+    if not is_name(queue, MAX_QUEUE_BYTES):
+        raise UsageError(
+            f"{queue!r:.60} names no queue. Give 1 to {MAX_QUEUE_BYTES} bytes of text."
+        )
+    if await is_fanlines(db, broker, layout, queue):
+        raise UsageError(
+            f"The queue {queue} is fanline's own. Name another program's: fanline's letters need "
+            "neither --queue nor --to."
+        )
+    if (found := await broker.inspect(queue)) is None:
+        raise UnknownQueue(queue, broker)
+    return found[1]
