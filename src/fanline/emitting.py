@@ -8,7 +8,7 @@ from uuid import UUID
 import msgspec
 from uuid_utils import uuid7
 
-from fanline import tracing
+from fanline import causes, tracing
 from fanline.durations import Duration, to_milliseconds
 from fanline.errors import FanlineError, UsageError
 from fanline.event import (
@@ -26,6 +26,11 @@ from fanline.store import outbox
 MAX_BATCH_BYTES = 256 * 1024 * 1024
 # An undefined table, schema, column or function.
 _UNDEFINED = ("42P01", "3F000", "42703", "42883")
+_HEADERS = "%(headers)s::text::jsonb"
+# The subquery has the causes parsed once, and not for each row.
+_OWN_HEADERS = f"""coalesce({_HEADERS} - '{causes.AMONG_HEADER}' || nullif(
+    jsonb_build_object('{causes.CAUSE_HEADER}', (SELECT %(causes)s::text::jsonb) -> event.id),
+    jsonb_build_object('{causes.CAUSE_HEADER}', NULL)), {_HEADERS})"""
 
 
 class Options(TypedDict, total=False):
@@ -164,6 +169,13 @@ def _prepare(
         if len(ids) != len(payloads):
             raise UsageError(f"{len(payloads)} events came with {len(ids)} ids. Give one each.")
     sent = ({} if headers is None else checked(headers)) | tracing.current_headers()
+    caused_by: dict[str, str] = {}
+    if call := causes.current_call.get():
+        caused_by = {id_: call.follow_ups[id_] for id_ in ids if id_ in call.follow_ups}
+        if len(caused_by) == len(ids) and len(certain := set(caused_by.values())) == 1:
+            sent[causes.CAUSE_HEADER], caused_by = certain.pop(), {}
+        else:
+            sent |= call.headers
     values: dict[str, object] = {
         "type": event_type,
         "target": target,
@@ -174,7 +186,8 @@ def _prepare(
     if key is None and keys is None and timer is None and max_delay is None:
         if len(ids) == 1:
             return ids, outbox.INSERT_ONE, values | {"id": ids[0], "payload": payloads[0]}
-        return ids, outbox.INSERT, values | {"ids": ids, "payloads": payloads}
+        values |= {"ids": ids, "payloads": payloads}
+        return ids, *_with_causes(outbox.INSERT, values, caused_by)
     values |= _timer(timer, max_delay)
     rows = list(zip(ids, payloads, _keys(key, keys, len(ids)), strict=True))
     if len(rows) == 1:
@@ -182,7 +195,17 @@ def _prepare(
         return ids, outbox.INSERT_ONE_WITH_KEY, values
     rows.sort(key=lambda row: row[2] or "")
     values |= {name: [row[n] for row in rows] for n, name in enumerate(("ids", "payloads", "keys"))}
-    return ids, outbox.INSERT_WITH_KEYS, values
+    return ids, *_with_causes(outbox.INSERT_WITH_KEYS, values, caused_by)
+
+
+def _with_causes(
+    insert: str, values: dict[str, object], caused_by: dict[str, str]
+) -> tuple[str, drivers.Parameters]:
+    """For a statement whose events have different causes."""
+    if not caused_by:
+        return insert, values
+    causes_json = msgspec.json.encode(caused_by).decode()
+    return insert.replace(_HEADERS, _OWN_HEADERS), values | {"causes": causes_json}
 
 
 def _keys(key: str | None, keys: Iterable[str | None] | None, events: int) -> list[str | None]:

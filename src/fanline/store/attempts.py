@@ -6,8 +6,12 @@ from typing import Literal
 import msgspec
 
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch
 from fanline.store import expected
 from fanline.store.expiry import walking
+
+GIVEN_UP_BY = "Given up by "
+"""With an operator's name, the error of a death that was no attempt."""
 
 NOTE_LOST = """
     INSERT INTO fanline.attempts AS known (consumer, event_id, attempt, outcome, next_try_at, error)
@@ -22,24 +26,40 @@ NOTE_LOST = """
 # A lost row costs a needless resend at most, so it is not worth a flush to disk.
 _RECORD = f"""
     WITH failed AS MATERIALIZED (
-        SELECT * FROM json_to_recordset(%(rows)s::json) AS (
+        SELECT * FROM json_to_recordset(%(rows)s::json) AS given (
             event_id text, vip boolean, replay_id bigint, attempt integer, outcome text,
             error text, at float, next_try float, journey text)
+        WHERE NOT EXISTS (SELECT FROM fanline.erased WHERE event_id = given.event_id OFFSET 0)
     ), recorded AS (
-        INSERT INTO fanline.attempts AS known
-            (consumer, event_id, replay_id, attempt, outcome, first_at, last_at, next_try_at, error)
+        INSERT INTO fanline.attempts AS known (
+            consumer, event_id, replay_id, attempt, outcome, first_at, last_at, next_try_at, error,
+            cause_since)
         SELECT DISTINCT ON (event_id, replay_id, attempt, outcome)
                %(name)s, event_id, replay_id, attempt, outcome, to_timestamp(at),
-               to_timestamp(at), to_timestamp(next_try), error
+               to_timestamp(at), to_timestamp(next_try), error, coalesce((
+                   SELECT cause_since FROM (
+                       SELECT * FROM fanline.attempts WHERE consumer = %(name)s
+                       AND event_id = failed.event_id AND outcome <> 'lost'
+                       ORDER BY last_at DESC LIMIT 1) last
+                   WHERE last.outcome = failed.outcome AND CASE
+                       WHEN last.error = failed.error THEN true
+                       ELSE fanline.cause_of_failure(last.error)
+                            = fanline.cause_of_failure(failed.error) END), now())
         FROM failed ORDER BY event_id, replay_id, attempt, outcome, at DESC
         ON CONFLICT (consumer, event_id, replay_id, attempt, outcome) DO UPDATE
         SET times = known.times + 1, last_at = excluded.last_at,
-            next_try_at = excluded.next_try_at, error = excluded.error
+            next_try_at = excluded.next_try_at, error = excluded.error,
+            cause_since = excluded.cause_since
     ), due AS (
         SELECT DISTINCT ON (event_id) event_id, vip, to_timestamp(coalesce(next_try, at)), journey
         FROM failed ORDER BY event_id, at DESC
     ), awaited AS ({expected.SET_DUE})
     SELECT set_config('synchronous_commit', 'off', true)
+"""
+_LATEST_ERRORS = """
+    SELECT DISTINCT ON (event_id) event_id, error FROM fanline.attempts
+    WHERE consumer = %s AND event_id = ANY(%s) AND outcome IN ('retried', 'parked')
+    ORDER BY event_id, last_at DESC
 """
 _EXPIRE = """
     WITH met AS MATERIALIZED (
@@ -81,3 +101,7 @@ class Attempt(msgspec.Struct, gc=False):
 async def record(db: Connection, consumer: str, attempts: Sequence[Attempt]) -> None:
     """Also notes in `expected` when each event is due back."""
     await db.execute(_RECORD, {"name": consumer, "rows": msgspec.json.encode(attempts).decode()})
+
+
+async def latest_errors(db: Connection, consumer: str, ids: list[str]) -> dict[str, str]:
+    return dict(await fetch(db, _LATEST_ERRORS, [consumer, ids], prepare=False))

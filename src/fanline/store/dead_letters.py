@@ -83,7 +83,8 @@ _ADD = f"""
         ) WITH ORDINALITY letter
         WHERE NOT EXISTS (
             SELECT FROM fanline.withdrawn WHERE consumer = letter.consumer
-               AND event_id = letter.event_id AND event_type = letter.event_type OFFSET 0)
+               AND event_id = letter.event_id AND event_type = letter.event_type
+            UNION ALL SELECT FROM fanline.erased WHERE event_id = letter.event_id OFFSET 0)
     ), reopened AS (
         UPDATE fanline.dead_letters letter
         SET state = 'open', resolved_at = NULL, opened_at = clock_timestamp(), dead_at = died_at,

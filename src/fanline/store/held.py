@@ -100,6 +100,10 @@ _REOPEN = """
               AND handler = ANY(%(types)s) AND value IN ('', gates.value) AND spacing IS NOT NULL)
         FOR UPDATE SKIP LOCKED))
 """
+_REMOVE = """
+    SELECT DISTINCT ON (event_id, event_type) event_id, vip, headers::text, body
+    FROM fanline.remove_held(%s, %s::text[], false) ORDER BY event_id, event_type, id DESC
+"""
 _PAUSE = """
     UPDATE fanline.gates SET paused_until = greatest(paused_until, now() + %s * interval '1 second')
     WHERE id = %s
@@ -232,6 +236,19 @@ async def reopen(db: Connection, consumer: str, handler: str, terms: Terms) -> N
 
 async def pause(db: Connection, gate: int, seconds: float) -> None:
     await db.execute(_PAUSE, [seconds, gate], prepare=False)
+
+
+async def end_pause(db: Connection, consumer: str, handler: str, value: str) -> None:
+    gates = {"name": consumer, "handler": handler, "value": value}
+    if (await db.execute(END_PAUSE, gates, prepare=False)).rowcount:
+        await db.execute(OPEN_LIMIT, gates, prepare=False)
+
+
+async def remove(
+    db: Connection, consumer: str, ids: Sequence[str]
+) -> list[tuple[str, bool, str, bytes]]:
+    """Takes events out of their lines, and returns each one's id, `vip`, headers and body."""
+    return await fetch(db, _REMOVE, [consumer, ids], binary=True)
 
 
 async def book(db: Connection, gate: int, events: int, unused_since: float | None) -> float | None:

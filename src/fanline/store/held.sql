@@ -25,11 +25,30 @@ CREATE OR REPLACE FUNCTION fanline.hold(
 ) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    locks_first boolean := is_key OR EXISTS (
+    -- An erased event is stored nowhere, and a copy of one that waits for its key adds nothing.
+    needless bigint[] := ARRAY(
+        SELECT place FROM unnest(ids, types) WITH ORDINALITY AS given (id, type, place)
+        WHERE (is_key OR EXISTS (SELECT FROM fanline.erased)) AND EXISTS (
+            SELECT FROM fanline.erased WHERE event_id = given.id COLLATE "C"
+            UNION ALL
+            SELECT FROM fanline.held
+            WHERE is_key AND consumer = of_consumer AND event_id = given.id COLLATE "C"
+              AND (event_type = given.type COLLATE "C" AND rank = ranks[place] AND taken_by IS NULL) IS TRUE
+            OFFSET 0));
+    locks_first boolean;
+BEGIN
+    IF needless <> '{}' THEN
+        SELECT array_agg(value), array_agg(rank), array_agg(id), array_agg(type), array_agg(vip),
+               array_agg(headers), array_agg(body)
+        INTO gate_values, ranks, ids, types, vips, header_sets, bodies
+        FROM unnest(gate_values, ranks, ids, types, vips, header_sets, bodies)
+             WITH ORDINALITY AS given (value, rank, id, type, vip, headers, body, place)
+        WHERE place NOT IN (SELECT unnest(needless));
+    END IF;
+    locks_first := is_key OR EXISTS (
         SELECT FROM (SELECT DISTINCT unnest(gate_values)) given (value) WHERE NOT EXISTS (
             SELECT FROM fanline.gates WHERE consumer = of_consumer AND NOT for_key
             AND value = given.value COLLATE "C" AND handler = of_handler AND events > 0 OFFSET 0));
-BEGIN
     IF locks_first THEN
         PERFORM fanline.count_in(of_consumer, of_handler, is_key, first_reason, gate_values);
     END IF;
@@ -220,6 +239,31 @@ BEGIN
     UPDATE fanline.gates SET events = events + back, open_at = least(open_at, now())
     FROM (SELECT gate, count(*) FILTER (WHERE NOT is_settled) AS back FROM own GROUP BY gate) left_by
     WHERE id = left_by.gate AND (back > 0 OR events > 0 AND (for_key OR reason = 'max_running'));
+    DELETE FROM fanline.gates WHERE id = ANY (gate_ids) AND for_key AND events = 0 AND NOT EXISTS (
+        SELECT FROM fanline.held WHERE gate = gates.id AND taken_by IS NOT NULL OFFSET 0);
+END
+$$;
+
+-- Removes events for an operator. A key's gate is looked at again, or goes with its last event.
+CREATE OR REPLACE FUNCTION fanline.remove_held(of_consumer text, ids text[], taken_too boolean)
+RETURNS SETOF fanline.held LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    gate_ids bigint[] := ARRAY(
+        SELECT id FROM fanline.gates WHERE id = ANY (ARRAY(
+            SELECT gate FROM fanline.held WHERE consumer = of_consumer AND event_id = ANY (ids COLLATE "C")))
+        ORDER BY for_key, value, handler FOR UPDATE);
+BEGIN
+    RETURN QUERY
+    WITH removed AS (
+        DELETE FROM fanline.held WHERE consumer = of_consumer AND event_id = ANY (ids COLLATE "C")
+        AND (gate = ANY (gate_ids) AND (taken_too OR taken_by IS NULL)) IS TRUE RETURNING *
+    ), counted AS (
+        UPDATE fanline.gates
+        SET events = events - gone, open_at = CASE WHEN events > gone THEN least(open_at, now()) END
+        FROM (SELECT gate, count(*) FILTER (WHERE taken_by IS NULL) AS gone FROM removed GROUP BY gate) its
+        WHERE id = its.gate
+    )
+    SELECT * FROM removed;
     DELETE FROM fanline.gates WHERE id = ANY (gate_ids) AND for_key AND events = 0 AND NOT EXISTS (
         SELECT FROM fanline.held WHERE gate = gates.id AND taken_by IS NOT NULL OFFSET 0);
 END

@@ -10,7 +10,9 @@ expire = old_rows("orphans", "set_aside_at < %(cutoff)s", keep_at_least=timedelt
 
 _INSERT = """
     INSERT INTO fanline.orphans (queue, consumer, event_id, event_type, headers, body)
-    VALUES (%s, %s, %s, %s, %s, %s)
+    SELECT * FROM (VALUES (%s, %s, %s::text, %s, %s::jsonb, %s::bytea))
+        AS found (queue, consumer, id)
+    WHERE NOT EXISTS (SELECT FROM fanline.erased WHERE event_id = found.id)
 """
 
 

@@ -11,6 +11,7 @@ KEYS = {
     "inbox": "event_id",
     "attempts": "event_id replay_id attempt outcome",
     "expected": "event_id",
+    "recalls": "event_id due",
     "held": "id",
     "gates": "for_key value handler",
     "limit_overrides": "handler value",

@@ -110,7 +110,7 @@ class Results:
     done: list[Delivery] = field(default_factory=list)
     duplicate: list[Delivery] = field(default_factory=list)
     repeated: list[Delivery] = field(default_factory=list)
-    """Further copies of events that are in the same batch, and not done yet."""
+    """Further copies of events that are not done yet: in the same batch, or recalled."""
     ignored: list[Delivery] = field(default_factory=list)
     failed: list[Failed] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)

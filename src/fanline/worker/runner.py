@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from structlog.contextvars import bind_contextvars, reset_contextvars
 
-from fanline import Event, tracing
+from fanline import Event, causes, tracing
 from fanline.consumer import MAX_IN_FLIGHT, Consumer
 from fanline.diagnosis import Diagnosis, Kind
 from fanline.errors import IdReused, NotNow, ServerAway, Unavailable
@@ -33,6 +33,7 @@ from fanline.worker.pools import Pools
 from fanline.worker.redis_keys import Leases, ProcessedKeys
 from fanline.worker.settle import Settler
 from fanline.worker.time_limit import TimeLimit
+from fanline.worker.voiding import void_among
 
 _IN_FLIGHT_BYTES = 2 * BATCH_BYTES
 # What one handler leaves of the prefetch for the others, even while it runs all that it may.
@@ -125,8 +126,20 @@ class Runner(ABC):
             return batch
         return await order.in_turn(batch, results, one_each=not self.handler.transactional)
 
+    async def not_recalled(self, batch: list[Delivery], results: Results) -> list[Delivery]:
+        """Leaves out the retries that an operator has sent early, or given up."""
+        if not (retries := [each for each in batch if each.state.due]):
+            return batch
+        try:
+            gone = await void_among(self.pools, self.consumer, retries)
+            results.repeated += gone
+        except ServerAway as away:
+            results.fail(gone := set(retries), away)
+        return [each for each in batch if each not in gone]
+
     async def without_copies(self, batch: list[Delivery], results: Results) -> list[Delivery]:
         """Leaves out what Redis knows to be done, and further copies of an id in the batch."""
+        batch = await self.not_recalled(batch, results)
         # The inbox finds a duplicate anyway, so Redis is asked only when it is likely to know one.
         if self._expects_duplicates or any(delivery.suspect for delivery in batch):
             known = {
@@ -202,12 +215,12 @@ class Runner(ABC):
 
     def decode(self, batch: list[Delivery], results: Results) -> dict[Delivery, Event]:
         """New objects on each call, since a handler that failed may have changed the last ones."""
-        events, read, name = {}, self.handler.read, self.heartbeat.id_scope
+        events, read, name = dict[Delivery, Event](), self.handler.read, self.heartbeat.id_scope
         now, since = datetime.now(UTC), self.heartbeat.scoped_ids_since
         for delivery in batch:
             envelope = delivery.envelope
             try:
-                events[delivery] = Event(
+                events[delivery] = causes.Event(
                     envelope.event_id,
                     envelope.event_type,
                     envelope.occurred_at or now,
@@ -236,6 +249,7 @@ class Runner(ABC):
         first, began, result = batch[0], time.perf_counter(), None
         size = {"batch": len(batch)} if len(batch) > 1 else {}
         bound = bind_contextvars(event_id=first.event_id, attempt=first.state.attempt, **size)
+        outside = causes.current_call.set(causes.Call(first.event_id, len(batch)))
 
         async def keep_result(run: Callable[..., Awaitable[object]]) -> None:
             nonlocal result
@@ -251,6 +265,7 @@ class Runner(ABC):
 
             return await traced(tracing.tracer, self.consumer, handler, batch, limited), result
         finally:
+            causes.current_call.reset(outside)
             reset_contextvars(**bound)
             self._seconds.observe(time.perf_counter() - began)
 

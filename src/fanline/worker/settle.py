@@ -43,6 +43,7 @@ from fanline.worker.delivery import Delivery, Failed, Results, acknowledge, hidi
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.holding import Holding
 from fanline.worker.pools import Pools
+from fanline.worker.voiding import void_among
 
 _MOST_UNRECORDED = 20_000
 _REPORTS: dict[
@@ -91,7 +92,11 @@ class Settler:
             settled += await self.holding.hold(held)
         # The broker has taken back whatever came by a lane that has closed since.
         if failed := [each for each in results.failed if each.delivery.lane.is_open]:
-            settled += await self._pass_on(failed, handler)
+            void = await self._void_among(failed)
+            self._count("duplicate", len(void))
+            settled += void
+            if going_on := [each for each in failed if each.delivery not in void]:
+                settled += await self._pass_on(going_on, handler)
         # All at once, since an unbroken run of tags takes one frame.
         acknowledge(settled, at_once=bool(failed))
         # Only now, so that a crash in the lines above counts like any other.
@@ -115,6 +120,14 @@ class Settler:
             except BaseException:
                 self._unrecorded.extendleft(reversed(rows))
                 raise
+
+    async def _void_among(self, failed: list[Failed]) -> set[Delivery]:
+        """In an outage they go on, and are asked about when they are back."""
+        if self.heartbeat.connected:
+            with suppress(ServerAway):
+                deliveries = [each.delivery for each in failed]
+                return await void_among(self.pools, self.consumer.name, deliveries)
+        return set()
 
     async def _pass_on(self, failed: list[Failed], handler: Handler | None) -> list[Delivery]:
         """Sends each to a retry queue, the outbox or the dead letters. Returns those now safe."""

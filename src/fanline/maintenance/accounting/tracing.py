@@ -1,46 +1,71 @@
-"""What became of one event, from the outbox to each consumer."""
+"""What became of one event, or of a key's events, from the outbox to each consumer."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
 
-import msgspec
 from psycopg.rows import namedtuple_row
 
-from fanline.dead_letters import Details, Selection, details, snapshot
+from fanline.causes import AMONG_HEADER, CAUSE_HEADER
+from fanline.dead_letters import Selection, details, snapshot
 from fanline.errors import FanlineError, UsageError
+from fanline.event import FROM, MAX_KEY_BYTES, is_name
+from fanline.maintenance.accounting import timeline
+from fanline.maintenance.accounting.timeline import Standing, Step
+from fanline.maintenance.events.scanning import near_id
 from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
 from fanline.maintenance.monitoring.holds import HeldKey, held_keys
+from fanline.masking import Masks
 from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch_value
+from fanline.retry_state import RETRY_STATE_HEADER
+from fanline.sources import is_or_is_from, plain_names
+from fanline.store import consumers
 from fanline.text import one_line
 
-MAX_ROWS = 200
-"""The most rows that are shown of the outbox, of the log and of the failures."""
+__all__ = ["KeyTrace", "Standing", "Step", "Trace", "UnknownEvent", "trace", "trace_key"]
 
+MAX_ROWS = 200
+"""The most rows that are shown of the outbox, of the log, of the failures and of the follow-ups."""
+MAX_KEY_EVENTS = 1000
+_MAX_ID_BYTES = 500
+_SMALL_OUTBOX_BYTES = 16 * 1024 * 1024
+
+_CAUSE = f"""headers ->> '{CAUSE_HEADER}' AS cause, headers ->> '{AMONG_HEADER}' AS among"""
 # A row that is not published yet also reaches those who subscribed after it was written.
-_COPIES = f"""
-    SELECT *, ARRAY(
+_COPY = f"""
+    event_id, occurred_at, event_type, target, vip, key, {_CAUSE},
+    headers ? '{RETRY_STATE_HEADER}' AS is_retry, what, at, timer, ARRAY(
         SELECT consumer FROM fanline.subscriptions WHERE event_type = copies.event_type
         AND coalesce(target = consumer, what <> 'published' OR at >= since)) AS owed_to
-    FROM (
-        (SELECT 'published' AS what, published_at AS at, occurred_at, event_type, target, vip,
-                key, NULL AS timer FROM (
-            SELECT *, row_number() OVER (ORDER BY published_at, id) AS n, count(*) OVER () AS total
-            FROM fanline.event_log WHERE event_id = %(id)s
-         ) log WHERE n = 1 OR n > total - {MAX_ROWS - 1} ORDER BY n)
-        UNION ALL
-        (SELECT CASE WHEN available_at > now() THEN 'deferred' ELSE 'in outbox' END,
-                available_at, occurred_at, event_type, target, vip, key, timer
-         FROM fanline.outbox WHERE event_id = %(id)s ORDER BY available_at LIMIT {MAX_ROWS})
-    ) copies ORDER BY what <> 'published', at
+"""
+_LOGGED = f"""
+    SELECT {_COPY} FROM (
+        SELECT occurred_at, event_id, event_type, target, vip, key, headers, 'published' AS what,
+               published_at AS at, NULL AS timer, count(*) OVER () AS total,
+               row_number() OVER (ORDER BY published_at, id) AS n
+        FROM fanline.event_log WHERE event_id = %(id)s
+    ) copies WHERE n = 1 OR n > total - {MAX_ROWS - 1} ORDER BY n
+"""
+_UNSENT = f"""
+    SELECT {_COPY} FROM (
+        SELECT *, CASE WHEN available_at > now() THEN 'deferred' ELSE 'in outbox' END AS what,
+               available_at AS at
+        FROM {{rows}} WHERE {{narrow}} AND {is_or_is_from("event_id", "%(id)s")} OFFSET 0
+    ) copies ORDER BY at LIMIT {MAX_ROWS}
+"""
+_OUTBOX_BYTES = "SELECT pg_relation_size('fanline.outbox')"
+_STORED_IDS = f"""
+    SELECT event_id FROM fanline.event_log WHERE {is_or_is_from("event_id", "%(id)s")}
+    UNION SELECT event_id FROM fanline.dead_letters WHERE {is_or_is_from("event_id", "%(id)s")}
+    ORDER BY 1 LIMIT {MAX_ROWS}
 """
 _ITS_ROWS = "consumer = ANY(%(consumers)s) AND event_id = %(id)s"
 _ATTEMPTS = f"""
     SELECT * FROM fanline.attempts WHERE {_ITS_ROWS} ORDER BY last_at DESC LIMIT {MAX_ROWS}
 """
 _STATES = f"""
-    SELECT consumer, NULL AS event_type, 'retrying' AS what, due_at AS at, NULL AS why
+    SELECT consumer, NULL AS event_type, 'next try' AS what, due_at AS at, NULL AS why
     FROM fanline.expected WHERE {_ITS_ROWS} AND due_at > now()
     UNION ALL
     SELECT consumer, event_type, 'held', held_at, (
@@ -52,17 +77,38 @@ _STATES = f"""
     UNION ALL
     SELECT consumer, event_type, CASE WHEN discarded THEN 'discarded' ELSE 'done' END, done_at, NULL
     FROM fanline.inbox WHERE {_ITS_ROWS}
+    UNION ALL
+    SELECT consumer, NULL, action, recalled_at, actor
+    FROM fanline.recalls WHERE {_ITS_ROWS} AND action = 'retry now'
+    UNION ALL
+    SELECT NULL, NULL, 'erased', erased_at, actor FROM fanline.erased WHERE event_id = %(id)s
 """
-
-_HELD_FOR = {
-    None: "held until a worker has room for it",
-    "key": "held behind earlier events of its key",
-    "rate": "held by its handler's rate",
-    "max_running": "held by its handler's max_running",
-    "retry_after": "held because the other side asked for a wait",
-}
-
-State = Literal["waiting", "done", "dead", "discarded"]
+# Another service names an event of ours with our name after it.
+_ITS_CAUSE = f"""(headers ->> '{CAUSE_HEADER}') COLLATE "C" """
+_CAUSED = f"""
+    SELECT DISTINCT ON (occurred_at, event_id) * FROM (
+        SELECT event_id, event_type, occurred_at, {_CAUSE} FROM fanline.event_log
+        WHERE headers ? '{CAUSE_HEADER}' AND {is_or_is_from(_ITS_CAUSE, "%(plain)s")}
+        LIMIT {10 * MAX_ROWS}
+    ) caused ORDER BY occurred_at, event_id
+"""
+_NAMED = """
+    SELECT event_id, event_type, occurred_at FROM fanline.event_log WHERE event_id = ANY(%(ids)s)
+    ORDER BY array_position(%(ids)s, event_id::text) LIMIT 1
+"""
+# A delayed event has no number until it falls due, and so comes last.
+_OF_KEY = """
+    SELECT event_id FROM (
+        (SELECT event_id, seq, NULL::timestamptz AS due FROM fanline.event_log WHERE key = %(key)s
+         ORDER BY seq DESC LIMIT %(rows)s)
+        UNION ALL
+        (SELECT event_id, seq, available_at FROM fanline.outbox WHERE key = %(key)s
+         ORDER BY seq DESC, available_at DESC LIMIT %(rows)s)
+        UNION ALL
+        (SELECT event_id, seq, NULL FROM fanline.dead_letters
+         WHERE key = %(key)s AND state = 'open' ORDER BY seq DESC LIMIT %(rows)s)
+    ) copies GROUP BY event_id ORDER BY min(seq) DESC, min(due) DESC LIMIT %(limit)s + 1
+"""
 
 
 class UnknownEvent(FanlineError):
@@ -70,22 +116,16 @@ class UnknownEvent(FanlineError):
 
 
 @dataclass(frozen=True)
-class Step:
-    at: datetime
-    consumer: str | None
-    """None for what concerns every subscriber."""
-    what: str
-    """emitted, in outbox, deferred, published, failed, parked, lost, held, dead, done, or a
-    person's action."""
-    detail: str = ""
-
-
-@dataclass(frozen=True)
-class Standing:
-    consumer: str | None
-    """None for a dead letter that names no consumer."""
-    state: State
-    detail: str = ""
+class Related:
+    event_id: str
+    event_type: str | None
+    """This and the time are None for an event that this installation does not have."""
+    occurred_at: datetime | None
+    source: str | None
+    stored_id: str
+    among: int
+    """1 if the link is certain. Otherwise the cause was the first of so many events in one call
+    of a handler, and any of those may be the real one."""
 
 
 @dataclass(frozen=True)
@@ -98,132 +138,159 @@ class Trace:
     key: str | None
     held_keys: list[HeldKey]
     """Where its key is held, by this event or by another."""
+    source: str | None
+    """The service or exchange that it came from. None for this installation's own."""
+    stored_id: str
+    namesakes: list[str]
+    """The stored ids of other sources' events with the same plain id."""
+    erased_at: datetime | None
+    caused_by: Related | None
+    caused: list[Related]
+    """Those that have been published, the oldest first."""
+    caused_more: bool
 
 
-@dataclass
-class _Rows:
-    """All that the tables have about one id."""
-
-    copies: list[Any]
-    attempts: list[Any]
-    states: list[Any]
-    letters: list[Details]
-
-    def __post_init__(self) -> None:
-        typed = [*self.copies, *self.letters, *self.states]
-        self.types = list(dict.fromkeys(row.event_type for row in typed if row.event_type))
-
-    def detail(self, event_type: str | None, text: str = "") -> str:
-        if event_type is None or len(self.types) < 2:
-            return text
-        return f"{event_type}: {text}" if text else event_type
+@dataclass(frozen=True)
+class KeyTrace:
+    key: str
+    events: list[Trace]
+    """The latest ones, in the key's order."""
+    has_earlier: bool
+    held_keys: list[HeldKey]
 
 
 async def trace(db: Connection, event_id: str) -> Trace:
-    try:
-        its_letters = Selection(event_ids=(event_id,), state="any")
-    except UsageError:
-        raise UsageError("An event's id is 1 to 128 bytes of UTF-8 text.") from None
+    """Takes a plain id or a stored one. Of several sources' events it prefers our own."""
+    if not is_name(event_id, _MAX_ID_BYTES):
+        raise UsageError("An event's id is 1 to 128 bytes of UTF-8 text.")
     async with snapshot(db):
-        known = {each.name: each for each in await list_consumers(db, retired=True)}
-        cursor = db.cursor(row_factory=namedtuple_row)
-        copies, attempts, states = [
-            await (await cursor.execute(query, {"id": event_id, "consumers": [*known]})).fetchall()
-            for query in (_COPIES, _ATTEMPTS, _STATES)
-        ]
-        rows = _Rows(copies, attempts, states, [each async for each in details(db, its_letters)])
-        key = next((copy.key for copy in rows.copies if copy.key), None)
-        ordered = [name for name, each in known.items() if each.ordered and key]
-        held = [found for name in ordered for found in await held_keys(db, name, key=key)]
-    if not (copies or attempts or states or rows.letters):
-        raise UnknownEvent(
-            f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
-            "was a timer's that was replaced or cancelled, it has expired, or the id is mistyped."
-        )
-    first_type = next(iter(rows.types), None)
-    standings: dict[tuple[str | None, str | None], Standing] = {}
-    for name, event_type, state, text in _evidence(rows, known):
-        # A row without a type speaks for all that its consumer has under this id.
-        types = [event_type] if event_type else [of for who, of in standings if who == name]
-        for each in types or [first_type]:
-            standings[name, each] = Standing(name, state, rows.detail(each, text))
-    by_name = sorted(standings.values(), key=lambda standing: standing.consumer or "")
-    return Trace(
-        event_id, first_type, by_name, sorted(_steps(rows), key=lambda step: step.at), key, held
+        reader = await _Reader.of(db)
+        ids = [row.event_id for row in await reader.rows(_STORED_IDS, id=event_id)]
+        unsent = None if ids else await reader.unsent(event_id, None)
+        ids = ids or sorted({row.event_id for row in unsent or ()}) or [event_id]
+        if found := await reader.trace(ids[0], None, unsent):
+            return replace(found, namesakes=ids[1:], held_keys=await reader.held(found.key))
+    raise UnknownEvent(
+        f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
+        "was a timer's that was replaced or cancelled, it has expired, or the id is mistyped."
     )
 
 
-def _evidence(
-    rows: _Rows, known: dict[str, ConsumerState]
-) -> Iterator[tuple[str | None, str | None, State, str]]:
-    """A consumer, a type, and the state and detail that a row shows. The later one holds."""
-    for copy in rows.copies:
-        for name in copy.owed_to if copy.what == "published" else ():
-            yield name, copy.event_type, "waiting", _why_waiting(known[name])
-    for row in rows.attempts:
-        yield row.consumer, None, "waiting", _why_waiting(known[row.consumer])
-    for row in rows.states:
-        if row.what == "retrying":
-            yield row.consumer, None, "waiting", f"next try at {_clock(row.at)}"
-        elif row.what == "held":
-            yield row.consumer, row.event_type, "waiting", _HELD_FOR[row.why]
-        elif row.what == "withdrawn":
-            yield row.consumer, row.event_type, "discarded", ""
-    for copy in rows.copies:
-        for name in copy.owed_to if copy.what != "published" else ():
-            yield name, copy.event_type, "waiting", "in the outbox"
-    for letter in rows.letters:
-        if letter.state in ("open", "discarded"):
-            state: State = "dead" if letter.state == "open" else "discarded"
-            yield letter.consumer, letter.event_type, state, f"letter {letter.id}"
-    for row in rows.states:
-        if row.what in ("done", "discarded"):
-            yield row.consumer, row.event_type, row.what, ""
+async def trace_key(db: Connection, key: str, limit: int = 50) -> KeyTrace:
+    if not is_name(key, MAX_KEY_BYTES):
+        raise UsageError(f"A key is 1 to {MAX_KEY_BYTES} bytes of UTF-8 text.")
+    async with snapshot(db):
+        reader = await _Reader.of(db)
+        # An event has a row for each time that it was sent.
+        newest = await reader.rows(_OF_KEY, key=key, limit=limit, rows=20 * limit + MAX_ROWS)
+        traces = [await reader.trace(row.event_id, key) for row in reversed(newest[:limit])]
+        if events := [each for each in traces if each]:
+            return KeyTrace(key, events, len(newest) > limit, await reader.held(key))
+    raise UnknownEvent(
+        f"No event has the key {one_line(key, 300)!r}. Its events have expired or were erased, or "
+        "it is mistyped. To search their data, use `fanline events list --where FIELD=VALUE`."
+    )
 
 
-def _why_waiting(consumer: ConsumerState) -> str:
-    if consumer.state != "active":
-        return f"the consumer is {consumer.state}"
-    if consumer.breaker != "closed":
-        return f"the breaker is {consumer.breaker}"
-    return "queued or running" if consumer.workers else "no worker runs"
+@dataclass
+class _Reader:
+    db: Connection
+    known: dict[str, ConsumerState]
+    masks: Masks
+    outbox_is_small: bool
+
+    @classmethod
+    async def of(cls, db: Connection) -> "_Reader":
+        known = {each.name: each for each in await list_consumers(db, retired=True)}
+        is_small = await fetch_value(db, _OUTBOX_BYTES) < _SMALL_OUTBOX_BYTES
+        return cls(db, known, await consumers.masks(db), is_small)
+
+    async def rows(self, query: str, **values: object) -> list[Any]:
+        cursor = self.db.cursor(row_factory=namedtuple_row)
+        await cursor.execute(query, values | {"consumers": [*self.known]}, prepare=False)
+        return await cursor.fetchall()
+
+    async def held(self, key: str | None) -> list[HeldKey]:
+        ordered = [name for name, each in self.known.items() if each.ordered and key]
+        return [found for name in ordered for found in await held_keys(self.db, name, key=key)]
+
+    async def unsent(self, event_id: str, key: str | None) -> list[Any]:
+        """With no index on ids, a large outbox is read whole only if nothing else helps."""
+        narrow = "true"
+        if key and not self.outbox_is_small:
+            narrow = "key = %(key)s"
+        elif not self.outbox_is_small and (near := near_id(event_id)):
+            query = _UNSENT.format(rows=near.rows, narrow=narrow)
+            if found := await self.rows(query, id=event_id):
+                return found
+        query = _UNSENT.format(rows="fanline.outbox", narrow=narrow)
+        return await self.rows(query, id=event_id, key=key)
+
+    async def trace(
+        self, stored_id: str, key: str | None, unsent: list[Any] | None = None
+    ) -> Trace | None:
+        copies, attempts, states = [
+            await self.rows(query, id=stored_id) for query in (_LOGGED, _ATTEMPTS, _STATES)
+        ]
+        key = key or next((copy.key for copy in copies if copy.key), None)
+        ended = {row.consumer for row in states if row.what in ("done", "discarded")}
+        is_over = copies and all(ended >= set(copy.owed_to) for copy in copies)
+        if unsent is None and (self.outbox_is_small or not is_over):
+            unsent = await self.unsent(stored_id, key)
+        copies += [row for row in unsent or () if row.event_id == stored_id]
+        its_letters = Selection(event_ids=(stored_id,), state="any")
+        letters = [
+            each async for each in details(self.db, its_letters) if each.event_id == stored_id
+        ]
+        if not (copies or attempts or states or letters):
+            return None
+        rows = timeline.Rows(copies, attempts, states, letters)
+        event_id, event_type, source = plain_names(stored_id, next(iter(rows.types), None))
+        steps = [replace(s, detail=self.masks.in_text(s.detail)) for s in timeline.steps(rows)]
+        caused = await self._caused(stored_id, event_id or stored_id)
+        return Trace(
+            event_id=event_id or stored_id,
+            event_type=event_type,
+            consumers=timeline.standings(rows, self.known),
+            steps=sorted(steps, key=lambda step: step.at),
+            key=key or next((copy.key for copy in copies if copy.key), None),
+            held_keys=[],
+            source=source,
+            stored_id=stored_id,
+            namesakes=[],
+            erased_at=rows.erased_at,
+            caused_by=await self._cause(next((copy for copy in copies if copy.cause), None)),
+            caused=caused[:MAX_ROWS],
+            caused_more=len(caused) > MAX_ROWS,
+        )
+
+    async def _caused(self, stored_id: str, plain_id: str) -> list[Related]:
+        rows = await self.rows(_CAUSED, plain=plain_id)
+        return [_related(row, row.among) for row in rows if stored_id in _names_of_cause(row)]
+
+    async def _cause(self, copy: Any) -> Related | None:
+        if copy is None:
+            return None
+        names = _names_of_cause(copy)
+        for row in await self.rows(_NAMED, ids=names):
+            return _related(row, copy.among)
+        plain_id, _, source = names[0].partition(FROM)
+        return Related(plain_id, None, None, source or None, names[0], _count(copy.among))
 
 
-def _steps(rows: _Rows) -> Iterator[Step]:
-    for first in {copy.event_type: copy for copy in reversed(rows.copies)}.values():
-        yield Step(first.occurred_at, first.target, "emitted", rows.detail(first.event_type))
-    for copy in rows.copies:
-        notes = [copy.vip and "vip lane", copy.timer and f"timer {copy.timer}"]
-        lane = rows.detail(copy.event_type, ", ".join(filter(None, notes)))
-        yield Step(copy.at, copy.target, copy.what, lane)
-    for row in reversed(rows.attempts):
-        notes = [f"{row.times} times, last at {_clock(row.last_at)}"] if row.times > 1 else []
-        notes += [f"next try at {_clock(row.next_try_at)}"] if row.next_try_at else []
-        text = f"attempt {row.attempt}: {one_line(row.error)}"
-        text += f" ({'; '.join(notes)})" if notes else ""
-        what = "failed" if row.outcome in ("retried", "dead") else row.outcome
-        yield Step(row.first_at, row.consumer, what, text)
-    for letter in rows.letters:
-        yield from _steps_of_letter(letter, rows)
-    for row in rows.states:
-        if row.what in ("held", "done"):
-            yield Step(row.at, row.consumer, row.what, rows.detail(row.event_type))
+def _names_of_cause(copy: Any) -> list[str]:
+    """The stored ids that the cause may have here. The header has the one that it has at home."""
+    if not (source := plain_names(copy.event_id, copy.event_type).source):
+        return [copy.cause]
+    plain_id, has_source, _ = copy.cause.rpartition(FROM)
+    return [copy.cause, plain_id] if has_source else [f"{copy.cause}{FROM}{source}"]
 
 
-def _steps_of_letter(letter: Details, rows: _Rows) -> Iterator[Step]:
-    """Its history adds the failures that have no row, as when PostgreSQL was away."""
-    name, time_of = letter.consumer, datetime.fromisoformat
-    recorded = {r.attempt for r in rows.attempts if r.consumer == name and r.outcome != "lost"}
-    for failure in msgspec.json.decode(letter.history):
-        if failure["attempt"] not in recorded:
-            text = f"attempt {failure['attempt']}: {failure['error']}"
-            yield Step(time_of(failure["at"]), name, "failed", text)
-    death = f"letter {letter.id}, {letter.reason}: {one_line(letter.error)}"
-    yield Step(letter.dead_at, name, "dead", rows.detail(letter.event_type, death))
-    for action in msgspec.json.decode(letter.actions):
-        text = f"by {action['actor']} {action['note']}".rstrip()
-        yield Step(time_of(action["at"]), name, action["action"], text)
+def _related(row: Any, among: str | None) -> Related:
+    event_id, event_type, source = plain_names(row.event_id, row.event_type)
+    names = event_id or row.event_id, event_type
+    return Related(*names, row.occurred_at, source, row.event_id, _count(among))
 
 
-def _clock(at: datetime) -> str:
-    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+def _count(header: str | None) -> int:
+    return int(header) if header and header.isdecimal() and len(header) < 10 else 1

@@ -8,7 +8,7 @@ from fastapi import APIRouter, FastAPI
 
 from fanline.lifecycle import in_background
 from fanline.maintenance.monitoring.watching import Watcher
-from fanline.web.admin import calls, controls, letters, overview
+from fanline.web.admin import calls, controls, events, letters, overview
 
 
 @asynccontextmanager
@@ -22,5 +22,5 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 router = APIRouter(prefix="/retry", tags=["Admin"], lifespan=_lifespan)
-for part in (overview, controls, letters):
+for part in (overview, controls, letters, events):
     router.include_router(part.router)

@@ -1,0 +1,125 @@
+from typing import Annotated
+
+import typer
+
+from fanline.cli.output import AsJson, Yes, confirm, note, print_json, print_table, progress, say
+from fanline.cli.running import run_on_database
+from fanline.dead_letters import current_user
+from fanline.maintenance import events
+from fanline.maintenance.events import Erasure, FoundEvent, Search
+from fanline.maintenance.events.finding import MAX_PAGE
+from fanline.postgres.database import Connection
+from fanline.text import one_line
+
+app = typer.Typer()
+
+_TIME = "Such as 2h, or an ISO 8601 time."
+Ids = Annotated[list[str] | None, typer.Option("--id", help="This event. May be repeated.")]
+Key = Annotated[str | None, typer.Option(help="Events with this key.")]
+Type = Annotated[str | None, typer.Option("--type", help="Events of this type.")]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FIELD=VALUE", help="A field of the data, such as order.id=7. May be repeated."
+    ),
+]
+Since = Annotated[str | None, typer.Option(help=f"Events that occurred from then on. {_TIME}")]
+Until = Annotated[str | None, typer.Option(help=f"Events that occurred before then. {_TIME}")]
+
+
+@app.command("list")
+def list_(
+    event_ids: Ids = None,
+    key: Key = None,
+    event_type: Type = None,
+    where: Where = None,
+    since: Since = None,
+    until: Until = None,
+    limit: Annotated[int, typer.Option(min=1, max=100_000, help="How many to show.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Find events in the outbox, the log, the held events and the dead letters. Newest first."""
+    search = Search.parse(event_ids or (), key, event_type, where or (), since, until)
+
+    async def work(db: Connection) -> tuple[list[FoundEvent], bool]:
+        found: dict[tuple[str, str], FoundEvent] = {}
+        cursor = None
+        with progress("Rows searched") as report:
+            while True:
+                page = await events.find(db, search, min(limit - len(found), MAX_PAGE), cursor)
+                found |= {(each.stored_id, each.event_type): each for each in page.events}
+                report(page.searched, page.total)
+                if (cursor := page.cursor) is None or len(found) >= limit:
+                    return list(found.values()), cursor is not None
+
+    found, may_have_more = run_on_database(lambda _, db: work(db))
+    found.sort(key=lambda each: each.occurred_at, reverse=True)
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = [(e.event_id, e.event_type, e.key, e.occurred_at, e.source) for e in found]
+        shown = 5 if any(each.source for each in found) else 4
+        columns = ("event", "type", "key", "occurred", "source")
+        print_table(columns[:shown], [row[:shown] for row in rows])
+    else:
+        say("No event matches.")
+    if may_have_more:
+        note("There may be more. Raise --limit, or narrow the search.")
+
+
+@app.command()
+def erase(
+    event_ids: Ids = None,
+    key: Key = None,
+    event_type: Type = None,
+    where: Where = None,
+    since: Since = None,
+    until: Until = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove the matching events' data from every table, for good. Unfinished ones never run."""
+    search = Search.parse(event_ids or (), key, event_type, where or (), since, until)
+
+    async def work(db: Connection) -> Erasure:
+        with progress("Rows searched") as report:
+            plan = await events.plan_erasure(db, search, report)
+        if dry_run:
+            return plan.shown
+        if found := _what(plan.shown):
+            confirm(f"Erase {found}? This cannot be undone.", yes)
+        with progress("Erasing") as report:
+            return await events.erase(db, plan, actor=current_user(), report=report)
+
+    erasure = run_on_database(lambda _, db: work(db))
+    (print_json if as_json else _print_erasure)(erasure)
+
+
+def _what(erasure: Erasure) -> str:
+    types = ", ".join(f"{n:,} {one_line(name)}" for name, n in list(erasure.by_type.items())[:10])
+    parts = {
+        f"event{'s' * (erasure.events != 1)} ({types})": erasure.events,
+        "on_dead notices": erasure.notices,
+        "other dead letters and orphans": erasure.other_messages,
+        **{f"mentions in {where}": count for where, count in erasure.mentions.items()},
+    }
+    return ", ".join(f"{count:,} {name}" for name, count in parts.items() if count)
+
+
+def _print_erasure(erasure: Erasure) -> None:
+    if found := _what(erasure):
+        say(f"{'Would erase' if erasure.dry_run else 'Erased'} {found}.", "bold")
+    else:
+        say("Nothing matches.", "bold")
+    for name, count in erasure.services.items():
+        say(f"The service {name} has received {count:,} of them. Erase them there too.", "yellow")
+    for name, count in erasure.sources.items():
+        say(f"{count:,} came from {one_line(name)}. Erase them there too.", "yellow")
+    if erasure.follow_ups:
+        say(f"They caused {erasure.follow_ups:,} events that do not match, and stay.", "yellow")
+    if erasure.keys_kept:
+        say(f"{erasure.keys_kept:,} of their keys stay, since other events have them.", "yellow")
+    say("fanline cannot reach:")
+    for each in erasure.out_of_reach:
+        say(f"- {each}")

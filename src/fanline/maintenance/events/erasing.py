@@ -1,0 +1,227 @@
+"""Erases events: first a plan, which is what a dry run shows, and then exactly that plan."""
+
+import asyncio
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from fanline.errors import FanlineError, UsageError
+from fanline.maintenance.events import scanning
+from fanline.maintenance.events.mentions import Mentions
+from fanline.maintenance.events.search import Search
+from fanline.postgres.database import Connection
+from fanline.postgres.queries import clock, fetch, fetch_value
+from fanline.sequels import NOTICE_PREFIX
+from fanline.sources import plain_names
+from fanline.store import dead_letters, erasing, workers
+from fanline.text import one_line
+
+MAX_EVENTS = 1_000_000
+_AT_ONCE = 5000
+_EXAMPLES = 10
+_SETTLING_SECONDS = 5
+_PLACES = (
+    scanning.OUTBOX,
+    scanning.LOG,
+    scanning.LETTERS,
+    scanning.HELD,
+    scanning.ORPHANS,
+    scanning.TASKS,
+)
+OUT_OF_REACH = [
+    "Backups, replicas that lag, PostgreSQL's WAL, and the files of deleted rows until a VACUUM.",
+    "Logs, traces, error reports, alerts that were sent, and exported dead letters.",
+    "What handlers did with the events, and what they forwarded or other queues received.",
+    "Copies in RabbitMQ, until a worker or the archiver takes them. They are dropped then.",
+    "The events' ids and types, and the checkpoint of a job that is under way.",
+]
+
+# A notice's payload is never parsed in SQL, since it has the dead event's.
+_ABOUT = r"""^\{"event_id" ?: ?("(?:[^"\\]|\\.)*")"""
+_NOTICES = f"""
+    SELECT event_id, substring(left(payload::text, 3000) FROM '{_ABOUT}')::json #>> '{{}}'
+    FROM (SELECT event_id, event_type, payload FROM fanline.outbox UNION ALL
+          SELECT event_id, event_type, payload FROM fanline.event_log
+          WHERE published_at >= coalesce(%s::timestamptz - interval '5 minutes', '-infinity')
+    ) copies
+    WHERE starts_with(event_type, '{NOTICE_PREFIX}')
+"""
+_CAUSED = """
+    SELECT event_id FROM fanline.event_log
+    WHERE headers ? 'fanline-cause' AND (headers ->> 'fanline-cause') COLLATE "C" = ANY(%s)
+"""
+_OVERRIDES = "SELECT count(*) FROM fanline.limit_overrides WHERE value = ANY(%s)"
+_STILL_WRITING = f"""
+    SELECT EXISTS (
+        SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
+        WHERE relation = ANY('{{fanline.outbox, fanline.held, fanline.attempts,
+                                fanline.dead_letters}}'::regclass[])
+          AND datname = current_database() AND mode = 'RowExclusiveLock' AND xact_start < %(at)s
+        UNION ALL
+        SELECT FROM fanline.workers
+        WHERE consumer = ANY(%(names)s) AND {workers.LIVE} AND seen_at < %(at)s)
+"""
+
+Progress = Callable[[int, int], object]
+
+
+@dataclass(frozen=True)
+class Erasure:
+    dry_run: bool
+    events: int
+    by_type: dict[str, int]
+    example_ids: list[str]
+    notices: int
+    """For `on_dead` handlers. Each has a copy of a dead event."""
+    other_messages: int
+    """Dead letters and orphans that are no events of this installation, and whose body matches."""
+    mentions: dict[str, int]
+    """Other texts that have the key or a field's value, which is taken out of them."""
+    services: dict[str, int]
+    """The other services that have received any of the events, and how many. Erase there too."""
+    sources: dict[str, int]
+    """Where events came from, and how many. Erase there too."""
+    follow_ups: int
+    """Events that these caused, that do not match, and that stay."""
+    keys_kept: int | None
+    """Their keys that stay, since other events have them. None in a dry run."""
+    out_of_reach: list[str]
+    digest: str
+    """Of the events and messages. Pass it as `shown`, to erase them only if they are the same."""
+
+
+@dataclass
+class Plan:
+    search: Search
+    made_at: datetime
+    ids: set[str] = field(default_factory=set)
+    notices: set[str] = field(default_factory=set)
+    keys: dict[str, set[str]] = field(default_factory=dict)
+    """By event id."""
+    letters: set[int] = field(default_factory=set)
+    orphans: set[int] = field(default_factory=set)
+    shown: Erasure = field(init=False)
+
+    @property
+    def values(self) -> list[str]:
+        return [*filter(None, [self.search.key]), *(each.value for each in self.search.fields)]
+
+    @property
+    def overridden(self) -> list[str]:
+        """An operator's limit for a value goes only if all the events of that value do."""
+        bounds = replace(self.search, key=None, fields=())
+        return self.values if bounds == Search() and len(self.values) == 1 else []
+
+
+async def plan_erasure(db: Connection, search: Search, report: Progress) -> Plan:
+    """Changes nothing. A search by field reads all of the log since `since`."""
+    if search == Search():
+        raise UsageError("Say which events to erase: give an id, a key, a type, a field or a time.")
+    plan = Plan(search, await clock(db))
+    await _search(db, plan, report)
+    plan.notices = await _notices_of(db, plan.ids, None) - plan.ids
+    named, follow_ups, services = set[tuple[str, str]](), set[str](), Counter[str]()
+    for ids in _parts(plan.ids):
+        for event_id, event_type, key in await erasing.names(db, ids):
+            named.add((event_id, event_type))
+            if key:
+                plan.keys.setdefault(event_id, set()).add(key)
+        follow_ups |= {each for (each,) in await fetch(db, _CAUSED, [ids], prepare=False)}
+    plain = [plain_names(*each) for each in named]
+    mentions = await Mentions(plan.values).remove(db, dry_run=True)
+    if overrides := await fetch_value(db, _OVERRIDES, [plan.overridden]):
+        mentions["limit overrides"] = overrides
+    everything = repr([sorted(each) for each in (plan.ids, plan.letters, plan.orphans)])
+    plan.shown = Erasure(
+        dry_run=True,
+        events=len(named) + len(plan.ids - {event_id for event_id, _ in named}),
+        by_type=dict(Counter(each.event_type or "" for each in plain).most_common()),
+        example_ids=sorted(plan.ids)[:_EXAMPLES],
+        notices=len(plan.notices),
+        other_messages=len(plan.letters) + len(plan.orphans),
+        mentions=mentions,
+        services=dict(services),
+        sources=dict(Counter(each.source for each in plain if each.source)),
+        follow_ups=len(follow_ups - plan.ids),
+        keys_kept=None,
+        out_of_reach=OUT_OF_REACH,
+        digest=hashlib.sha256(everything.encode()).hexdigest()[:16],
+    )
+    return plan
+
+
+async def _search(db: Connection, plan: Plan, report: Progress) -> None:
+    scans = [scanning.Scan(place, plan.search, thorough=True) for place in _PLACES]
+    searched, total = 0, sum([await scan.size(db) for scan in scans])
+    for scan in scans:
+        strays, after = plan.letters if scan.place is scanning.LETTERS else plan.orphans, None
+        while True:
+            hits, after, rows = await scan.step(db, after)
+            plan.ids |= {hit.event_id for hit in hits if hit.stray is None}
+            strays |= {hit.stray for hit in hits if hit.stray is not None}
+            for hit in hits:
+                if hit.key and hit.stray is None:
+                    plan.keys.setdefault(hit.event_id, set()).add(hit.key)
+            if len(plan.ids) + len(strays) > MAX_EVENTS:
+                raise FanlineError(
+                    f"Over {MAX_EVENTS:,} events match. Erase them in spans of time."
+                )
+            report(searched := searched + rows, max(total, searched))
+            if after is None:
+                break
+
+
+async def erase(db: Connection, plan: Plan, *, actor: str, report: Progress) -> Erasure:
+    """The record of it has the events' ids and the actor, and nothing of the search."""
+    actor, failed_in = one_line(actor, 200), set[str]()
+    parts = [*_parts(plan.notices), *_parts(plan.ids)]
+    total, done = 2 * sum(map(len, parts)), 0
+
+    async def sweep(ids: list[str]) -> None:
+        nonlocal done
+        keys = {key for event_id in ids for key in plan.keys.get(event_id, ())}
+        failed_in.update(await erasing.remove(db, ids, sorted(keys)))
+        report(done := done + len(ids), max(total, done))
+
+    for ids in parts:
+        await erasing.mark(db, ids, actor)
+        await sweep(ids)
+    if parts:
+        # A worker, a resend or the archiver may have read an event before it was marked.
+        await _wait_for_writers(db, failed_in)
+        for ids in _parts(await _notices_of(db, plan.ids, plan.made_at) - plan.notices):
+            await erasing.mark(db, ids, actor)
+            parts.append(ids)
+    for ids in parts:
+        await sweep(ids)
+    await erasing.forget_errors(db, failed_in)
+    await dead_letters.erase_letters(db, sorted(plan.letters))
+    await erasing.delete_rows(db, "orphans", "id", sorted(plan.orphans))
+    await erasing.delete_rows(db, "limit_overrides", "value", plan.overridden)
+    await erasing.remove_idle_gates(db, plan.values)
+    # A key's row may outlast its events.
+    keys = {*filter(None, [plan.search.key]), *(key for its in plan.keys.values() for key in its)}
+    kept = sum([await erasing.remove_keys(db, part) for part in _parts(keys)])
+    await Mentions(plan.values).remove(db, dry_run=False)
+    return replace(plan.shown, dry_run=False, keys_kept=kept)
+
+
+async def _notices_of(db: Connection, ids: set[str], since: datetime | None) -> set[str]:
+    rows = await fetch(db, _NOTICES, [since], prepare=False) if ids else []
+    return {notice for notice, about in rows if about in ids}
+
+
+async def _wait_for_writers(db: Connection, consumers: set[str]) -> None:
+    """For the transactions that are open, and for workers to share their breakers' errors."""
+    where = {"at": await clock(db), "names": list(consumers)}
+    give_up_at = time.monotonic() + _SETTLING_SECONDS
+    while await fetch_value(db, _STILL_WRITING, where) and time.monotonic() < give_up_at:
+        await asyncio.sleep(0.05)
+
+
+def _parts(names: Iterable[str]) -> Iterator[list[str]]:
+    ordered = sorted(names)
+    return (ordered[start : start + _AT_ONCE] for start in range(0, len(ordered), _AT_ONCE))

@@ -1,0 +1,211 @@
+"""Writes `erased`, and takes those events' data out of every table. Like a rename, it writes many.
+
+An erased event leaves its id, its type and its times. Its inbox rows keep a copy in the broker from
+running, and its row in `erased` keeps one from being held, retried or archived.
+"""
+
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+from fanline.postgres.database import Connection
+from fanline.postgres.queries import fetch, read_committed
+from fanline.store import dead_letters, inbox, outbox
+from fanline.store.expiry import old_rows
+
+ERASED = "[erased]"
+# Of two errors of one time, a breaker's workers keep the greater. This one is above any in ASCII.
+_ERASED_IN_BREAKER = "«erased»"
+NOBODY = "fanline.erased"
+"""The target of an erased event's rows in the log. No consumer can have this name."""
+
+# Without a consumer there is no inbox row to say that the lanes have passed the event.
+expire = old_rows(
+    "erased",
+    """erased_at < %(cutoff)s AND NOT EXISTS (
+        SELECT FROM fanline.event_log WHERE event_id = erased.event_id
+        UNION ALL SELECT FROM fanline.inbox WHERE event_id = erased.event_id
+        AND consumer = ANY(ARRAY(SELECT name FROM fanline.consumers)) OFFSET 0)""",
+    keep_at_least=timedelta(days=30),
+)
+
+_NAMED = "event_id = ANY(%(ids)s::text[])"
+_ITS_ROWS = f"consumer = ANY(ARRAY(SELECT name FROM fanline.consumers)) AND {_NAMED}"
+_COPIES = f"""
+    SELECT event_id, event_type, target, key FROM fanline.outbox WHERE {_NAMED}
+    UNION SELECT event_id, event_type, target, key FROM fanline.event_log WHERE {_NAMED}
+    UNION SELECT event_id, event_type, consumer, key FROM fanline.dead_letters
+          WHERE {_NAMED} AND wire IS NULL
+    UNION SELECT event_id, event_type, consumer, NULL FROM fanline.held WHERE {_ITS_ROWS}
+"""
+_NAMES = f"SELECT DISTINCT event_id, event_type, key FROM ({_COPIES}) copies"
+_MARK = f"""
+    WITH marked AS (
+        INSERT INTO fanline.erased (event_id, actor) SELECT unnest(%(ids)s::text[]), %(actor)s
+        ON CONFLICT (event_id) DO UPDATE SET erased_at = now(), actor = excluded.actor
+    ), barred AS (
+        SELECT DISTINCT ON (consumer, event_id) consumer, event_id, event_type
+        FROM ({_COPIES}) copies JOIN fanline.subscriptions USING (event_type)
+        WHERE coalesce(target = consumer, true)
+    ) {inbox.DISCARD}
+"""
+
+_DELETE = "DELETE FROM fanline.{table} WHERE {rows}"
+_UPDATE = "UPDATE fanline.{table} SET {changes} WHERE {rows}"
+_INSERT = "INSERT INTO fanline.{table} {rows}"
+
+_DROP_FAILURES = f"""
+    WITH awaited AS ({_DELETE.format(table="expected", rows=_ITS_ROWS)}),
+    failed AS ({_DELETE.format(table="attempts", rows=_ITS_ROWS)} RETURNING consumer)
+    SELECT consumer FROM failed UNION SELECT consumer FROM fanline.dead_letters WHERE {_NAMED}
+"""
+_DROP_OTHERS = (
+    _DELETE.format(table="orphans", rows=_NAMED),
+    _DELETE.format(table="task_results", rows="id = ANY(%(ids)s::text[])"),
+    "SELECT fanline.lock_jobs()",
+    # A run whose event never comes would hold up its job for ever.
+    _UPDATE.format(
+        table="job_runs",
+        changes=f"""checkpoint = NULL, error = CASE WHEN status <> 'succeeded' THEN '{ERASED}' END,
+            status = CASE status WHEN 'succeeded' THEN status ELSE 'discarded' END,
+            has_turn = false, finished_at = coalesce(finished_at, now())""",
+        rows=_NAMED,
+    ),
+)
+_DROP_HELD = """
+    SELECT count(*) FROM (SELECT name FROM fanline.consumers ORDER BY name) known,
+    fanline.remove_held(name, %(ids)s::text[], true)
+"""
+# The timers first, as whoever replaces or cancels one locks them.
+_DROP_TIMERS = _DELETE.format(
+    table="timers", rows=f"name = ANY(ARRAY(SELECT timer FROM fanline.outbox WHERE {_NAMED}))"
+)
+_UNSENT = f"""
+    (id, event_id, event_type, occurred_at, vip, target, payload, bytes)
+    SELECT -id, event_id, event_type, occurred_at, vip, '{NOBODY}', 'null', 4 FROM unsent
+"""
+# The audit counts by the log, so an emptied row stays there. It has another id, so that nothing
+# which refers to the row finds it: a large payload's message, or what waits for another service.
+_EMPTY_OUTBOX = f"""
+    WITH unsent AS ({_DELETE.format(table="outbox", rows=_NAMED)} RETURNING *)
+    {_INSERT.format(table="event_log", rows=_UNSENT)}
+"""
+_EMPTY_LOG = _UPDATE.format(
+    table="event_log",
+    changes=f"""id = -id, target = '{NOBODY}', payload = 'null', bytes = 4, headers = NULL,
+                key = NULL, seq = NULL""",
+    rows=f"{_NAMED} AND target IS DISTINCT FROM '{NOBODY}'",
+)
+_LOCK_KEYS = "SELECT key FROM fanline.keys WHERE key = ANY(%(keys)s) FOR UPDATE SKIP LOCKED"
+_KEYS_IN_USE = "SELECT count(*) FROM fanline.keys WHERE key = ANY(%(keys)s)"
+_DROP_PLACES = _DELETE.format(
+    table="places",
+    rows="consumer = ANY(ARRAY(SELECT name FROM fanline.consumers)) AND key = ANY(%(keys)s)",
+)
+_OPEN_KEYS = """
+    SELECT FROM (SELECT name FROM fanline.consumers ORDER BY name) known,
+    fanline.open_keys(name, to_json(%(keys)s::text[])::text)
+"""
+# Which event a value of `per` came from is not known. But an idle gate is made anew when needed.
+_DROP_IDLE_GATES = _DELETE.format(
+    table="gates",
+    rows="""id = ANY(ARRAY(
+        SELECT id FROM fanline.gates WHERE events = 0 AND value <> ''
+        AND (value = ANY(%(values)s)
+             OR (greatest(last_slot + spacing, paused_until) > now()) IS NOT TRUE)
+        AND NOT EXISTS (SELECT FROM fanline.held WHERE gate = gates.id AND taken_by IS NOT NULL)
+        FOR UPDATE SKIP LOCKED))""",
+)
+_OF_CONSUMERS = "= ANY(%(names)s::text[])"
+_FORGET_ERRORS = (
+    _UPDATE.format(
+        table="breakers",
+        changes=f"""state = jsonb_set(
+            jsonb_set(state::jsonb, '{{error}}', '"{_ERASED_IN_BREAKER}"', false),
+            '{{opening,error}}', '"{_ERASED_IN_BREAKER}"', false)::json""",
+        rows=f"consumer {_OF_CONSUMERS}",
+    ),
+    _UPDATE.format(
+        table="consumers",
+        changes=f"breaker_error = '{ERASED}'",
+        rows=f"name {_OF_CONSUMERS} AND breaker_error IS NOT NULL",
+    ),
+    _UPDATE.format(
+        table="alerts",
+        changes=f"error = '{ERASED}'",
+        rows=f"subject {_OF_CONSUMERS} AND error <> ''",
+    ),
+)
+
+
+async def names(db: Connection, ids: Sequence[str]) -> list[tuple[str, str, str | None]]:
+    """Each id with its types and keys."""
+    return await fetch(db, _NAMES, {"ids": ids}, prepare=False)
+
+
+async def mark(db: Connection, ids: Sequence[str], actor: str) -> None:
+    """From here on they do not run. It waits for a transactional handler that has one."""
+    async with read_committed(db):
+        await db.execute(_MARK, {"ids": ids, "actor": actor}, prepare=False)
+
+
+async def remove(db: Connection, ids: Sequence[str], keys: Sequence[str]) -> set[str]:
+    """Returns the consumers in which any of them has failed.
+
+    What a search finds goes last, so that an erasure which is interrupted can be run again.
+    """
+    values: dict[str, Any] = {"ids": ids, "keys": keys}
+    failed_in = {name for (name,) in await _together(db, values, _DROP_FAILURES) if name}
+    await forget_errors(db, failed_in)
+    await _together(db, values, *_DROP_OTHERS)
+    await _together(db, values, _DROP_HELD)
+    await dead_letters.erase(db, list(ids))
+    async with read_committed(db):
+        await _run(db, values, _DROP_TIMERS, _EMPTY_OUTBOX, _EMPTY_LOG)
+        await _drop_keys(db, keys)
+    await _together(db, values, _OPEN_KEYS)
+    return failed_in
+
+
+async def remove_keys(db: Connection, keys: Sequence[str]) -> int:
+    """Returns how many stay, since other events have them."""
+    async with read_committed(db):
+        await _drop_keys(db, keys)
+        [(in_use,)] = await _run(db, {"keys": keys}, _KEYS_IN_USE)
+    return int(in_use)
+
+
+async def _drop_keys(db: Connection, keys: Sequence[str]) -> None:
+    free = [key for (key,) in await _run(db, {"keys": keys}, _DROP_PLACES, _LOCK_KEYS)]
+    await _run(db, {"keys": free}, outbox.DELETE_UNUSED_KEYS)
+
+
+async def remove_idle_gates(db: Connection, values: Sequence[str]) -> None:
+    """Those of these values go even while their rate or a pause still counts."""
+    await _together(db, {"values": values}, _DROP_IDLE_GATES)
+
+
+async def forget_errors(db: Connection, consumers: Collection[str]) -> None:
+    """A breaker and an alert do not say which event their error is from."""
+    for statement in _FORGET_ERRORS:
+        await _together(db, {"names": list(consumers)}, statement)
+
+
+async def delete_rows(db: Connection, table: str, column: str, values: Sequence[object]) -> None:
+    await _together(db, {"v": values}, _DELETE.format(table=table, rows=f"{column} = ANY(%(v)s)"))
+
+
+async def rewrite(db: Connection, table: str, column: str, place: str, text: str) -> None:
+    """Of a row that the caller has locked."""
+    statement = _UPDATE.format(table=table, changes=f"{column} = %s", rows="ctid = %s::tid")
+    await db.execute(statement, [text, place], prepare=False)
+
+
+async def _together(db: Connection, values: dict[str, Any], *statements: str) -> list[Any]:
+    async with read_committed(db):
+        return await _run(db, values, *statements)
+
+
+async def _run(db: Connection, values: dict[str, Any], *statements: str) -> list[Any]:
+    """Returns the last one's rows."""
+    return [await fetch(db, each, values, prepare=False) for each in statements][-1]
