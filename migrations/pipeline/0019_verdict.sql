@@ -11,8 +11,11 @@ CREATE TABLE fanline.processes (
     PRIMARY KEY (role, host, pid)
 ) WITH (fillfactor = 50);
 
--- For each event type, the `breakers.handler` of its handler.
-ALTER TABLE fanline.workers ADD handlers json;
+ALTER TABLE fanline.workers
+    -- For each event type, the `breakers.handler` of its handler.
+    ADD handlers json,
+    -- Those of its handlers' retry rules.
+    ADD delays_ms bigint[];
 
 -- Calls of handlers, and the time that they took. Only the sums over a consumer's rows have meaning.
 ALTER TABLE fanline.outcome_counts

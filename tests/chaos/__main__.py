@@ -43,7 +43,9 @@ def as_expected(plan):
     def say(text):
         print(f"[{time.monotonic() - began:4.0f} s] {text}", flush=True)
 
-    verdict, gave_up = run_loop(run(plan, say))
+    verdict, gave_up, wrong_concerns = run_loop(run(plan, say))
+    for wrong in wrong_concerns:
+        say(wrong)
     for ending in gave_up:
         say(f"A process ended by itself. {ending}")
     say(
@@ -54,7 +56,7 @@ def as_expected(plan):
     )
     if plan.bug:
         return getattr(verdict, PLANTED[plan.bug][0]) > 0
-    return verdict.passed and not gave_up
+    return verdict.passed and not gave_up and not wrong_concerns
 
 
 main()

@@ -6,7 +6,7 @@ import shutil
 import signal
 import time
 from asyncio import to_thread
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import redis.asyncio
@@ -25,6 +25,7 @@ QUEUES = [
     "posts.dlq",
 ]
 CONSUMERS = ["ledger", "mailer", "billing", "orders", "timeline", "analytics"]
+AWAY = {"postgres": "database_away", "rabbitmq": "broker_away", "redis": "redis_away"}
 _FAILED_SINCE = """
     SELECT count(DISTINCT event_id) >= 3 FROM fanline.attempts
     WHERE consumer = 'billing' AND starts_with(event_id, %s) AND last_at > %s
@@ -43,9 +44,24 @@ async def freeze_process(stage, random):
         os.kill(pid, signal.SIGCONT)
 
 
+async def do_without(names, stage, random):
+    """Nobody restarts them until they are missed. That goes on through the next faults."""
+    if names in stage.outages:
+        await stage.outages[names]
+    commands = {name: stage.commands.pop(name) for name in names}
+
+    async def outage():
+        await asyncio.gather(*(stage.concerns.raised(f"no_{name}") for name in names))
+        stage.commands |= commands
+
+    for name in names:
+        stage.kill(name)
+    stage.outages[names] = asyncio.create_task(outage())
+
+
 async def kill_server(name, stage, random):
     await to_thread(stage.servers.kill, name)
-    await asyncio.sleep(random.uniform(0, 2))
+    await asyncio.gather(asyncio.sleep(random.uniform(0, 2)), stage.concerns.raised(AWAY[name]))
     await to_thread(stage.servers.start, name)
 
 
@@ -56,7 +72,10 @@ async def cut_connections(server, stage, random):
 
 async def stall_connections(server, stage, random):
     seconds = random.choice([3, 6, 22])  # The last outlasts the deadlines.
-    await asyncio.gather(*(proxy.stall(seconds) for proxy in stage.proxies[server]))
+    with ExitStack() as stalls:
+        for proxy in stage.proxies[server]:
+            stalls.enter_context(proxy.stalled())
+        await asyncio.gather(asyncio.sleep(seconds), stage.concerns.raised(AWAY[server]))
 
 
 async def flush_redis(stage, random):
@@ -112,7 +131,9 @@ async def take_away(dependency, trouble, stage, random):
             await pipeline.until(_FAILED_SINCE, True, [dependency.event_type, since], timeout=180)
             met.set()
             # Longer than all of an event's attempts would take.
-            await asyncio.sleep(15 if trouble == "hang" else 6)
+            lasting = asyncio.sleep(15 if trouble == "hang" else 6)
+            seen = stage.concerns.raised("breaker_open", "parked", "failing", consumer="billing")
+            await asyncio.gather(lasting, seen)
 
     await eventually(is_in_use, timeout=180)
     task = stage.outages[dependency] = asyncio.create_task(outage())
@@ -128,6 +149,7 @@ async def memory_alarm(stage, random):
 
 async def wipe_broker(stage, random):
     await to_thread(stage.servers.kill, "rabbitmq")
+    await stage.concerns.raised("broker_away")
     shutil.rmtree(stage.servers.rabbitmq.data_dir)
     await to_thread(stage.servers.start, "rabbitmq")
 
@@ -153,6 +175,7 @@ def catalogue(stage):
         faults[f"kill -9 {server}"] = partial(kill_server, server)
     faults |= {
         "freeze a process": freeze_process,
+        "no archiver and no scheduler": partial(do_without, ("archiver", "scheduler")),
         "flush redis": flush_redis,
         "delete a queue": delete_queue,
         "purge the lanes": purge_lanes,

@@ -1,7 +1,7 @@
 """A TCP proxy on loopback whose connections can be cut or stalled."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 
@@ -23,11 +23,14 @@ class Proxy:
         for writer in list(self._writers):
             writer.transport.abort()
 
-    async def stall(self, seconds):
+    @contextmanager
+    def stalled(self):
         """No byte passes and nothing closes, as when a network drops packets."""
         self._flowing.clear()
-        await asyncio.sleep(seconds)
-        self._flowing.set()
+        try:
+            yield
+        finally:
+            self._flowing.set()
 
     def close(self):
         self._server.close()

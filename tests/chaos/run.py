@@ -13,6 +13,7 @@ from fanline.errors import ServerAway
 from fanline.lifecycle import in_background, task_group
 from tests.chaos import faults
 from tests.chaos.checker import check
+from tests.chaos.concerns import Concerns
 from tests.chaos.orders import MENDED_FILE
 from tests.chaos.stage import set_up
 from tests.chaos.traffic import Traffic
@@ -37,22 +38,26 @@ class Plan:
 
 
 async def run(plan, say):
-    """Returns the verdict, and the processes that ended by themselves."""
+    """Returns the verdict, the processes that ended by themselves, and the wrong concerns."""
     directory = Path(tempfile.mkdtemp(prefix="fanline-chaos-"))
     with ExitStack() as servers:
         async with set_up(servers, directory, clustered=plan.cluster, bug=plan.bug) as stage:
             async with in_background(stage.keep_processes_running()):
+                stage.concerns = Concerns(stage, say)
                 traffic = Traffic(stage, Random(f"traffic {plan.seed}"))
                 await _storm(plan, stage, traffic, say)
                 verdict = await _settled(plan, stage, traffic.record, say)
+                if not plan.bug:
+                    has_poison = "poison" in traffic.record.kinds.values()
+                    await stage.concerns.cleared(has_dead_letters=has_poison)
             record = traffic.record
             events = len(record.kinds) + sum(map(len, record.billed.values()))
             say(f"{events:,} events and {len(record.posts):,} posts had committed.")
-    if (verdict.passed or plan.bug) and not stage.gave_up:
+    if (verdict.passed or plan.bug) and not (stage.gave_up or stage.concerns.wrong):
         shutil.rmtree(directory)
     else:
         say(f"The processes' logs are in {directory}.")
-    return verdict, stage.gave_up
+    return verdict, stage.gave_up, stage.concerns.wrong
 
 
 async def _storm(plan, stage, traffic, say):

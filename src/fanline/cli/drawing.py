@@ -39,7 +39,7 @@ def headline(verdict: Verdict) -> RenderableType:
 
 
 def tables(status: Status) -> RenderableType:
-    columns = ("consumer", "state", "workers", "backlog", "age", "done/s", "drains in", "dead")
+    columns = ["consumer", "state", "workers", "backlog", "age", "done/s", "drains in", "retrying"]
     rows = [
         (
             each.name,
@@ -49,6 +49,7 @@ def tables(status: Status) -> RenderableType:
             each.backlog_age_seconds and span(each.backlog_age_seconds),
             round(each.rates.done) if each.rates else None,
             _drain(each),
+            each.queues and each.queues.retrying,
             each.dead_letters,
         )
         for each in status.consumers
@@ -57,7 +58,7 @@ def tables(status: Status) -> RenderableType:
     totals.add_column(style="bold", no_wrap=True)
     for row in _totals(status):
         totals.add_row(*row)
-    parts: list[RenderableType] = [totals, "", table(columns, rows)]
+    parts: list[RenderableType] = [totals, "", table([*columns, "dead"], rows)]
     for each in status.consumers:
         parts += [Text.assemble(f"{each.name}: ", why) for why in _reasons(each)]
     if not rows:
@@ -108,7 +109,9 @@ class Picture:
                 Text.assemble((queue.name.rpartition(".")[2] + ":", "dim"), _ready(queue))
                 for queue in queues.retries
             ]
-            lines += [_labelled("lanes", lanes), _labelled("retry", Text("  ").join(tiers))]
+            lines.append(_labelled("lanes", lanes))
+            if tiers:
+                lines.append(_labelled("retry", Text("  ").join(tiers)))
         if rates := consumer.rates:
             done = self._done[consumer.name]
             done.append(rates.done)
@@ -129,6 +132,8 @@ def _totals(status: Status) -> Iterator[tuple[str, Text]]:
     """The labelled lines of both views. The outbox and the dead letters come first."""
     yield "outbox", Text(_outbox(status.outbox))
     yield "dead letters", Text(f"{status.dead_letters:,} open", "red" * bool(status.dead_letters))
+    running = (f"{role} {each.running}" for role, each in status.processes.items())
+    yield "processes", Text(" · ".join(running))
     level, unmonitored = status.shedding_level, " (no monitor runs)" * (not status.monitored)
     effect = f"level {level}: {shedding.EFFECTS[level]}{unmonitored}"
     yield "shedding", Text(effect, "yellow" if level else "")

@@ -28,9 +28,10 @@ expire = old_rows("workers", _LONG_DEAD)
 # The last column: a lost heartbeat is not worth a flush to disk.
 _BEAT = """
     WITH seen AS (
-        INSERT INTO fanline.workers (id, consumer, host, pid, version, handlers, in_flight, backend)
-        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(handlers)s::json, %(in_flight)s,
-                pg_backend_pid())
+        INSERT INTO fanline.workers
+            (id, consumer, host, pid, version, handlers, delays_ms, in_flight, backend)
+        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(handlers)s::json,
+                %(delays_ms)s::bigint[], %(in_flight)s, pg_backend_pid())
         ON CONFLICT (id) DO UPDATE
         SET seen_at = now(), in_flight = excluded.in_flight, backend = excluded.backend
     ), counted AS (
@@ -61,6 +62,15 @@ _REPORT = """
     UPDATE fanline.workers SET answered_call = %s, answer = %s::json WHERE id = %s
     RETURNING set_config('synchronous_commit', 'off', true)
 """
+
+
+class Code(NamedTuple):
+    """What a worker tells of its consumer's code."""
+
+    version: str
+    handlers: str
+    """A JSON object: for each event type, its handler's key."""
+    delays_ms: list[int]
 
 
 class ConsumerRow(NamedTuple):
@@ -111,8 +121,7 @@ async def beat(
     db: Connection,
     worker: str,
     consumer: str,
-    version: str,
-    handlers: str,
+    code: Code,
     in_flight: int,
     counts: Mapping[str, int],
     calls: int,
@@ -121,8 +130,8 @@ async def beat(
     """Marks the worker as live, and adds its counts by outcome. None if the consumer is gone."""
     values = {"id": worker, "name": consumer, "host": gethostname(), "pid": getpid()}
     counted = {"in_flight": in_flight, "outcomes": list(counts), "counts": list(counts.values())}
-    code = {"version": version, "handlers": handlers, "calls": calls, "seconds": seconds}
-    row = await (await db.execute(_BEAT, values | counted | code)).fetchone()
+    counted |= {"calls": calls, "seconds": seconds}
+    row = await (await db.execute(_BEAT, values | counted | code._asdict())).fetchone()
     return None if row is None else ConsumerRow(*row[:-1])
 
 

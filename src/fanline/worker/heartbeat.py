@@ -19,6 +19,7 @@ from fanline.handler import Handler
 from fanline.lifecycle import keep_running, wait_any
 from fanline.logs import log
 from fanline.postgres import database
+from fanline.retry import Retry
 from fanline.store import breakers, consumers, held, processes, workers
 from fanline.worker import meters
 from fanline.worker.breaker import Breaker, BreakerState, Opening
@@ -31,15 +32,20 @@ _DEADLINE_SECONDS = 15
 _PROMPT_SECONDS = 0.25
 
 
+def _code_of(consumer: Consumer, version: str, default: Retry) -> workers.Code:
+    keys = {event_type: handler.key for event_type, handler in consumer.handlers.items()}
+    rules = [{BaseException: default, **each.retry} for each in consumer.handlers.values()]
+    delays_ms = {ms for each in rules for rule in each.values() for ms in rule.tiers_ms}
+    return workers.Code(version, msgspec.json.encode(keys).decode(), sorted(delays_ms))
+
+
 class Heartbeat:
     def __init__(self, consumer: Consumer, pools: Pools) -> None:
         self.worker_id = secrets.token_hex(8)
         self.version = version_of(consumer)
         self._versions, self._versions_read_at = {self.version}, 0.0
         self._consumer = self.id_scope = consumer.name
-        self._handlers = msgspec.json.encode(
-            {t: h.key for t, h in consumer.handlers.items()}
-        ).decode()
+        self._code = _code_of(consumer, self.version, pools.settings.default_retry)
         self._timed = meters.handler_time(consumer.name)
         self._pools = pools
         self._hurry = asyncio.Event()
@@ -157,7 +163,7 @@ class Heartbeat:
         )
         timed = meters.handler_time(self._consumer) if counts else self._timed
         calls, seconds = timed[0] - self._timed[0], timed[1] - self._timed[1]
-        who = self.worker_id, self._consumer, self.version, self._handlers
+        who = self.worker_id, self._consumer, self._code
         row = await workers.beat(db, *who, in_flight, counts, calls, seconds)
         self._timed = timed
         self.counts.subtract(counts)

@@ -13,6 +13,11 @@ from tests.support.observing import receiver
 OPEN = "UPDATE fanline.consumers SET breaker_open_until = now() + '1h', breaker_error = %s"
 CLOSE = "UPDATE fanline.consumers SET breaker_open_until = NULL"
 AGE = "UPDATE fanline.alerts SET since = since - interval '10 minutes'"
+RUNNING = """
+    INSERT INTO fanline.processes
+    SELECT unnest(ARRAY['relay', 'archiver', 'scheduler', 'consume analytics']), '', 1, now() + '1h',
+           false
+"""
 STUCK = "INSERT INTO fanline.outbox (event_type, available_at) VALUES ('a', now() - interval '2m')"
 
 
@@ -27,6 +32,7 @@ async def check(pipeline, chat):
     """Runs that many monitors at once, and returns the messages that they sent."""
     pipeline.configure(app=("analytics",))
     await pipeline.declare()
+    await pipeline.rows(RUNNING)
     settings = pipeline.settings
 
     async def monitor():
@@ -59,6 +65,7 @@ async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, chec
     assert await check() == []
     await db.execute(OPEN, ["<!channel> `x` @here & <http://a|b>"])
     await db.execute(STUCK)
+    await db.execute("DELETE FROM fanline.processes WHERE role ~ 'consume'")
     await db.execute(
         "INSERT INTO fanline.dead_letters (consumer, reason, error, body) "
         "VALUES ('analytics', 'permanent', 'No.', ''), ('<any name>', 'permanent', 'No.', '');"
@@ -73,14 +80,20 @@ async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, chec
     await pipeline.publish(b"{}", exchange="posts.dlq")
 
     [at_once] = await check(monitors=3)
-    assert names(at_once) == ["JobFailed", "NewDeadLetters", "NewDeadLetters", "OutboxStuck"]
+    assert names(at_once) == ["JobFailed", "NewDeadLetters", "NewDeadLetters"]
     subjects = [alert["labels"].get("consumer") for alert in at_once["alerts"][1:3]]
     assert subjects == [None, "analytics"]
     assert await check() == []
 
     await db.execute(AGE)
     [lasting] = await check(monitors=3)
-    assert names(lasting) == ["ArchiverBehind", "BacklogGrowing", "BreakerOpen", "NoWorker"]
+    assert names(lasting) == [
+        "ArchiverBehind",
+        "BacklogGrowing",
+        "BreakerOpen",
+        "NoWorker",
+        "OutboxStuck",
+    ]
     assert "`&lt;!channel&gt; 'x' @\u200bhere &amp; &lt;http://a|b&gt;`" in lasting["text"]
 
     await db.execute(f"{CLOSE}; DELETE FROM fanline.outbox")
@@ -101,6 +114,8 @@ async def test_a_passing_condition_is_not_told(db, check):
 
 async def test_news_waits_for_a_receiver_that_is_down(db, check, chat, caplog):
     await db.execute(STUCK)
+    assert await check() == []
+    await db.execute(AGE)
     chat.status = 503
     assert await check() == []
     [line] = [each for each in caplog.records if each.name == "fanline"]

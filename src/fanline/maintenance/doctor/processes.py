@@ -4,27 +4,18 @@ from fanline.amqp.connection import Broker
 from fanline.maintenance.doctor.finding import Finding, Findings, ok, warning
 from fanline.maintenance.monitoring import list_consumers
 from fanline.maintenance.monitoring.depths import read_outbox
-from fanline.postgres.database import OUTBOX_CHANNEL, Connection, is_pooled
-from fanline.postgres.queries import fetch_value
+from fanline.postgres.database import Connection
+from fanline.store import processes
 from fanline.topology.layout import Layout
 
 _LATE_SECONDS = 30
 
-# A relay's listening connection shows its LISTEN, and after that the bare SELECT that tests it.
-_RELAYS = """
-    SELECT count(*) FROM pg_stat_activity
-    WHERE datname = current_database() AND query IN ('LISTEN ' || %s, 'SELECT')
-      AND application_name = current_setting('application_name')
-"""
-
 
 async def check_relay(db: Connection) -> Findings:
-    relays = await fetch_value(db, _RELAYS, [OUTBOX_CHANNEL])
+    relays = (await processes.seen(db)).get("relay", processes.Presence()).running
     age = (await read_outbox(db)).age_seconds or 0
     late = f" The oldest event has waited {age:,.0f} s." if age > _LATE_SECONDS else ""
-    if not (relays or late) and await is_pooled(db):
-        yield ok("relay", "No event is late. The relays are not seen through a pooler.")
-    elif not relays:
+    if not relays:
         yield _absent("relay", "relay", late)
     elif late:
         yield warning("relay", f"{relays} running.{late} Read the relay's log.")

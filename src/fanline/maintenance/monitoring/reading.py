@@ -15,7 +15,7 @@ from fanline.masking import Masks
 from fanline.migrations.runner import require_current
 from fanline.postgres import database
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import fetch, fetch_value
+from fanline.postgres.queries import fetch
 from fanline.settings import Settings
 from fanline.store import consumers, processes
 from fanline.store.dead_letters import IS_OPEN
@@ -57,7 +57,10 @@ _JOBS = """
     ) last ON true
     ORDER BY name
 """
-_MIGRATED_AT = "SELECT max(applied_at) FROM fanline.migrations"
+_TIMES = """
+    SELECT (SELECT max(applied_at) FROM fanline.migrations),
+           (SELECT max(published_at) > now() - interval '10 seconds' FROM fanline.event_log) IS TRUE
+"""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ class Figures:
     failures: dict[str, list[Failures]]
     seen: dict[str, processes.Presence]
     migrated_at: datetime
+    is_publishing: bool
 
     def samples_of_last(self, seconds: float) -> list[Sample]:
         return [s for s in self.samples if (self.status.at - s.at).total_seconds() < seconds]
@@ -160,7 +164,7 @@ async def _figures(settings: Settings, db: Connection, earlier: Sample | None) -
         _masked(jobs, masks),
         {name: _masked(each, masks) for name, each in (await read_failures(db)).items()},
         await processes.seen(db),
-        await fetch_value(db, _MIGRATED_AT),
+        *(await fetch(db, _TIMES, prepare=False))[0],
     )
 
 

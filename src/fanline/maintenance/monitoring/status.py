@@ -1,6 +1,6 @@
 """The whole pipeline at one moment, as `status` and the console show it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
@@ -12,7 +12,7 @@ from fanline.maintenance.monitoring import depths, holds, servers
 from fanline.maintenance.monitoring.lag import backlog_age
 from fanline.maintenance.monitoring.retention import HoldingBack, holding_back
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import clock
+from fanline.postgres.queries import clock, fetch
 from fanline.settings import Settings
 from fanline.store import processes
 from fanline.store.samples import Rates, Sample, history, rates_between
@@ -22,6 +22,10 @@ from fanline.topology import identity
 from fanline.topology.layout import Layout
 
 _RATE_SECONDS = 13
+_DELAYS = """
+    SELECT DISTINCT ON (consumer) consumer, delays_ms FROM fanline.workers
+    ORDER BY consumer, seen_at DESC
+"""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,8 @@ async def _read_depths(
             await identity.check(db, broker, layout)  # Or it would show another's queues.
             known = await depths.read_depths(db, broker, layout)
             dead = [await depths.read_queue(broker, q) for q in (layout.dead, layout.undecodable)]
+        reported = dict(await fetch(db, _DELAYS))
+        known = [_with_used_queues(settings, each, reported.get(each.name)) for each in known]
         return known, [queue for each in known if each.queues for queue in each.queues.all] + dead
 
     try:
@@ -108,6 +114,22 @@ async def _read_depths(
         return *await servers.while_answering(with_broker(), ping), None
     except (ServerAway, Denied, identity.NotTheOwner) as away:
         return await depths.read_depths(db, None, layout), [], servers.plainly(away)
+
+
+def _with_used_queues(
+    settings: Settings, consumer: depths.ConsumerDepths, delays_ms: list[int] | None
+) -> depths.ConsumerDepths:
+    """Every consumer has the default delays' queues, for parking, and keeps those of older code."""
+    if not (queues := consumer.queues):
+        return consumer
+    if delays_ms is None:  # No worker tells, so delays other than the default are taken as its own.
+        default = settings.default_retry.tiers_ms
+        delays_ms = list({*consumer.retry_tiers_ms} - default or default)
+    used = {Layout(settings.prefix).retry_queue(consumer.name, ms) for ms in delays_ms}
+    shown = [
+        queue for queue in queues.retries if queue.name in used or queue.ready or queue.missing
+    ]
+    return replace(consumer, queues=replace(queues, retries=shown))
 
 
 def _drain_seconds(backlog: int, growth: float, keys: list[holds.HeldKey]) -> float | None:

@@ -17,6 +17,7 @@ from fanline.text import one_line
 
 STUCK_SECONDS = 15
 FAILING_SECONDS = 20
+PARKED_SECONDS = 30
 KEY_HELD_SECONDS = 900
 LARGE_BACKLOG = 1000
 _ASKED_SECONDS = 900
@@ -82,11 +83,10 @@ def _of_the_flow(now: Figures) -> Concerns:
         yield concern("queue_missing", message, status.at)
     # A long transaction commits events that are old already, and a burst takes a while to drain.
     lately = [sample.outbox for sample in now.samples_of_last(STUCK_SECONDS)]
-    if (age := outbox.age_seconds or 0) > STUCK_SECONDS and all(lately):
-        is_draining = outbox.due < max(lately, default=0)
-        if not is_draining:
-            message = f"The oldest event in the outbox has waited {span(age)}."
-            yield concern("outbox_stuck", message, _ago(now, age))
+    age, patience = outbox.age_seconds or 0, STUCK_SECONDS * (4 if now.is_publishing else 1)
+    if age > patience and all(lately) and outbox.due >= max(lately, default=0):
+        message = f"The oldest event in the outbox has waited {span(age)}."
+        yield concern("outbox_stuck", message, _ago(now, age))
     # The first levels are how a large backlog drains, unless they last.
     level, calm = status.shedding_level, [each.at for each in now.samples if not each.level]
     since = max(calm, default=now.samples[0].at if now.samples else status.at)
@@ -167,7 +167,8 @@ def _parked(now: Figures, name: str) -> Concerns:
         each
         for each in now.failures.get(name, [])
         if each.outcome != "retried"
-        and _age(now, each.first_at) > (_ASKED_SECONDS if each.outcome == "asked" else 30)
+        and _age(now, each.first_at)
+        > (_ASKED_SECONDS if each.outcome == "asked" else PARKED_SECONDS)
         and (each.most_tries if each.outcome == "asked" else each.tries) > 1
     ]
     if parked:
@@ -193,9 +194,12 @@ def _behind(now: Figures, each: ConsumerStatus) -> Concerns:
         s.at for s in known[:1]
     ]
     age = each.backlog_age_seconds or _age(now, max(waiting, default=now.status.at))
-    lately = [s.consumers[each.name].backlog for s in known if _age(now, s.at) < 60]
-    if age > patience and backlog >= max(lately, default=0):
-        message = f"The backlog of {each.name} is {backlog:,}, {span(age)} old, and not shrinking."
+    # What the relay moves from the outbox is no growth.
+    lately = [s.consumers[each.name].backlog + s.outbox for s in known if _age(now, s.at) < 60]
+    is_shrinking = backlog + now.status.outbox.due < max(lately, default=0)
+    if age > patience and not is_shrinking and not (each.rates and each.rates.growth < 0):
+        trend = ", and is not shrinking" * bool(lately)
+        message = f"The backlog of {each.name}, {backlog:,}, is {span(age)} old{trend}."
         yield concern("backlog_growing", message, _ago(now, age), each.name)
 
 

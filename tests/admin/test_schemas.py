@@ -1,0 +1,29 @@
+from pydantic import TypeAdapter
+
+from fanline.web.admin import controls, overview
+
+
+async def test_every_admin_route_says_what_it_answers(admin):
+    paths = (await admin.get("/openapi.json")).json()["paths"]
+    undescribed = [
+        f"{method} {path}"
+        for path, operations in paths.items()
+        for method, operation in operations.items()
+        if path.startswith("/retry/")
+        and not any(c.get("schema") for c in operation["responses"]["200"]["content"].values())
+    ]
+    assert undescribed == []
+
+
+async def test_an_answer_has_just_the_fields_of_its_schema(billing, admin):
+    await billing.dead_letter([1])
+    names = {"name": "billing", "task_type": "billing", "kind": "no_relay"}
+    checked = 0
+    for route in (*overview.router.routes, *controls.router.routes):
+        [method] = route.methods
+        if (
+            answer := await admin.request(method, f"/retry{route.path.format(**names)}")
+        ).is_success:
+            model, checked = TypeAdapter(route.response_model), checked + 1
+            assert model.dump_python(model.validate_json(answer.text), mode="json") == answer.json()
+    assert checked >= 9
