@@ -24,7 +24,8 @@ APP = """
 
     @ledger.transactional("order.paid")
     async def book(events, db):
-        await db.execute("INSERT INTO booked SELECT unnest(%s::text[])", [[e.event_id for e in events]])
+        ids = [event.event_id for event in events]
+        await db.execute("INSERT INTO booked SELECT unnest(%s::text[])", [ids])
 
     @mailer.external("order.paid")
     async def mail(event):

@@ -15,8 +15,8 @@ CLOSE = "UPDATE fanline.consumers SET breaker_open_until = NULL"
 AGE = "UPDATE fanline.alerts SET since = since - interval '10 minutes'"
 RUNNING = """
     INSERT INTO fanline.processes
-    SELECT unnest(ARRAY['relay', 'archiver', 'scheduler', 'consume analytics']), '', 1, now() + '1h',
-           false
+    SELECT unnest(ARRAY['relay', 'archiver', 'scheduler', 'consume analytics']),
+           '', 1, now() + '1h', false
 """
 STUCK = "INSERT INTO fanline.outbox (event_type, available_at) VALUES ('a', now() - interval '2m')"
 

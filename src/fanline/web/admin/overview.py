@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from fanline.dead_letters.browse import open_by_consumer
 from fanline.maintenance.accounting import trace
+from fanline.maintenance.accounting.tracing import Trace
 from fanline.maintenance.monitoring import list_consumers, runbook, shedding
 from fanline.maintenance.monitoring.charts import Charts, Span, read_charts
 from fanline.web.admin import shapes
@@ -37,7 +38,7 @@ async def stats(call: Call) -> Response:
     )
 
 
-@router.get("/trace")
+@router.get("/trace", response_model=Trace)
 async def trace_event(call: Call, event_id: str) -> Response:
     """What `fanline trace --json` prints. The id is no part of the path, since it is any text."""
     await call.archive_first()
