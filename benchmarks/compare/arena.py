@@ -24,7 +24,7 @@ from fanline.producers.demo.graph import power_law_pairs
 from fanline.producers.imports import import_file
 from fanline.settings import Settings
 
-_RUN = "bench"
+_RUN, _SOURCE = "bench", "bench_source"
 _COUNTERS = """
     CREATE TABLE counters (key integer PRIMARY KEY, events bigint NOT NULL, total bigint NOT NULL)
     WITH (fillfactor = 10);
@@ -63,16 +63,20 @@ class Arena:
         await self.admin.execute(f"CREATE DATABASE {_RUN} TEMPLATE {template} STRATEGY FILE_COPY")
         await self._virtual_host("PUT")
         self.webhook.requests, self.webhook.seconds = [], 0
-        settings = self.settings(_RUN)
+        source = settings = self.settings(_RUN)
+        if job == "between":
+            await self.admin.execute(f"CREATE DATABASE {_SOURCE} TEMPLATE {template}")
+            source = source.model_copy(update={"database_url": self.settings(_SOURCE).database_url})
         async with database.connection(settings) as db:
-            run = Run(contender, job, self.servers, settings, db, self.webhook)
+            run = Run(contender, job, self.servers, settings, source, db, self.webhook)
             try:
                 yield run
             finally:
                 run.kill()
 
     async def _clear(self) -> None:
-        await self.admin.execute(f"DROP DATABASE IF EXISTS {_RUN} WITH (FORCE)")
+        for name in (_RUN, _SOURCE):
+            await self.admin.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
         await self._virtual_host("DELETE")
         with redis.Redis.from_url(self.servers.urls.redis) as client:
             client.flushall()

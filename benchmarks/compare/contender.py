@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Job = Literal["pipeline", "light", "retry", "external", "http", "ordered", "limited"]
-QUEUE_JOBS: tuple[Job, ...] = ("pipeline", "light", "retry", "external")
+Job = Literal["pipeline", "light", "retry", "external", "http", "ordered", "limited", "between"]
+QUEUE_JOBS: tuple[Job, ...] = ("pipeline", "light", "retry", "external", "between")
 Load = Literal["small", "medium", "large"]
 
 Command = Sequence[str]
@@ -20,6 +20,8 @@ class Commands:
     prepare: Command | None = None
     """Runs to its end before the others start."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    at_source: Mapping[str, str] | None = None
+    """Between services: both sides run a relay, and the source's has this environment."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Everybody who takes part."""
 
+from dataclasses import replace
 from typing import get_args
 
 from benchmarks.compare.contender import Commands, Contender, Job
@@ -21,7 +22,11 @@ def _fanline(job: Job) -> Commands:
     if job != "pipeline":
         environment["FANLINE_APP"] = f"benchmarks.compare.apps.{job}"
     workers = [(*cli, "consume", name) for name in _workers(job)]
-    return Commands((*cli, "relay"), workers, (*cli, "topology", "declare"), environment)
+    commands = Commands((*cli, "relay"), workers, (*cli, "topology", "declare"), environment)
+    if job == "between":
+        environment["FANLINE_NAMESPACE"] = "billing"
+        return replace(commands, at_source={"FANLINE_NAMESPACE": "shop"})
+    return commands
 
 
 def _ceiling(job: Job) -> Commands:

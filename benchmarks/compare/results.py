@@ -28,6 +28,13 @@ UNITS = {
     "timer_late": "ms",
     "rate_least": "%",
     "rate_most": "%",
+    "end_to_end": "events/s",
+    "between_services": "events/s",
+    "end_to_end_p50": "ms",
+    "between_p50": "ms",
+    "receipts": "for 100 events",
+    "receipts_slow": "for 100 events",
+    "receipts_idle": "a second",
 }
 # The workload, whose best figure fanline is held against, and the least ratio.
 _TARGETS = (
@@ -39,6 +46,7 @@ _TARGETS = (
     ("latency_p99", LIBRARIES, 1),
     ("external", LIBRARIES, 2),
     ("http", ("fastapi",), 1.5),
+    ("between_services", LIBRARIES, 8),
 )
 # The same, against the figures of `light`.
 _AGAINST_LIGHT = (
@@ -48,6 +56,12 @@ _AGAINST_LIGHT = (
 )
 _AT_LEAST = {"one_key": 2000, "keyed_emit": 0.7, "beside_held": 0.8, "rate_least": 95}
 _AT_MOST = {"timer_emit": 1.5, "timer_cancel": 1.5, "timer_late": 1000, "rate_most": 100}
+_AT_MOST |= {"receipts": 1, "receipts_slow": 1, "receipts_idle": 1}
+# Two of fanline's own figures, and the most and the least of their ratio.
+_OWN_RATIOS = (
+    ("between_services", "end_to_end", None, 0.5),
+    ("between_p50", "end_to_end_p50", 3, None),
+)
 
 
 class Results:
@@ -66,7 +80,7 @@ class Results:
 
     def medians(self) -> dict[str, dict[str, float]]:
         return {
-            workload: {name: round(median(figures), 2) for name, figures in by_name.items()}
+            workload: {name: round(median(figures), 3) for name, figures in by_name.items()}
             for workload, by_name in self.rounds.items()
         }
 
@@ -88,6 +102,11 @@ class Results:
                 best = max(rivals, key=light.__getitem__)
                 name, ratio = f"{workload} against {best}'s light", own[workload] / light[best]
                 figures.append(Figure(name, ratio, "times", at_least=least))
+        figures += [
+            Figure(f"{one} against {other}", own[one] / own[other], "times", most, least)
+            for one, other, most, least in _OWN_RATIOS
+            if one in own and other in own
+        ]
         figures += [
             Figure(name, own[name], UNITS[name], _AT_MOST.get(name), _AT_LEAST.get(name))
             for name in (*_AT_LEAST, *_AT_MOST)

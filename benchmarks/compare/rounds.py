@@ -32,6 +32,7 @@ def turns(
             workload = WORKLOADS[name]
             if number <= (rounds or workload.rounds):
                 able = [each for each in contenders if workload.job in CONTENDERS[each].jobs]
+                able = [each for each in able if workload.has_rivals or each == "fanline"]
                 random.Random(f"{number} {name}").shuffle(able)
                 yield from (Turn(number, name, contender) for contender in able)
 

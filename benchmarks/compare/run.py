@@ -39,6 +39,8 @@ class Run:
     job: Job
     servers: Embedded
     settings: Settings
+    source: Settings
+    """Where events are committed. It has a database of its own between services."""
     db: database.Connection
     webhook: Webhook
     port: int = field(default_factory=lambda: free_ports(1)[0])
@@ -58,20 +60,24 @@ class Run:
                 self._require_running()
             del self.processes["prepare"]
         if self.commands.relay:
-            self.start("relay", self.commands.relay)
+            own = {"FANLINE_DATABASE_URL": self.source.database_url}
+            self.start("relay", self.commands.relay, **own, **self.commands.at_source or {})
+            if self.commands.at_source:
+                self.start("second relay", self.commands.relay)
 
     def start_workers(self) -> None:
         for number, command in enumerate(self.commands.workers, 1):
             name = command[-1] if "consume" in command else "worker"
             self.start(f"{name} {number}" if name in self.processes else name, command)
 
-    def start(self, name: str, command: Command) -> subprocess.Popen[bytes]:
+    def start(self, name: str, command: Command, **own: str) -> subprocess.Popen[bytes]:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FANLINE_")}
         environment |= as_environment(self.settings) | {
             "FANLINE_PUSH_ALLOW_HOSTS": self.webhook.address,
             "BENCH_JOB": self.job,
             "BENCH_WEBHOOK_URL": self.webhook.url,
             **self.commands.environment,
+            **own,
         }
         with self._log_of(name).open("wb") as log:
             self.processes[name] = subprocess.Popen(

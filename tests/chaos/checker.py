@@ -84,7 +84,7 @@ async def check(stage, record):
     parts = (ledger, mailer, timeline, charged, receipted, reserved)
     lost, repeats, wrongly_dead, uncommitted = map(sum, zip(*parts, strict=True))
     external_repeats = mailer[1] + charged[1] + receipted[1]
-    return Verdict(
+    own = Verdict(
         lost=lost + max(-counted, 0) + max(steps_missing, 0),
         doubled=repeats - external_repeats + max(counted, 0) + steps_doubled,
         wrongly_dead=wrongly_dead + len(others_dead),
@@ -92,3 +92,5 @@ async def check(stage, record):
         out_of_order=out_of_order,
         external_repeats=external_repeats,
     )
+    between = await stage.services.faults()
+    return Verdict(**{name: count + between[name] for name, count in vars(own).items()})

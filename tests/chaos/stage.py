@@ -14,6 +14,7 @@ from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
 from tests.chaos.dependencies import Mail, Payments, Stock
 from tests.chaos.proxy import Proxy
+from tests.chaos.services import Services
 from tests.support.pipeline import Pipeline
 
 _HERE = Path(__file__).parent
@@ -51,6 +52,8 @@ class Stage:
             "scheduler": ["scheduler"],
             "serve": ["serve", "--port", str(self.http_port)],
         }
+        self.services = Services(pipeline)
+        self.commands |= self.services.commands
         self.processes = {}
         self.killed = set()
         self.gave_up = []
@@ -72,7 +75,9 @@ class Stage:
                     # One that meets an outage as it starts is right to exit, in one line.
                     if process and process not in self.killed and '"event"' in process.log:
                         self.gave_up.append(f"{name}: {process.log[-1500:]}")
-                    self.processes[name] = self.pipeline.start(*command)
+                    role, services = name.split()[0], self.services
+                    own = services.environment(role) if role in services.pipelines else {}
+                    self.processes[name] = self.pipeline.start(*command, **own)
             await asyncio.sleep(0.5)
 
     def kill(self, name):
@@ -143,6 +148,7 @@ async def set_up(stack, directory, *, clustered, bug):
         "redis_url": await proxied("redis", direct.redis_url),
     }
     stage = Stage(servers, nodes, pipeline, proxies)
+    await stage.services.set_up()
     for server in (stage.payments, stage.mail):
         await server.listen()
     pipeline.extra_environment = as_environment(direct.model_copy(update=urls)) | {

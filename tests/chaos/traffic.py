@@ -39,7 +39,7 @@ class Record:
 class Traffic:
     def __init__(self, stage, random):
         self.record = Record()
-        self._pipeline = stage.pipeline
+        self._pipeline, self._services = stage.pipeline, stage.services
         self._base_url = f"http://127.0.0.1:{stage.http_port}"
         self._random = random
         self._serial = 0
@@ -69,6 +69,7 @@ class Traffic:
 
     async def step_until(self, stop):
         """Events with keys. `turns` counts each key's commits, which gives their order."""
+        between = asyncio.create_task(self._services.step_until(stop, self._random))
         while not stop.is_set():
             keys = sorted(f"order:{self._random.randrange(_KEYS)}" for _ in range(10))
             with suppress(ServerAway):
@@ -76,6 +77,7 @@ class Traffic:
                     for key in keys:
                         await self._step(db, key)
             await asyncio.sleep(0.3)
+        await between
 
     async def _step(self, db, key):
         random, n = self._random, await fetch_value(db, _NEXT_TURN, [key])

@@ -7,7 +7,7 @@ from typing import get_args
 from benchmarks.compare.contender import Contender, Job, Load
 from benchmarks.compare.measured import Measured
 from benchmarks.compare.run import Run
-from benchmarks.compare.workloads import drains, http, keys, posts
+from benchmarks.compare.workloads import drains, http, keys, posts, services
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,13 @@ class Workload:
     """The events in a run, for each `Load`."""
     quick_sizes: tuple[int, int, int]
     rounds: int = 3
+    has_rivals: bool = True
 
     def size_for(self, contender: Contender, *, quick: bool) -> int:
         return (self.quick_sizes if quick else self.sizes)[get_args(Load).index(contender.load)]
 
 
+_END_TO_END_SIZES = (12_000, 30_000, 150_000), (3000, 8000, 40_000)
 WORKLOADS = {
     "pipeline": Workload(
         "pipeline", posts.pipeline, (4000, 10_000, 40_000), (700, 2000, 12_000), rounds=5
@@ -41,4 +43,12 @@ WORKLOADS = {
     "held": Workload("ordered", keys.held, (1_000_000,) * 3, (30_000,) * 3, rounds=1),
     "timers": Workload("ordered", keys.timers, (1_000_000,) * 3, (30_000,) * 3, rounds=1),
     "rate": Workload("limited", keys.rate, (40_000,) * 3, (11_000,) * 3),
+    "end_to_end": Workload("light", services.throughput, *_END_TO_END_SIZES),
+    "between_services": Workload("between", services.throughput, *_END_TO_END_SIZES),
+    "end_to_end_latency": Workload(
+        "light", services.latency, (800,) * 3, (200,) * 3, has_rivals=False
+    ),
+    "between_latency": Workload(
+        "between", services.latency, (800,) * 3, (200,) * 3, has_rivals=False
+    ),
 }

@@ -15,23 +15,23 @@ FILL = """
     SELECT %s, json_build_object('n', n) FROM generate_series(1, %s) n
 """
 _RELAYED = "SELECT {events} - count(*) FROM fanline.outbox"
-_COUNTED = "SELECT sum(events) FROM counters"
+COUNTED = "SELECT sum(events) FROM counters"
 _RECORDED = "SELECT count(*) FROM fanline.inbox"
 _AT_THIS_MOMENT = "SELECT ({})::bigint, extract(epoch FROM statement_timestamp())::float"
 _NOT_FAILED = "SELECT events FROM counters WHERE key = 37"
-_WRONG_COUNTERS = """
+WRONG_COUNTERS = """
     SELECT count(*) FROM (
         SELECT n %% 100, count(*), sum(n) FROM generate_series(1, %s) n GROUP BY 1
         EXCEPT TABLE counters) wrong
 """
-_LAST_COMMIT = "SELECT extract(epoch FROM max(pg_xact_commit_timestamp(xmin)))::float FROM {table}"
+LAST_COMMIT = "SELECT extract(epoch FROM max(pg_xact_commit_timestamp(xmin)))::float FROM {table}"
 
 
 async def counted(run: Run, events: int, *, is_filled: bool = False) -> Measured:
     if not is_filled:
         await run.db.execute(FILL, ["counted", events])
-    measured = await _drain(run, events, _COUNTED, "counters")
-    await run.require_none("counters are wrong", _WRONG_COUNTERS, events)
+    measured = await _drain(run, events, COUNTED, "counters")
+    await run.require_none("counters are wrong", WRONG_COUNTERS, events)
     return measured
 
 
@@ -61,5 +61,5 @@ async def _drain(run: Run, events: int, done: str, table: str) -> Measured:
         raise Disqualified(f"{events:,} events are too few to time. Raise --size.")
     await run.until("Events", done, events, every=0.2)
     cpu = run.cpu_seconds() - cpu
-    seconds = await run.value(_LAST_COMMIT.format(table=table)) - began
+    seconds = await run.value(LAST_COMMIT.format(table=table)) - began
     return Measured({run.job: (events - before) / seconds}, per_thousand(cpu, events - before))

@@ -70,7 +70,10 @@ def event_of(message: Received, source: Source, subscribed: Collection[str]) -> 
 
 def _parts(message: Received) -> tuple[dict[str, Any], dict[str, str], str]:
     """Its own headers, a CloudEvent's attributes, and the data as JSON."""
-    headers = of_the_app(message.properties.headers or {})
+    given = message.properties.headers or {}
+    headers = of_the_app(
+        {n: v.isoformat() if isinstance(v, datetime) else v for n, v in given.items()}
+    )
     media_type = str(message.properties.content_type or "").lower()
     if media_type.startswith("application/cloudevents"):
         return headers, *_structured(message.body)
@@ -125,7 +128,9 @@ def _digest(name: str | bytes) -> str:
 def _time(stated: str | None, timestamp: int | None) -> datetime | None:
     """None for one that cannot be read. The time of its arrival then stands in."""
     with suppress(ValueError, OverflowError, OSError):
-        if stated:
+        if stated and stated.isdecimal():  # As AMQP 1.0 has it.
+            timestamp = int(stated)
+        elif stated:
             at = datetime.fromisoformat(stated)
             at = at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
             return at if _EARLIEST <= at <= _LATEST else None
