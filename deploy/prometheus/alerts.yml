@@ -175,6 +175,54 @@ groups:
           summary: 'The job {{ $labels.job_name }} has a failed run.'
           runbook: docs/how-to/runbook.md#fanlinejobfailed
 
+      - alert: FanlineSourceSilent
+        expr: >-
+          max by (source) (label_replace(
+          fanline_concern{kind="source_silent"}, "source", "$1", "subject", "(.*)")) > 0
+        for: 100s
+        labels: { severity: critical }
+        annotations:
+          summary: 'The source {{ $labels.source }} does not answer.'
+          runbook: docs/how-to/runbook.md#fanlinesourcesilent
+
+      - alert: FanlineSourceFailing
+        expr: >-
+          max by (source) (label_replace(
+          fanline_concern{kind="source_failing"}, "source", "$1", "subject", "(.*)")) > 0
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: 'The source {{ $labels.source }} cannot be read.'
+          runbook: docs/how-to/runbook.md#fanlinesourcefailing
+
+      - alert: FanlineTypeRefused
+        expr: >-
+          max by (source) (label_replace(
+          fanline_concern{kind="type_refused"}, "source", "$1", "subject", "(.*)")) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: 'The source {{ $labels.source }} refuses an event type.'
+          runbook: docs/how-to/runbook.md#fanlinetyperefused
+
+      - alert: FanlineSubscriberSilent
+        expr: >-
+          max by (subscriber) (label_replace(
+          fanline_concern{kind="subscriber_silent"}, "subscriber", "$1", "subject", "(.*)")) > 0
+        for: 100s
+        labels: { severity: warning }
+        annotations:
+          summary: 'The subscriber {{ $labels.subscriber }} is silent.'
+          runbook: docs/how-to/runbook.md#fanlinesubscribersilent
+
+      - alert: FanlineSubscriberBehind
+        expr: >-
+          max by (subscriber) (label_replace(
+          fanline_concern{kind="subscriber_behind"}, "subscriber", "$1", "subject", "(.*)")) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: 'The subscriber {{ $labels.subscriber }} is far behind.'
+          runbook: docs/how-to/runbook.md#fanlinesubscriberbehind
+
       - alert: FanlineUnmonitored
         expr: absent(fanline_server_up)
         for: 2m

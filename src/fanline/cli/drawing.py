@@ -28,7 +28,7 @@ def headline(verdict: Verdict) -> RenderableType:
     lines = [Text(title, "bold red") if count else Text("All is well", "bold green")]
     for each in verdict.concerns:
         colour = "red" if each.severity == "critical" else "yellow"
-        lines.append(Text(f"{each.severity}: {one_line(each.message, 500)}", colour))
+        lines.append(Text(f"{each.severity}: {each.message}", colour))
         if each.error:
             lines.append(Text(f"  {each.error}"))
         where = f"since {cell(each.since)} · docs/how-to/runbook.md#{each.runbook}"
@@ -148,6 +148,17 @@ def _totals(status: Status) -> Iterator[tuple[str, Text]]:
     for each in status.holding_back:
         line = f"{each.consumer} holds back rows from {cell(each.since)} on: {each.why}"
         yield "retention", Text(line, "yellow")
+    for source in status.sources:
+        line = f"{source.kind} {source.name} is {source.state}, {source.events:,} received"
+        if source.unseen_types:
+            line += f" · not seen yet: {', '.join(source.unseen_types)}"
+        yield "source", Text(one_line(line, 1000))
+    for reader in status.subscribers:
+        over = "over " * reader.waiting_is_more
+        line = f"{reader.name} is {reader.state}, {over}{reader.waiting:,} waiting"
+        if reader.behind_seconds:
+            line += f", the oldest for {span(reader.behind_seconds)}"
+        yield "subscriber", Text(one_line(line))
 
 
 def _outbox(outbox: Outbox) -> str:

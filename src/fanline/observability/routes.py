@@ -11,7 +11,9 @@ from prometheus_client.core import GaugeMetricFamily
 
 from fanline.maintenance.monitoring.concerns import KINDS
 from fanline.maintenance.monitoring.reading import Figures, Job
+from fanline.maintenance.monitoring.services import SourceStatus, SubscriberStatus
 from fanline.maintenance.monitoring.status import ConsumerStatus
+from fanline.maintenance.monitoring.verdict import source_name
 from fanline.maintenance.monitoring.watching import Verdict, Watcher
 from fanline.observability.process import MetricsSettings, reported
 from fanline.settings import Settings
@@ -45,6 +47,16 @@ _OF_JOBS: list[tuple[str, str, Callable[[Job], float | None]]] = [
     ("job_duration_seconds", "Of the last success.", lambda j: j.took_seconds),
     ("job_success_timestamp_seconds", "The last one.", lambda j: j.succeeded_at),
     ("job_unfinished_seconds", "Of the oldest run under way.", lambda j: j.unfinished_seconds or 0),
+]
+_OF_SOURCES: list[tuple[str, str, Callable[[SourceStatus], float | None]]] = [
+    ("source_up", "Whether it answers.", lambda s: s.state == "connected"),
+    ("source_events", "All that were received from it.", lambda s: s.events),
+    ("source_waiting", "Events that it has yet to see confirmed.", lambda s: s.waiting),
+]
+_OF_SUBSCRIBERS: list[tuple[str, str, Callable[[SubscriberStatus], float | None]]] = [
+    ("subscriber_up", "Whether it sends receipts.", lambda s: s.state == "connected"),
+    ("subscriber_waiting", "Events that it has not confirmed.", lambda s: s.waiting),
+    ("subscriber_behind_seconds", "Of the oldest of them.", lambda s: s.behind_seconds or 0),
 ]
 
 router = APIRouter(include_in_schema=False)
@@ -111,6 +123,10 @@ def _gauges(now: Figures) -> Iterator[Metric]:
         yield _gauge(name, text, "consumer", {c.name: of_consumer(c) for c in status.consumers})
     for name, text, of_job in _OF_JOBS:  # Prometheus keeps the label `job` for itself.
         yield _gauge(name, text, "job_name", {job.name: of_job(job) for job in now.jobs})
+    for name, text, of_source in _OF_SOURCES:
+        yield _gauge(name, text, "source", {source_name(s): of_source(s) for s in status.sources})
+    for name, text, of_reader in _OF_SUBSCRIBERS:
+        yield _gauge(name, text, "subscriber", {s.name: of_reader(s) for s in status.subscribers})
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, float | None]) -> Metric:

@@ -74,6 +74,16 @@ KINDS = {
         "Read them in RabbitMQ's own console, mend their publisher, and purge the queue."),
     "job_failed": Kind("FanlineJobFailed", "warning", 0, "job_name",
         "See `fanline jobs list {}`, which has the command that replays each run."),
+    "source_silent": Kind("FanlineSourceSilent", "critical", 100, "source",
+        "Check that its name is spelt right, and that both its relay and this service's run."),
+    "source_failing": Kind("FanlineSourceFailing", "critical", 30, "source",
+        "Mend what the error names. See `fanline services list`."),
+    "type_refused": Kind("FanlineTypeRefused", "warning", 0, "source",
+        "Ask for the type in the FANLINE_EXPORTS of {}, or retire the subscription."),
+    "subscriber_silent": Kind("FanlineSubscriberSilent", "warning", 100, "subscriber",
+        "Start its relay. If it is gone for good, run `fanline services remove {}`."),
+    "subscriber_behind": Kind("FanlineSubscriberBehind", "warning", 0, "subscriber",
+        "See `fanline services list` here, and `fanline status` in {}."),
 }
 # fmt: on
 
@@ -106,6 +116,7 @@ def concern(
 ) -> Concern:
     known, subject = KINDS[kind], subject or None
     consumer = subject if known.label == "consumer" else consumer
+    message = one_line(message, 500)
     error, remedy = one_line(error, 500) if error else None, known.remedy.format(subject)
     return Concern(
         kind, consumer, subject, message, known.severity, since, error, remedy, known.anchor

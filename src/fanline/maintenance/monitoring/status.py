@@ -11,6 +11,7 @@ from fanline.errors import ServerAway
 from fanline.maintenance.monitoring import depths, holds, servers
 from fanline.maintenance.monitoring.lag import backlog_age
 from fanline.maintenance.monitoring.retention import HoldingBack, holding_back
+from fanline.maintenance.monitoring.services import SourceStatus, SubscriberStatus, read_services
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, fetch
 from fanline.settings import Settings
@@ -62,6 +63,8 @@ class Status:
     """Types that were published while nobody subscribed to them, the latest first."""
     holding_back: list[HoldingBack]
     """The consumers for whose sake rows are kept past the retention."""
+    sources: list[SourceStatus]
+    subscribers: list[SubscriberStatus]
 
     def as_sample(self) -> Sample:
         figures = depths.figures_of(self.consumers)
@@ -90,7 +93,17 @@ async def read_status(settings: Settings, db: Connection, earlier: Sample | None
     seen = await processes.seen(db)
     running = {role: seen.get(role, processes.Presence()) for role in processes.ROLES}
     return Status(
-        now, outbox, queues, running, consumers, dead, level, bool(recent), error, *notices
+        now,
+        outbox,
+        queues,
+        running,
+        consumers,
+        dead,
+        level,
+        bool(recent),
+        error,
+        *notices,
+        **vars(await read_services(db)),
     )
 
 

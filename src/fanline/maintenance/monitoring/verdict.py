@@ -11,6 +11,7 @@ from fanline.maintenance.monitoring import shedding
 from fanline.maintenance.monitoring.concerns import KINDS, Concern, concern
 from fanline.maintenance.monitoring.failures import Failures
 from fanline.maintenance.monitoring.reading import Figures, Reading
+from fanline.maintenance.monitoring.services import SourceStatus
 from fanline.maintenance.monitoring.status import ConsumerStatus
 from fanline.store import processes
 from fanline.text import one_line
@@ -19,6 +20,7 @@ STUCK_SECONDS = 15
 FAILING_SECONDS = 20
 PARKED_SECONDS = 30
 KEY_HELD_SECONDS = 900
+FAR_BEHIND_SECONDS = 300
 LARGE_BACKLOG = 1000
 _ASKED_SECONDS = 900
 _TRIES_OF_A_HANDLER = 3
@@ -39,6 +41,7 @@ def concerns_of(reading: Reading) -> list[Concern]:
     found = list(_of_servers(reading))
     if now := reading.figures:
         found += [*_of_processes(now), *_of_the_flow(now), *_of_dead_letters(now)]
+        found += [*_of_sources(now), *_of_subscribers(now)]
         for consumer in now.status.consumers:
             found += _of_consumer(now, consumer)
     order = list(KINDS)
@@ -116,6 +119,40 @@ def _of_dead_letters(now: Figures) -> Concerns:
             message = f"The job {job.name} has {_counted(job.failed, 'failed run')}."
             since = job.failed_at or now.status.at
             yield concern("job_failed", message, since, job.name, job.error, consumer=job.consumer)
+
+
+def source_name(source: SourceStatus) -> str:
+    """A service and an exchange may have the same name."""
+    return source.name if source.kind == "service" else f"exchange {source.name}"
+
+
+def _of_sources(now: Figures) -> Concerns:
+    for each in now.status.sources:
+        name, since = source_name(each), each.silent_since
+        which = f"The {each.kind} {each.name}"
+        if each.state == "failing":
+            yield concern("source_failing", f"{which} cannot be read.", since, name, each.problem)
+        elif each.state == "silent":
+            how = "has stopped answering" if each.heard_at else "has never answered"
+            yield concern("source_silent", f"{which} {how}.", since, name)
+        elif each.state == "unasked":
+            message = f"{which} is not known to answer, since no relay has asked it lately."
+            yield concern("source_silent", message, since, name)
+        if each.refused_types:
+            message = f"{which} refuses to send {', '.join(each.refused_types)}."
+            yield concern("type_refused", message, now.status.at, name)
+
+
+def _of_subscribers(now: Figures) -> Concerns:
+    for each in now.status.subscribers:
+        name, waiting = each.name, "over " * each.waiting_is_more + _counted(each.waiting, "event")
+        if each.state == "silent":
+            message = f"The subscriber {name} is silent, with {waiting} waiting."
+            kept = "The log cannot expire past it."
+            yield concern("subscriber_silent", f"{message} {kept}", each.heard_at, name)
+        elif (age := each.behind_seconds or 0) > FAR_BEHIND_SECONDS:
+            message = f"The subscriber {name} is {span(age)} behind, with {waiting} waiting."
+            yield concern("subscriber_behind", message, _ago(now, age), name)
 
 
 def _of_consumer(now: Figures, each: ConsumerStatus) -> Concerns:
