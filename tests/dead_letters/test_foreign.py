@@ -13,6 +13,10 @@ from fanline.amqp.pika_internals import Verbatim
 from fanline.amqp.subscription import Received
 from fanline.dead_letters import ReplayOptions, Selection
 from fanline.dead_letters.foreign import foreign_arrival, set_aside
+from fanline.errors import UsageError
+from fanline.sources import Source
+from fanline.topology.layout import Layout
+from fanline.topology.neighbours import Neighbours
 from tests.dead_letters.archive import envelope
 from tests.support.waiting import eventually
 
@@ -122,8 +126,14 @@ async def test_a_replay_halts_when_they_come_back_and_goes_on_after_the_fix(pipe
 async def test_what_cannot_be_archived_or_returned_says_why(pipeline, outside, db):
     pipeline.write_app(APP)
     await pipeline.declare()
-    for queue, why in [("prked", "no queue 'prked'"), ("posts.dlq", "own"), ("shop.vip", "own")]:
+    for queue, why in [("prked", "no queue 'prked'"), ("posts.dlq", "fanline's own")]:
         assert why in (await pipeline.cli("dlq", "archive", "--queue", queue, code=2)).err
+    names = Neighbours(layout := Layout())
+    parts = layout.shared(), layout.of("shop", [100]), names.for_subscribers()
+    intakes = names.intake(Source("billing")), names.intake(Source("stock", is_exchange=True))
+    for queue in (*intakes, *(queue.name for part in parts for queue in part.queues)):
+        with pytest.raises(UsageError, match="fanline's own"):
+            await dlq.archive_queue(pipeline.settings, db, queue)
     outside.declare("work")
     outside.declare("full", **{"x-max-length": 0, "x-overflow": "reject-publish"})
     archiver = pipeline.start("dlq", "archive", "--queue", "parked")

@@ -172,7 +172,9 @@ class Verbatim(spec.BasicProperties):
                 continue
             if name == "HEADERS":
                 end = at + 4 + int.from_bytes(wire[at : at + 4])
-                table = b"".join(_entries(wire[at + 4 : end], headers))
+                table = wire[at + 4 : end]
+                if any(header in table for header in headers):
+                    table = b"".join(_entries(table, headers))
                 kept.append(len(table).to_bytes(4) + table)
             else:
                 end = at + _PROPERTY_BYTES.get(name, 1 + wire[at])

@@ -35,6 +35,8 @@ from fanline.topology.layout import Layout
 from fanline.worker.spool import MEMORY_BYTES, OnDisk, Spool
 
 _PREFETCH = 1000
+# Less than the prefetch, so that more arrive while a batch is stored.
+_BATCH_ROWS = 500
 _BATCH_BYTES = 4 * 1024 * 1024
 _STATEMENT_SECONDS = 120
 _SWEEP_SECONDS = 1
@@ -75,7 +77,9 @@ class _Intake:
             raise self.queue.failure
         batch: list[tuple[object, bytes]] = []
         room = _BATCH_BYTES
-        while self._waiting and (not batch or self._waiting[0][1] <= room):
+        while self._waiting and len(batch) < _BATCH_ROWS:
+            if batch and self._waiting[0][1] > room:
+                break
             tag, size, row, body = self._waiting.popleft()
             batch.append((msgspec.Raw(self._spool.take(row)), self._spool.take(body)))
             room -= size

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -119,8 +120,10 @@ def believable(claimed: object) -> datetime | None:
 
 def _storable(value: Any) -> Any:
     """jsonb takes no NUL and no bytes, so those become `{"base64": ...}`."""
+    if type(value) is str and "\0" not in value:  # Nearly all are.
+        return value
     match value:
-        case str() if "\0" in value:
+        case str():
             return _storable(value.encode())
         case bytes():
             return {"base64": base64.b64encode(value).decode()}
@@ -128,7 +131,7 @@ def _storable(value: Any) -> Any:
             return {_key(name): _storable(item) for name, item in value.items()}
         case list():
             return [_storable(item) for item in value]
-        case None | bool() | str() | float():
+        case None | bool() | float():
             return value
         case int():
             return int(value)
@@ -138,5 +141,6 @@ def _storable(value: Any) -> Any:
             return str(value)
 
 
+@lru_cache(maxsize=256)
 def _key(name: str | bytes) -> str:
     return printable(name if isinstance(name, str) else name.decode(errors="backslashreplace"))

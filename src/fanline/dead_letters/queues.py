@@ -1,14 +1,20 @@
 """Tells other people's queues from fanline's. It only ever inspects them."""
 
 import re
+from contextlib import suppress
 
 from fanline.amqp.connection import Broker
+from fanline.amqp.transport import Denied
 from fanline.dead_letters.clues import MAX_QUEUE_BYTES
 from fanline.errors import UsageError
 from fanline.event import is_name
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
 from fanline.topology.layout import Layout
+
+_SHARED = re.compile(
+    r"(.{0,65})posts\.(?:dlq(?:\.undecodable)?|subscribers|from(?:-exchange)?\..+)"
+)
 
 
 class UnknownQueue(UsageError):
@@ -20,13 +26,12 @@ class UnknownQueue(UsageError):
 
 
 async def is_fanlines(db: Connection, broker: Broker, layout: Layout, queue: str) -> bool:
-    """Of this installation, or the dead-letter queue of another on the same virtual host."""
-    name, plain = queue.removesuffix(".migrating"), Layout()
-    if name in (layout.dead, layout.undecodable):
-        return True
-    if name.endswith(plain.dead) and len(name.encode()) < 200:
-        other = Layout(name.removesuffix(plain.dead))
-        return await broker.inspect(other.undecodable) is not None
+    """Of this installation, or a dead-letter queue or an intake of another on the virtual host."""
+    name = queue.removesuffix(".migrating")
+    if shared := _SHARED.fullmatch(name):
+        owner = Layout(shared[1])
+        with suppress(Denied):
+            return owner == layout or await broker.inspect(owner.undecodable) is not None
     lane = re.fullmatch(rf"{re.escape(layout.prefix)}([^.]+)\.(vip|worker|retry\.\w+)", name)
     return bool(
         lane and await fetch(db, "SELECT 1 FROM fanline.consumers WHERE name = %s", [lane[1]])
