@@ -25,8 +25,9 @@ from fanline.text import clip, one_line
 
 _PER_DELIVERY = tuple(name.encode() for name in PER_DELIVERY)
 _REPLAYED = """
-    SELECT likeness, id, queue FROM fanline.dead_letters
-    WHERE likeness = ANY(%b::text[]) AND likeness IS NOT NULL AND state = 'replayed'
+    SELECT sent, id, queue FROM unnest(%b::text[]) sent, LATERAL (
+        SELECT id, queue, resolved_at FROM fanline.dead_letters
+        WHERE likeness = sent AND state = 'replayed' OFFSET 0) alike
     ORDER BY resolved_at DESC, id
 """
 
@@ -98,7 +99,7 @@ async def keep(db: Connection, batch: Sequence[tuple[object, bytes]]) -> None:
 async def _reopen_or_add(db: Connection, letters: list[tuple[Foreign, bytes]]) -> list[int]:
     async with store.locked(db):
         replayed: dict[str, dict[int, str | None]] = defaultdict(dict)
-        likenesses = [letter.likeness for letter, _ in letters]
+        likenesses = list({letter.likeness for letter, _ in letters})
         for likeness, letter_id, queue in await store.fetch(db, _REPLAYED, [likenesses]):
             replayed[likeness][letter_id] = queue
         new = []
