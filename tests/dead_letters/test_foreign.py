@@ -154,6 +154,20 @@ async def test_what_cannot_be_archived_or_returned_says_why(pipeline, outside, d
     assert await pipeline.value("SELECT count(*) FROM fanline.inbox") == 0
 
 
+async def test_an_archiver_that_is_killed_loses_none_and_doubles_none(pipeline, outside, db):
+    with outside.channel() as channel:
+        channel.queue_declare("parked", durable=True, arguments={"x-queue-type": "quorum"})
+    outside.send("parked", *(b"%d" % n for n in range(50)), message_id="m", delivery_mode=2)
+    pipeline.shorten("fanline.amqp.subscription.Subscription.is_open", False)  # It never acks.
+    archiver = pipeline.start("dlq", "archive", "--queue", "parked")
+    await eventually(lambda: dlq.count(db, Selection()), 50)
+    archiver.kill()
+
+    await archived(pipeline, db, 50)
+
+    assert await dlq.count(db, Selection()) == 50
+
+
 async def test_what_an_intake_set_aside_returns_through_its_exchange(pipeline, outside, db):
     outside.declare("in")
     with outside.channel() as channel:

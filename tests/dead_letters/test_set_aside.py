@@ -4,7 +4,7 @@ from fanline import dead_letters as dlq
 from fanline.amqp.subscription import Received
 from fanline.dead_letters import Selection
 from fanline.dead_letters.foreign import set_aside
-from fanline.store import dead_letter_actions
+from fanline.store import dead_letter_actions, erasing
 from fanline.store import dead_letters as store
 
 INTAKE = {"queue": "in", "exchange": "door", "source": "exchange warehouse", "error": "No JSON."}
@@ -16,7 +16,9 @@ async def test_twins_are_two_letters_unless_an_id_says_that_they_are_one(archive
     await set_aside(db, nameless, **INTAKE)
     async with db.transaction():
         await db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        for message in (nameless, named, named, named._replace(body=b"two")):
+        again = BasicProperties(message_id="m", headers={"x-delivery-count": 1})
+        others = named._replace(properties=again), named._replace(body=b"two")
+        for message in (nameless, named, *others):
             await set_aside(db, message, **INTAKE)
 
     letters = await archive.all()
@@ -24,6 +26,15 @@ async def test_twins_are_two_letters_unless_an_id_says_that_they_are_one(archive
     assert {(x.event_type, x.consumer, x.reason) for x in letters} == {
         ("stock.low from exchange warehouse", None, "malformed")
     }
+
+
+async def test_a_copy_of_an_erased_event_is_not_set_aside(archive, db):
+    await erasing.mark(db, ["gone from exchange warehouse"], "ada")
+
+    for name in ("gone", "other"):
+        await set_aside(db, Received(1, "k", BasicProperties(message_id=name), b"{"), **INTAKE)
+
+    assert await archive.states() == {"other": "open"}
 
 
 async def test_erasing_leaves_nothing_of_a_letter_in_the_history(archive, db):

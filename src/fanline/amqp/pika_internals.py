@@ -164,6 +164,7 @@ class Verbatim(spec.BasicProperties):
         return self.without(dropped_headers, _DROPPED)
 
     def without(self, headers: tuple[bytes, ...], properties: tuple[str, ...] = ()) -> "Verbatim":
+        """The property HEADERS goes only if no header is left."""
         assert self.wire is not None
         wire, at = self.wire, 2
         flags, kept = int.from_bytes(wire[:2]), []
@@ -175,7 +176,10 @@ class Verbatim(spec.BasicProperties):
                 table = wire[at + 4 : end]
                 if any(header in table for header in headers):
                     table = b"".join(_entries(table, headers))
-                kept.append(len(table).to_bytes(4) + table)
+                if table or name not in properties:
+                    kept.append(len(table).to_bytes(4) + table)
+                else:
+                    flags &= ~flag
             else:
                 end = at + _PROPERTY_BYTES.get(name, 1 + wire[at])
                 if name in properties:

@@ -5,7 +5,6 @@ imports `fanline.dead_letters`, which the packages of an event's road may not do
 """
 
 import hashlib
-import secrets
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -120,8 +119,10 @@ def _letter(message: Received, clues: Clues, source: str) -> Foreign:
     letter.event_type = f"{one_line(clues.task, MAX_TYPE_BYTES) or 'message'}{FROM}{source}"
     # Only an id tells a second delivery from a twin. Without one, each is a letter.
     if clues.message_id:
-        letter.fingerprint = _digest(letter.event_type.encode(), wire, message.body)
-        tag = secrets.token_hex(8)
+        # A redelivery from a quorum queue has a table of headers, even if it was sent with none.
+        [same] = Verbatim.of(wire).without((), ("HEADERS",)).encode()
+        letter.fingerprint = _digest(letter.event_type.encode(), same, message.body)
+        tag = letter.fingerprint[: store.TAG_LENGTH]
         letter.event_id = f"{clip(clues.message_id, 2 * MAX_ID_BYTES)}{FROM}{source} #{tag}"
     return letter
 

@@ -28,6 +28,8 @@ from fanline.store.dead_letter_actions import Action
 from fanline.store.expiry import old_rows
 
 Item = TypeVar("Item")
+TAG_LENGTH = 16
+"""Of what follows ` #` in a foreign letter's id, since messages may share theirs."""
 _BAD_VALUE = (
     psycopg.DataError,
     psycopg.IntegrityError,
@@ -84,7 +86,9 @@ _ADD = f"""
         WHERE NOT EXISTS (
             SELECT FROM fanline.withdrawn WHERE consumer = letter.consumer
                AND event_id = letter.event_id AND event_type = letter.event_type
-            UNION ALL SELECT FROM fanline.erased WHERE event_id = letter.event_id OFFSET 0)
+            UNION ALL SELECT FROM fanline.erased WHERE event_id = letter.event_id
+            UNION ALL SELECT FROM fanline.erased
+            WHERE wire IS NOT NULL AND event_id = left(letter.event_id, -{TAG_LENGTH + 2}) OFFSET 0)
     ), reopened AS (
         UPDATE fanline.dead_letters letter
         SET state = 'open', resolved_at = NULL, opened_at = clock_timestamp(), dead_at = died_at,
