@@ -134,6 +134,9 @@ async def _unconsumed(pipeline):
         SELECT FROM fanline.outbox WHERE available_at < now() + interval '1 minute'
         UNION ALL SELECT FROM fanline.held
     """
-    counts = {queue["name"]: queue.get("messages") for queue in queues}
+    # Receipts never stop coming, and apply nothing.
+    counts = {
+        q["name"]: q.get("messages") for q in queues if not q["name"].endswith(".subscribers")
+    }
     counts["PostgreSQL"] = len(await pipeline.rows(pending))
     return {place: count for place, count in counts.items() if count != 0}

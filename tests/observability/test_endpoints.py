@@ -31,7 +31,7 @@ async def test_probes_need_no_token_and_metrics_do(pipeline):
         for token, status in (("wrong", 401), ("s3cret", 200)):
             answer = await get(f"{url}/metrics", headers={"Authorization": f"Bearer {token}"})
             assert answer.status_code == status
-        assert value_of(answer.text, "fanline_server_up") == 2
+        assert value_of(answer.text, "fanline_server_up") == 3
 
 
 @pytest.mark.parametrize(

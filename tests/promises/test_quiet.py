@@ -53,10 +53,10 @@ async def test_a_healthy_pipeline_busy_or_idle_raises_no_concern(pipeline):
     emitted, polls, raised = [], 0, {}
 
     async def alternate():
-        """A burst, 100 events a second and more than the limit lets through, and then nothing."""
+        """A burst for the autoscaler, steady traffic that outruns the limit, and then nothing."""
         while True:
             until = time.monotonic() + spell
-            emitted.extend(await pipeline.emit("order.paid", *[{"n": 1}] * 2000))
+            emitted.extend(await pipeline.emit("order.paid", *[{"n": 1}] * 25_000))
             while time.monotonic() < until:
                 data, key = [{"n": n} for n in range(100)], f"order:{len(emitted) % 7}"
                 emitted.extend(await pipeline.emit("order.paid", *data, key=key))

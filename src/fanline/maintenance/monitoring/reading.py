@@ -1,5 +1,6 @@
 """All that the verdict is made from. What cannot be read is noted, and is no error."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -154,8 +155,11 @@ async def _read(settings: Settings, earlier: Sample | None) -> Figures:
 
 async def _figures(settings: Settings, db: Connection, earlier: Sample | None) -> Figures:
     await require_current(db, settings.app)
-    status, masks = await read_status(settings, db, earlier), await consumers.masks(db)
     letters = [Letters(*row) for row in await fetch(db, _LETTERS, prepare=False)]
+    counts = Counter[str | None]()
+    for each in letters:
+        counts[each.consumer] += each.letters
+    status, masks = await read_status(settings, db, earlier, counts), await consumers.masks(db)
     jobs = [Job(*row) for row in await fetch(db, _JOBS, prepare=False)]
     return Figures(
         status,

@@ -1,5 +1,6 @@
 """The whole pipeline at one moment, as `status` and the console show it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -71,11 +72,20 @@ class Status:
         return Sample(self.at, self.outbox.due, self.shedding_level, figures)
 
 
-async def read_status(settings: Settings, db: Connection, earlier: Sample | None = None) -> Status:
-    """Rates count from `earlier`, or else from the monitor's samples."""
+async def read_status(
+    settings: Settings,
+    db: Connection,
+    earlier: Sample | None = None,
+    letters: Mapping[str | None, int] | None = None,
+) -> Status:
+    """Rates count from `earlier`, or else from the monitor's samples.
+
+    letters: the open ones by consumer, if the caller has counted them already.
+    """
     known, queues, error = await _read_depths(settings, db)
     now, outbox, level = await clock(db), await depths.read_outbox(db), await current_level(db)
-    letters, recent = await open_by_consumer(db), await history(db, _RATE_SECONDS)
+    letters = await open_by_consumer(db) if letters is None else letters
+    recent = await history(db, _RATE_SECONDS)
     sample = Sample(now, outbox.due, level, depths.figures_of(known))
     earlier = earlier or next(iter(recent), sample)
     consumers = [

@@ -57,7 +57,7 @@ class Watcher:
             task.result()
         reading = self._reading
         if not reading or self._silence > _TRUSTED_SECONDS:
-            slow = "The servers answer, but reading the figures takes long."
+            slow = "PostgreSQL answers, but reading the figures takes long."
             reading = Reading(datetime.now(UTC), reading_error=slow)
         read_at, status = self._statuses[-1] if self._statuses else (None, None)
         age = None if read_at is None else round(time.monotonic() - read_at, 1)
