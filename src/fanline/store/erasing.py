@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
+from fanline.event import FROM
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, read_committed
 from fanline.store import dead_letters, inbox, outbox
@@ -84,6 +85,11 @@ _UNSENT = f"""
     (id, event_id, event_type, occurred_at, vip, target, payload, bytes)
     SELECT -id, event_id, event_type, occurred_at, vip, '{NOBODY}', 'null', 4 FROM unsent
 """
+_WAITING = f"""
+    subscriber = ANY(ARRAY(SELECT name FROM fanline.subscribers)) AND is_normal IN (true, false)
+    AND (unsent.published_at, unsent.id) = (log.published_at, abs(log.id)) AND {_NAMED}
+"""
+_DROP_UNSENT = _DELETE.format(table="unsent USING fanline.event_log log", rows=_WAITING)
 # The audit counts by the log, so an emptied row stays there. It has another id, so that nothing
 # which refers to the row finds it: a large payload's message, or what waits for another service.
 _EMPTY_OUTBOX = f"""
@@ -97,6 +103,7 @@ _EMPTY_LOG = _UPDATE.format(
     rows=f"{_NAMED} AND target IS DISTINCT FROM '{NOBODY}'",
 )
 _LOCK_KEYS = "SELECT key FROM fanline.keys WHERE key = ANY(%(keys)s) FOR UPDATE SKIP LOCKED"
+_STORED_KEYS = f"SELECT %(key)s || '{FROM}' || label FROM fanline.sources"
 _KEYS_IN_USE = "SELECT count(*) FROM fanline.keys WHERE key = ANY(%(keys)s)"
 _DROP_PLACES = _DELETE.format(
     table="places",
@@ -107,14 +114,20 @@ _OPEN_KEYS = """
     fanline.open_keys(name, to_json(%(keys)s::text[])::text)
 """
 # Which event a value of `per` came from is not known. But an idle gate is made anew when needed.
-_DROP_IDLE_GATES = _DELETE.format(
+_IS_IDLE = "(greatest(last_slot + spacing, paused_until) > now()) IS NOT TRUE"
+_DROP_EMPTY_GATES = _DELETE.format(
     table="gates",
     rows="""id = ANY(ARRAY(
-        SELECT id FROM fanline.gates WHERE events = 0 AND value <> ''
-        AND (value = ANY(%(values)s)
-             OR (greatest(last_slot + spacing, paused_until) > now()) IS NOT TRUE)
+        SELECT id FROM fanline.gates WHERE events = 0 AND value <> '' AND ({which})
         AND NOT EXISTS (SELECT FROM fanline.held WHERE gate = gates.id AND taken_by IS NOT NULL)
         FOR UPDATE SKIP LOCKED))""",
+)
+_DROP_IDLE_GATES = _DROP_EMPTY_GATES.format(which=f"value = ANY(%(values)s) OR {_IS_IDLE}")
+# One whose rate or pause still counts goes if any of the events has its value.
+_DROP_THEIR_GATES = _DROP_EMPTY_GATES.format(
+    which=f"""CASE WHEN NOT ({_IS_IDLE}) THEN EXISTS (
+        SELECT FROM fanline.event_log WHERE {_NAMED}
+        AND strpos(concat(payload, headers, to_json(key)), to_json(value)::text) > 0) END"""
 )
 _OF_CONSUMERS = "= ANY(%(names)s::text[])"
 _FORGET_ERRORS = (
@@ -149,22 +162,37 @@ async def mark(db: Connection, ids: Sequence[str], actor: str) -> None:
         await db.execute(_MARK, {"ids": ids, "actor": actor}, prepare=False)
 
 
-async def remove(db: Connection, ids: Sequence[str], keys: Sequence[str]) -> set[str]:
-    """Returns the consumers in which any of them has failed.
-
-    What a search finds goes last, so that an erasure which is interrupted can be run again.
-    """
-    values: dict[str, Any] = {"ids": ids, "keys": keys}
+async def remove_from_consumers(db: Connection, ids: Sequence[str]) -> set[str]:
+    """Returns the consumers in which any of them has failed."""
+    values = {"ids": ids}
     failed_in = {name for (name,) in await _together(db, values, _DROP_FAILURES) if name}
     await forget_errors(db, failed_in)
     await _together(db, values, *_DROP_OTHERS)
     await _together(db, values, _DROP_HELD)
     await dead_letters.erase(db, list(ids))
+    await _together(db, values, _DROP_THEIR_GATES)
+    return failed_in
+
+
+async def remove_from_log(
+    db: Connection, ids: Sequence[str], keys: Sequence[str]
+) -> set[tuple[str, str]]:
+    """And from the outbox. Returns the ids that were still to be sent, each with its service.
+
+    Call it last, so that a search still finds the events of an erasure that was interrupted.
+    """
+    values = {"ids": ids, "keys": keys}
     async with read_committed(db):
         await _run(db, values, _DROP_TIMERS, _EMPTY_OUTBOX, _EMPTY_LOG)
+        withheld = await _run(db, values, f"{_DROP_UNSENT} RETURNING event_id, subscriber")
         await _drop_keys(db, keys)
     await _together(db, values, _OPEN_KEYS)
-    return failed_in
+    return set(withheld)
+
+
+async def stored_keys(db: Connection, key: str) -> list[str]:
+    """As this installation and each of its sources would have it. A key may outlast its events."""
+    return [key, *(each for (each,) in await _run(db, {"key": key}, _STORED_KEYS))]
 
 
 async def remove_keys(db: Connection, keys: Sequence[str]) -> int:

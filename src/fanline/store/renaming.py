@@ -22,6 +22,7 @@ KEYS = {
     "rewinds": "request",
     "outcome_counts": "outcome",
     "orphans": "id",
+    "history_requests": "id",
     "jobs": "name",
     "job_runs": "job tick",
 }

@@ -124,14 +124,14 @@ async def test_an_erased_value_is_nowhere_and_never_comes_back(pipeline, admin, 
     ).status_code == 409
     assert traces_in_dump(pipeline, ADA, "Lovelace") == before
 
-    # One copy is in a retry queue, one in the dead-letter queue, and all of `late`'s in its lane.
-    copy = {"event_id": held, "event_type": "user.joined", "data": ada}
-    await pipeline.publish(copy, exchange="", key="posts.dlq")
     printed = (await pipeline.cli("events", "erase", *option, "--yes")).out
     assert "Erased 9 events" in printed and "Backups" in printed
     assert traces_in_dump(pipeline, ADA, "Lovelace") == set()
     (pipeline.directory / "calls").write_text("")
 
+    # One copy is in a retry queue, one in the dead-letter queue, and all of `late`'s in its lane.
+    copy = {"event_id": held, "event_type": "user.joined", "data": ada}
+    await pipeline.publish(copy, exchange="", key="posts.dlq")
     pipeline.start("consume", "late")
     await pipeline.until("SELECT count(*) FROM fanline.inbox WHERE event_id = %s", 2, [behind])
     await pipeline.cli("rewind", "late", "--since", "1h", "--reprocess", "--yes")
@@ -154,17 +154,20 @@ async def test_an_erased_value_is_nowhere_and_never_comes_back(pipeline, admin, 
 
 
 @pytest.mark.embedded
-async def test_a_key_can_be_the_personal_value(pipeline, db):
+async def test_a_key_can_be_the_personal_value(pipeline):
     pipeline.write_app(APP)
     await pipeline.run("mail")
-    await pipeline.emit("user.joined", {}, {"email": "x", "fail": "retry"}, {}, key=ADA)
-    [other] = await pipeline.emit("user.joined", {}, key="bob")
-    await pipeline.until("SELECT count(*) FROM fanline.held", 1)
+    await pipeline.emit("user.paid", {"email": "ada@home.example"}, key=ADA)
+    await pipeline.emit("user.joined", {}, {}, key=ADA)
+    await pipeline.until("SELECT count(*) FROM fanline.gates WHERE paused_until > now()", 1)
+    await pipeline.until("SELECT count(*) FROM fanline.held", 2)
+    [other] = await pipeline.emit("user.joined", {}, key=f"{ADA} from sales")
     erased = (await pipeline.cli("events", "erase", "--key", ADA, "--yes", "--json")).json
     assert (erased["events"], erased["keys_kept"]) == (3, 0)
-    assert traces_in_dump(pipeline, ADA) == set()
     listed = (await pipeline.cli("events", "list", "--json")).json
     assert [each["event_id"] for each in listed] == [other]
+    await pipeline.cli("events", "erase", "--id", other, "--yes")
+    assert traces_in_dump(pipeline, ADA, "ada@home") == set()
 
     # Nothing holds the key.
     [again] = await pipeline.emit("user.joined", {}, key=ADA)

@@ -142,3 +142,17 @@ async def test_what_is_given_up_runs_only_when_replayed_and_then_in_order(pipeli
         await pipeline.cli("dlq", "replay", letter.id, "--no-wait", "--yes")
     await pipeline.until(DONE, 3)
     assert calls(pipeline)[2:] == [(1, 1), (2, 1), (3, 1)]
+
+
+async def test_a_second_copy_of_a_held_event_is_not_counted(pipeline):
+    await start(pipeline)
+    await pipeline.emit("order.sent", {"n": 1, "tenant": "a"}, key="a")
+    await pipeline.emit("order.paid", {"n": 2}, key="a")
+    await pipeline.until("SELECT count(*) FROM fanline.gates WHERE blocker IS NOT NULL", 1)
+    await pipeline.cli(
+        "rewind", "shop", "--since", "1h", "--type", "order.paid", "--reprocess", "--yes"
+    )
+    await pipeline.until("SELECT count(*) FROM fanline.event_log WHERE target = 'shop'", 1)
+    [last] = await pipeline.emit("order.paid", {"n": 3}, key="a")
+    await pipeline.until("SELECT count(*) FROM fanline.held WHERE event_id = %s", 1, [last])
+    assert [each["events"] for each in (await pipeline.cli("keys", "--json")).json] == [2]

@@ -132,6 +132,7 @@ async def test_a_trace_has_every_attempt_and_death_and_what_the_event_caused(pip
     assert "in one try" in deaths[0] and "in the second try" in deaths[1]
     assert [(each.event_id, each.among) for each in traced.caused] == [(f"booked-{bad}", 1)]
     printed = (await pipeline.cli("trace", "--key", "order:7")).out
+    assert f"waited behind {bad}" in printed
     assert printed.index(bad) < printed.index(f"booked-{bad}") < printed.index(f"booked-{behind}")
 
     # In a batch, only a follow-up's id tells which event it is for.

@@ -9,6 +9,7 @@ from fanline.maintenance import events
 from fanline.maintenance.events import Erasure, FoundEvent, Search
 from fanline.maintenance.events.finding import MAX_PAGE
 from fanline.postgres.database import Connection
+from fanline.settings import Settings
 from fanline.text import one_line
 
 app = typer.Typer()
@@ -82,9 +83,9 @@ def erase(
     """Remove the matching events' data from every table, for good. Unfinished ones never run."""
     search = Search.parse(event_ids or (), key, event_type, where or (), since, until)
 
-    async def work(db: Connection) -> Erasure:
+    async def work(settings: Settings, db: Connection) -> Erasure:
         with progress("Rows searched") as report:
-            plan = await events.plan_erasure(db, search, report)
+            plan = await events.plan_erasure(settings, db, search, report)
         if dry_run:
             return plan.shown
         if found := _what(plan.shown):
@@ -92,7 +93,7 @@ def erase(
         with progress("Erasing") as report:
             return await events.erase(db, plan, actor=current_user(), report=report)
 
-    erasure = run_on_database(lambda _, db: work(db))
+    erasure = run_on_database(work)
     (print_json if as_json else _print_erasure)(erasure)
 
 

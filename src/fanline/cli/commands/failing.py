@@ -151,6 +151,13 @@ def _print_failing(found: Failing) -> None:
         say(f"\nPending timers: {found.timers_pending:,}", "bold")
         timers = [(each.timer, each.due_at, each.event_type) for each in found.timers]
         print_table(("timer", "due", "type"), timers)
+    if found.subscribers or found.sources:
+        say("\nOther services", "bold")
+        ways: list[tuple[str, int, str, str]] = [
+            (f"to {s.name}", s.waiting, s.state, s.remark) for s in found.subscribers
+        ]
+        ways += [(f"from {s.name}", s.waiting or 0, s.state, s.remark) for s in found.sources]
+        print_table(("way", "events", "state", "remark"), ways)
 
 
 def _ago(at: datetime) -> str:

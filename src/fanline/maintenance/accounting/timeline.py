@@ -9,6 +9,7 @@ import msgspec
 
 from fanline.dead_letters import Details
 from fanline.maintenance.monitoring.consumers import ConsumerState
+from fanline.maintenance.monitoring.services import Whereabouts
 from fanline.store.attempts import GIVEN_UP_BY
 from fanline.store.erasing import NOBODY
 from fanline.text import one_line
@@ -21,8 +22,15 @@ _HELD_FOR = {
     "retry_after": "held because the other side asked for a wait",
 }
 _AFTER_ITS_ATTEMPT = timedelta(microseconds=1)
+_ABROAD = {
+    "waiting": "it has yet to be sent",
+    "sent": "the service has not confirmed it yet",
+    "stored": "trace it there for its consumers",
+    "unknown": "the record of its sending has expired",
+}
 
-State = Literal["waiting", "done", "dead", "discarded"]
+State = Literal["waiting", "done", "dead", "discarded", "sent", "stored", "unknown"]
+"""The last three are only another service's."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Step:
 @dataclass(frozen=True)
 class Standing:
     consumer: str | None
-    """None for a dead letter that names no consumer."""
+    """None for a dead letter that names no consumer. Another service is `service NAME`."""
     state: State
     detail: str = ""
 
@@ -51,6 +59,7 @@ class Rows:
     """The latest first."""
     states: list[Any]
     letters: list[Details]
+    abroad: list[Whereabouts]
 
     def __post_init__(self) -> None:
         typed = [*self.copies, *self.letters, *self.states]
@@ -70,7 +79,8 @@ def standings(rows: Rows, known: Mapping[str, ConsumerState]) -> list[Standing]:
         types = [event_type] if event_type else [of for who, of in found if who == name]
         for each in types or [next(iter(rows.types), None)]:
             found[name, each] = Standing(name, state, rows.detail(each, text))
-    return sorted(found.values(), key=lambda standing: standing.consumer or "")
+    abroad = [Standing(f"service {e.service}", e.state, _ABROAD[e.state]) for e in rows.abroad]
+    return sorted(found.values(), key=lambda standing: standing.consumer or "") + abroad
 
 
 def _evidence(
@@ -116,12 +126,19 @@ def steps(rows: Rows) -> Iterator[Step]:
     yield from _steps_of_attempts(rows)
     for letter in rows.letters:
         yield from _steps_of_letter(letter, rows)
+    for each in rows.abroad:
+        if each.at:
+            confirmed = "confirmed" if each.state == "stored" else "not confirmed yet"
+            yield Step(each.at, f"service {each.service}", "sent", confirmed)
     ended = {row.consumer for row in rows.states if row.what in ("done", "discarded")}
     for row in rows.states:
         if row.what == "held":
             yield Step(
                 row.at, row.consumer, "held", rows.detail(row.event_type, _HELD_FOR[row.why])
             )
+        elif row.what == "waited":
+            why = f"waited behind {one_line(row.why, 140)}, an earlier event of its key that failed"
+            yield Step(row.at, row.consumer, "held", why)
         elif row.what in ("retry now", "erased"):
             yield Step(row.at, row.consumer, row.what, f"by {row.why}")
         elif row.what == "done" or (row.what == "next try" and row.consumer not in ended):

@@ -13,11 +13,13 @@ from fanline.event import FROM, MAX_KEY_BYTES, is_name
 from fanline.maintenance.accounting import timeline
 from fanline.maintenance.accounting.timeline import Standing, Step
 from fanline.maintenance.events.scanning import near_id
+from fanline.maintenance.events.search import plain_key
 from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
 from fanline.maintenance.monitoring.holds import HeldKey, held_keys
+from fanline.maintenance.monitoring.services import whereabouts
 from fanline.masking import Masks
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import fetch_value
+from fanline.postgres.queries import fetch
 from fanline.retry_state import RETRY_STATE_HEADER
 from fanline.sources import is_or_is_from, plain_names
 from fanline.store import consumers
@@ -54,7 +56,10 @@ _UNSENT = f"""
         FROM {{rows}} WHERE {{narrow}} AND {is_or_is_from("event_id", "%(id)s")} OFFSET 0
     ) copies ORDER BY at LIMIT {MAX_ROWS}
 """
-_OUTBOX_BYTES = "SELECT pg_relation_size('fanline.outbox')"
+_SHORTCUTS = f"""
+    SELECT pg_relation_size('fanline.outbox') < {_SMALL_OUTBOX_BYTES},
+           EXISTS (SELECT FROM fanline.subscribers)
+"""
 _STORED_IDS = f"""
     SELECT event_id FROM fanline.event_log WHERE {is_or_is_from("event_id", "%(id)s")}
     UNION SELECT event_id FROM fanline.dead_letters WHERE {is_or_is_from("event_id", "%(id)s")}
@@ -83,6 +88,24 @@ _STATES = f"""
     UNION ALL
     SELECT NULL, NULL, 'erased', erased_at, actor FROM fanline.erased WHERE event_id = %(id)s
 """
+# A held row goes when its event runs. But it cannot have run while a failed one held its key.
+_WAITED = f"""
+    SELECT DISTINCT ON (consumer) consumer, NULL AS event_type, 'waited' AS what,
+           greatest(own.published_at, failed_at) AS at, earlier.event_id AS why
+    FROM (SELECT key, seq, event_type, published_at FROM fanline.event_log WHERE event_id = %(id)s
+          ORDER BY published_at LIMIT 1) own
+    JOIN fanline.subscriptions USING (event_type)
+    JOIN fanline.consumers ON name = consumer AND ordered, LATERAL (
+        SELECT event_id FROM fanline.event_log WHERE key = own.key AND seq < own.seq
+        ORDER BY seq DESC LIMIT {MAX_ROWS}
+    ) earlier, LATERAL (
+        SELECT min(first_at) AS failed_at FROM fanline.attempts
+        WHERE consumer = name AND event_id = earlier.event_id) failure
+    WHERE failed_at IS NOT NULL AND earlier.event_id <> %(id)s AND own.published_at >= since
+      AND own.published_at < (
+        SELECT done_at FROM fanline.inbox WHERE consumer = name AND event_id = earlier.event_id)
+    ORDER BY consumer, failed_at
+"""
 # Another service names an event of ours with our name after it.
 _ITS_CAUSE = f"""(headers ->> '{CAUSE_HEADER}') COLLATE "C" """
 _CAUSED = f"""
@@ -97,17 +120,19 @@ _NAMED = """
     ORDER BY array_position(%(ids)s, event_id::text) LIMIT 1
 """
 # A delayed event has no number until it falls due, and so comes last.
-_OF_KEY = """
-    SELECT event_id FROM (
-        (SELECT event_id, seq, NULL::timestamptz AS due FROM fanline.event_log WHERE key = %(key)s
+_OF_KEY = f"""
+    SELECT event_id, stored AS key FROM (
+        SELECT %(key)s UNION SELECT %(key)s || '{FROM}' || label FROM fanline.sources
+    ) keys (stored), LATERAL (
+        (SELECT event_id, seq, NULL::timestamptz AS due FROM fanline.event_log WHERE key = stored
          ORDER BY seq DESC LIMIT %(rows)s)
         UNION ALL
-        (SELECT event_id, seq, available_at FROM fanline.outbox WHERE key = %(key)s
+        (SELECT event_id, seq, available_at FROM fanline.outbox WHERE key = stored
          ORDER BY seq DESC, available_at DESC LIMIT %(rows)s)
         UNION ALL
         (SELECT event_id, seq, NULL FROM fanline.dead_letters
-         WHERE key = %(key)s AND state = 'open' ORDER BY seq DESC LIMIT %(rows)s)
-    ) copies GROUP BY event_id ORDER BY min(seq) DESC, min(due) DESC LIMIT %(limit)s + 1
+         WHERE key = stored AND state = 'open' ORDER BY seq DESC LIMIT %(rows)s)
+    ) copies GROUP BY event_id, stored ORDER BY min(seq) DESC, min(due) DESC LIMIT %(limit)s + 1
 """
 
 
@@ -169,7 +194,7 @@ async def trace(db: Connection, event_id: str) -> Trace:
         unsent = None if ids else await reader.unsent(event_id, None)
         ids = ids or sorted({row.event_id for row in unsent or ()}) or [event_id]
         if found := await reader.trace(ids[0], None, unsent):
-            return replace(found, namesakes=ids[1:], held_keys=await reader.held(found.key))
+            return replace(_plain(found), namesakes=ids[1:], held_keys=await reader.held(found.key))
     raise UnknownEvent(
         f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
         "was a timer's that was replaced or cancelled, it has expired, or the id is mistyped."
@@ -177,19 +202,25 @@ async def trace(db: Connection, event_id: str) -> Trace:
 
 
 async def trace_key(db: Connection, key: str, limit: int = 50) -> KeyTrace:
-    if not is_name(key, MAX_KEY_BYTES):
+    if not is_name(key, MAX_KEY_BYTES + _MAX_ID_BYTES):
         raise UsageError(f"A key is 1 to {MAX_KEY_BYTES} bytes of UTF-8 text.")
     async with snapshot(db):
         reader = await _Reader.of(db)
         # An event has a row for each time that it was sent.
         newest = await reader.rows(_OF_KEY, key=key, limit=limit, rows=20 * limit + MAX_ROWS)
-        traces = [await reader.trace(row.event_id, key) for row in reversed(newest[:limit])]
+        traces = [await reader.trace(*row) for row in reversed(newest[:limit])]
         if events := [each for each in traces if each]:
-            return KeyTrace(key, events, len(newest) > limit, await reader.held(key))
+            stored = sorted({row.key for row in newest})
+            held = [found for each in stored for found in await reader.held(each)]
+            return KeyTrace(key, [_plain(each) for each in events], len(newest) > limit, held)
     raise UnknownEvent(
         f"No event has the key {one_line(key, 300)!r}. Its events have expired or were erased, or "
         "it is mistyped. To search their data, use `fanline events list --where FIELD=VALUE`."
     )
+
+
+def _plain(found: Trace) -> Trace:
+    return replace(found, key=plain_key(found.key, found.source))
 
 
 @dataclass
@@ -198,12 +229,13 @@ class _Reader:
     known: dict[str, ConsumerState]
     masks: Masks
     outbox_is_small: bool
+    has_subscribers: bool
 
     @classmethod
     async def of(cls, db: Connection) -> "_Reader":
         known = {each.name: each for each in await list_consumers(db, retired=True)}
-        is_small = await fetch_value(db, _OUTBOX_BYTES) < _SMALL_OUTBOX_BYTES
-        return cls(db, known, await consumers.masks(db), is_small)
+        [shortcuts] = await fetch(db, _SHORTCUTS)
+        return cls(db, known, await consumers.masks(db), *shortcuts)
 
     async def rows(self, query: str, **values: object) -> list[Any]:
         cursor = self.db.cursor(row_factory=namedtuple_row)
@@ -244,7 +276,10 @@ class _Reader:
         ]
         if not (copies or attempts or states or letters):
             return None
-        rows = timeline.Rows(copies, attempts, states, letters)
+        if key and any(each.ordered for each in self.known.values()):
+            states += await self.rows(_WAITED, id=stored_id)
+        abroad = await whereabouts(self.db, [stored_id]) if self.has_subscribers else []
+        rows = timeline.Rows(copies, attempts, states, letters, abroad)
         event_id, event_type, source = plain_names(stored_id, next(iter(rows.types), None))
         steps = [replace(s, detail=self.masks.in_text(s.detail)) for s in timeline.steps(rows)]
         caused = await self._caused(stored_id, event_id or stored_id)

@@ -5,16 +5,21 @@ import hashlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from fanline.causes import CAUSE_HEADER
+from fanline.dead_letters import catch_up
 from fanline.errors import FanlineError, UsageError
 from fanline.maintenance.events import scanning
 from fanline.maintenance.events.mentions import Mentions
 from fanline.maintenance.events.search import Search
+from fanline.maintenance.monitoring.services import whereabouts
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, fetch, fetch_value
 from fanline.sequels import NOTICE_PREFIX
+from fanline.settings import Settings
 from fanline.sources import plain_names
 from fanline.store import dead_letters, erasing, workers
 from fanline.text import one_line
@@ -23,6 +28,7 @@ MAX_EVENTS = 1_000_000
 _AT_ONCE = 5000
 _EXAMPLES = 10
 _SETTLING_SECONDS = 5
+_ARCHIVING_SECONDS = 10
 _PLACES = (
     scanning.OUTBOX,
     scanning.LOG,
@@ -36,6 +42,7 @@ OUT_OF_REACH = [
     "Logs, traces, error reports, alerts that were sent, and exported dead letters.",
     "What handlers did with the events, and what they forwarded or other queues received.",
     "Copies in RabbitMQ, until a worker or the archiver takes them. They are dropped then.",
+    "Messages that were published straight to RabbitMQ, and are neither held nor dead.",
     "The events' ids and types, and the checkpoint of a job that is under way.",
 ]
 
@@ -49,9 +56,9 @@ _NOTICES = f"""
     ) copies
     WHERE starts_with(event_type, '{NOTICE_PREFIX}')
 """
-_CAUSED = """
+_CAUSED = f"""
     SELECT event_id FROM fanline.event_log
-    WHERE headers ? 'fanline-cause' AND (headers ->> 'fanline-cause') COLLATE "C" = ANY(%s)
+    WHERE headers ? '{CAUSE_HEADER}' AND (headers ->> '{CAUSE_HEADER}') COLLATE "C" = ANY(%s)
 """
 _OVERRIDES = "SELECT count(*) FROM fanline.limit_overrides WHERE value = ANY(%s)"
 _STILL_WRITING = f"""
@@ -116,15 +123,22 @@ class Plan:
         return self.values if bounds == Search() and len(self.values) == 1 else []
 
 
-async def plan_erasure(db: Connection, search: Search, report: Progress) -> Plan:
+async def plan_erasure(
+    settings: Settings, db: Connection, search: Search, report: Progress
+) -> Plan:
     """Changes nothing. A search by field reads all of the log since `since`."""
     if search == Search():
         raise UsageError("Say which events to erase: give an id, a key, a type, a field or a time.")
+    # Only a letter that is archived can be found. Erasing must not depend on the broker, though.
+    with suppress(FanlineError, TimeoutError):
+        async with asyncio.timeout(_ARCHIVING_SECONDS):
+            await catch_up(settings, db)
     plan = Plan(search, await clock(db))
     await _search(db, plan, report)
     plan.notices = await _notices_of(db, plan.ids, None) - plan.ids
     named, follow_ups, services = set[tuple[str, str]](), set[str](), Counter[str]()
     for ids in _parts(plan.ids):
+        services.update(e.service for e in await whereabouts(db, ids) if e.state != "waiting")
         for event_id, event_type, key in await erasing.names(db, ids):
             named.add((event_id, event_type))
             if key:
@@ -177,13 +191,21 @@ async def _search(db: Connection, plan: Plan, report: Progress) -> None:
 async def erase(db: Connection, plan: Plan, *, actor: str, report: Progress) -> Erasure:
     """The record of it has the events' ids and the actor, and nothing of the search."""
     actor, failed_in = one_line(actor, 200), set[str]()
+    received = set[tuple[str, str]]()
     parts = [*_parts(plan.notices), *_parts(plan.ids)]
     total, done = 2 * sum(map(len, parts)), 0
 
     async def sweep(ids: list[str]) -> None:
         nonlocal done
         keys = {key for event_id in ids for key in plan.keys.get(event_id, ())}
-        failed_in.update(await erasing.remove(db, ids, sorted(keys)))
+        failed_in.update(await erasing.remove_from_consumers(db, ids))
+        abroad = await whereabouts(db, ids)
+        withheld = await erasing.remove_from_log(db, ids, sorted(keys))
+        received.update(
+            (each.event_id, each.service)
+            for each in abroad
+            if each.state != "waiting" or (each.event_id, each.service) not in withheld
+        )
         report(done := done + len(ids), max(total, done))
 
     for ids in parts:
@@ -202,11 +224,12 @@ async def erase(db: Connection, plan: Plan, *, actor: str, report: Progress) -> 
     await erasing.delete_rows(db, "orphans", "id", sorted(plan.orphans))
     await erasing.delete_rows(db, "limit_overrides", "value", plan.overridden)
     await erasing.remove_idle_gates(db, plan.values)
-    # A key's row may outlast its events.
-    keys = {*filter(None, [plan.search.key]), *(key for its in plan.keys.values() for key in its)}
+    keys = {key for its in plan.keys.values() for key in its}
+    keys.update(await erasing.stored_keys(db, plan.search.key) if plan.search.key else ())
     kept = sum([await erasing.remove_keys(db, part) for part in _parts(keys)])
     await Mentions(plan.values).remove(db, dry_run=False)
-    return replace(plan.shown, dry_run=False, keys_kept=kept)
+    services = dict(Counter(service for _, service in received))
+    return replace(plan.shown, dry_run=False, services=services, keys_kept=kept)
 
 
 async def _notices_of(db: Connection, ids: set[str], since: datetime | None) -> set[str]:

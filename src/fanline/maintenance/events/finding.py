@@ -11,7 +11,7 @@ import psycopg
 from fanline.errors import UsageError
 from fanline.maintenance.events import scanning
 from fanline.maintenance.events.scanning import HELD, LETTERS, LOG, OUTBOX, Hit, Place, Scan
-from fanline.maintenance.events.search import Search
+from fanline.maintenance.events.search import Search, plain_key
 from fanline.postgres.database import Connection
 from fanline.sources import plain_names
 
@@ -112,7 +112,9 @@ async def _first_copies(db: Connection, in_log: Scan, place: Place, hits: list[H
 def _shown(hit: Hit, place: Place) -> FoundEvent:
     event_id, event_type, source = plain_names(hit.event_id, hit.event_type)
     names = event_id or hit.event_id, event_type or hit.event_type
-    return FoundEvent(*names, hit.key, hit.occurred_at, source, hit.event_id, place.name)
+    return FoundEvent(
+        *names, plain_key(hit.key, source), hit.occurred_at, source, hit.event_id, place.name
+    )
 
 
 def _read(cursor: str) -> _Cursor:

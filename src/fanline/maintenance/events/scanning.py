@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from fanline.maintenance.events.search import Search, needle, read
+from fanline.event import FROM
+from fanline.maintenance.events.search import ESCAPED_ANYWAY, Search, needle, read
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_by_index
 from fanline.sources import is_or_is_from
@@ -21,6 +22,17 @@ _ANY_CONSUMER = "consumer = ANY(ARRAY(SELECT name FROM fanline.consumers))"
 _SETUP = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
 
 Position = list[str]
+
+
+def in_key_range(column: str) -> str:
+    """It is `%(key)s`, from any source or none. An index serves it as one range, in order."""
+    its_range = f"{column} >= %(key)s AND {column} < %(key)s || '{FROM.rstrip()}!'"
+    return f"{its_range} AND {is_or_is_from(column, '%(key)s')} IS TRUE"
+
+
+_HAS_KEY = in_key_range("key")
+# An app's own key or id may have the word "from" too, and must not match by its beginning.
+_IS_SOURCED = f"strpos(event_type, '{FROM}') > 0"
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,7 @@ LETTERS = Place(
     _BY_ID,
     at="first_dead_at",
     bodies=("body", "original_body"),
-    by_key="key = %(key)s AND state = 'open'",
+    by_key=f"{_HAS_KEY} AND state = 'open'",
     stray="CASE WHEN event_id IS NULL OR wire IS NOT NULL THEN id END",
 )
 HELD = Place(
@@ -60,7 +72,8 @@ HELD = Place(
     at="held_at",
     bodies=("body",),
     by_key=f"""taken_by IS NULL AND gate = ANY(ARRAY(
-        SELECT id FROM fanline.gates WHERE {_ANY_CONSUMER} AND for_key AND value = %(key)s))""",
+        SELECT id FROM fanline.gates
+        WHERE {_ANY_CONSUMER} AND for_key AND {in_key_range("value")}))""",
 )
 ORPHANS = Place("orphan", "fanline.orphans", _BY_ID, "set_aside_at", ("body",), stray="id")
 TASKS = Place(
@@ -91,12 +104,13 @@ class Step(NamedTuple):
 def near_id(event_id: str) -> Place | None:
     """The outbox has no index on ids. But a UUIDv7 tells the time, by which it has one."""
     with suppress(ValueError, OverflowError, OSError):
-        if (given := UUID(event_id)).version == 7:
+        if (given := UUID(event_id)).version == 7 and str(given) == event_id:
             at = datetime.fromtimestamp((given.int >> 80) / 1000 - 0.005, UTC)
             rows = f"""(
                 SELECT near.* FROM (VALUES (true), (false)) lane (is_vip), LATERAL (
                     SELECT * FROM fanline.outbox WHERE vip = is_vip AND available_at >= '{at}'
-                    ORDER BY available_at LIMIT {_NEAR_ROWS}) near) outbox"""
+                    ORDER BY available_at LIMIT {_NEAR_ROWS}) near
+                WHERE event_id = '{given}' LIMIT 1) outbox"""
             return replace(OUTBOX, rows=rows)
     return None
 
@@ -121,10 +135,10 @@ class Scan:
             named = self._named + f" AND {_ANY_CONSUMER}" * (place is HELD and not thorough)
             self._rows = f"(SELECT * FROM {place.rows} WHERE {named} OFFSET 0) named"
         elif search.key and place is LOG:
-            self._order = {"seq": "bigint", **_BY_ID}
-            return "key = %(key)s"
+            self._order = {"key": "text", "seq": "bigint", **_BY_ID}
+            return _HAS_KEY
         elif search.key and not (place.bodies and thorough):
-            keyed = place.by_key if place.bodies else "key = %(key)s"
+            keyed = place.by_key if place.bodies else _HAS_KEY
             self._rows = f"(SELECT * FROM {place.rows} WHERE {keyed} OFFSET 0) keyed"
         elif search.since and place is LOG:
             return f"published_at >= {self._bind(search.since)} - {self._bind(_CLOCK_SKEW)}"
@@ -133,6 +147,8 @@ class Scan:
     def _filtered(self) -> str:
         place, search, filters = self.place, self._search, [self._named]
         filters += [f"target IS DISTINCT FROM '{NOBODY}'"] * (place is LOG)
+        if search.event_ids:
+            filters.append(f"(event_id = ANY({self._bind([*search.event_ids])}) OR {_IS_SOURCED})")
         filters += [is_or_is_from("event_type", "%(type)s")] * bool(search.event_type)
         needles = [each for field in search.fields for each in field.needles if each]
         if place.bodies:
@@ -145,16 +161,16 @@ class Scan:
                 ]
                 filters.append(f"({' OR '.join(found)})")
             return " AND ".join(filters)
-        filters += ["key = %(key)s"] * bool(search.key)
+        filters += [_HAS_KEY, f"(key = %(key)s OR {_IS_SOURCED})"] * bool(search.key)
         filters += ["occurred_at >= %(since)s"] * bool(search.since)
         filters += ["occurred_at < %(until)s"] * bool(search.until)
         if needles:
             text = 'payload::text COLLATE "C"'
             found = [f"strpos({text}, {self._bind(each)}) > 0" for each in needles]
             # A short number is a part of most payloads, and a whole word of few.
-            words = [f.value for f in search.fields if f.value == f.needles[0]]
+            words = [f.value for f in search.fields if f.value.isalnum() and f.value.isascii()]
             found += [f"{text} ~ {self._bind(f'[[:<:]]{word}[[:>:]]')}" for word in words]
-            escaped = rf"strpos({text}, '\u00') > 0 AND {text} ~ '\\u00[3-7]'"
+            escaped = rf"strpos({text}, '\u00') > 0 AND {text} ~ '{ESCAPED_ANYWAY}'"
             filters.append(f"({' AND '.join(found)} OR {escaped})")
         return " AND ".join(filters)
 
@@ -237,13 +253,18 @@ class Scan:
             key, at = envelope.get("event_key"), _time(envelope.get("occurred_at"), hit.occurred_at)
             data = [envelope["data"]] if "data" in envelope else []
             if (
-                search.key in (None, key)
+                (search.key is None or _is_key(key, search.key, hit.event_type))
                 and (search.since is None or at >= search.since)
                 and (search.until is None or at < search.until)
                 and search.has_fields(body, *data, *([message] if hit.stray or not data else []))
             ):
                 return hit._replace(key=key if isinstance(key, str) else None, occurred_at=at)
         return None
+
+
+def _is_key(written: Any, key: str, event_type: str | None) -> bool:
+    _, has_source, source = (event_type or "").rpartition(FROM)
+    return written == key or (bool(has_source) and written == key + FROM + source)
 
 
 def _time(written: Any, otherwise: datetime) -> datetime:

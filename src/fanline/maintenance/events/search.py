@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from fanline.dead_letters.selection import moment
 from fanline.errors import UsageError
-from fanline.event import is_name
+from fanline.event import FROM, is_name
 
 MAX_IDS = 100
 MAX_FIELDS = 10
@@ -23,6 +23,8 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _decode = json.JSONDecoder(parse_int=Decimal, parse_float=Decimal, strict=False).decode
 
 UNREADABLE = object()
+ESCAPED_ANYWAY = r"\\u00(2[0deDE]|3[0-9aA]|[46].|[57][0-9aA]|5[fF])"
+"""A character that a `needle` may have, where a writer has escaped it all the same."""
 
 
 class Field(NamedTuple):
@@ -47,7 +49,7 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """The events that match every field that is given. Ids and types may be plain or stored."""
+    """The events that match every field that is given. Its names may be plain or stored."""
 
     event_ids: tuple[str, ...] = ()
     key: str | None = None
@@ -105,9 +107,13 @@ class Search:
         )
 
 
+def plain_key(key: str | None, source: str | None) -> str | None:
+    return key.removesuffix(FROM + source) if key and source else key
+
+
 def needle(text: str) -> str:
-    """Its longest part that JSON's writers do not escape."""
-    return str(max(re.findall("[A-Za-z0-9]+", text), key=len, default=""))
+    """Its longest part that JSON's writers have no cause to escape."""
+    return str(max(re.findall("[A-Za-z0-9@._: -]+", text), key=len, default=""))
 
 
 def read(body: bytes) -> Any:

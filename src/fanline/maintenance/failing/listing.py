@@ -11,6 +11,7 @@ from fanline.maintenance.control.limits import list_limits
 from fanline.maintenance.control.timers import Timer, list_timers
 from fanline.maintenance.monitoring import holds
 from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
+from fanline.maintenance.monitoring.services import SourceStatus, SubscriberStatus, read_services
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.retry_state import RETRY_STATE_HEADER
@@ -150,6 +151,10 @@ class Failing:
     timers: list[Timer]
     """The soonest."""
     timers_pending: int
+    subscribers: list[SubscriberStatus]
+    """The other services that have yet to confirm events of this one."""
+    sources: list[SourceStatus]
+    """The services that had events waiting for this one, at their last answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,7 +209,7 @@ async def failing(db: Connection, consumer: str | None = None, limit: int = 100)
         )
     groups.sort(key=lambda each: (-each.count, each.group))
     states: tuple[State, ...] = ("retrying", "parked", "held")
-    held = await holds.totals(db)
+    held, services = await holds.totals(db), await read_services(db)
     return Failing(
         as_of=as_of,
         groups=groups[:limit],
@@ -220,6 +225,8 @@ async def failing(db: Connection, consumer: str | None = None, limit: int = 100)
         ],
         timers=await list_timers(db, "", None, _WAITING_SHOWN),
         timers_pending=await fetch_value(db, _TIMERS),
+        subscribers=[each for each in services.subscribers if each.waiting],
+        sources=[each for each in services.sources if each.waiting],
     )
 
 

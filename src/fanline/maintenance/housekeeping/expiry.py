@@ -29,6 +29,7 @@ from fanline.store import (
     jobs,
     keys,
     orphans,
+    parcels,
     places,
     recalls,
     rewinds,
@@ -63,6 +64,7 @@ def expiries(settings: Settings) -> dict[str, Expiry]:
         "workers": workers.expire,
         "rewinds": rewinds.expire,
         "unsubscribed": unsubscribed.expire,
+        "parcels": parcels.expire,
         "orphans": orphans.expire,
         "task_results": task_results.expire,
     }

@@ -120,7 +120,7 @@ async def erase_events(call: Call, wanted: Annotated[EventErasure, Query()]) -> 
     search = wanted.search()
 
     async def work() -> Erasure:
-        plan = await events.plan_erasure(call.db, search, _reporter(call))
+        plan = await events.plan_erasure(call.settings, call.db, search, _reporter(call))
         if wanted.shown not in (None, plan.shown.digest):
             raise FanlineError("Other events match now than were shown. Make a new dry run.")
         if wanted.dry_run:
