@@ -70,7 +70,7 @@ async def test_a_healthy_pipeline_busy_or_idle_raises_no_concern(pipeline):
             for each in (await client.get(f"{address}/retry/status")).json()["concerns"]:
                 raised.setdefault(each["kind"], (round(elapsed), each["message"], each["error"]))
             polls += 1
-            await asyncio.sleep(1)
+            await asyncio.sleep(began + elapsed + 1 - time.monotonic())
     log.warning("%d verdicts and %d events in %.0f s", polls, len(emitted), SECONDS)
     assert raised == {}
     await pipeline.until("SELECT count(*) >= %s FROM booked", True, [len(emitted)])
