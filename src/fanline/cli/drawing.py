@@ -1,7 +1,7 @@
 """Draws a status for the terminal: as tables, and as the live picture of the pipeline."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -11,6 +11,7 @@ from rich.tree import Tree
 from fanline.cli.output import cell, table
 from fanline.durations import span as span
 from fanline.maintenance.monitoring import shedding
+from fanline.maintenance.monitoring.concerns import Concern
 from fanline.maintenance.monitoring.depths import Outbox, QueueDepth
 from fanline.maintenance.monitoring.status import ConsumerStatus, Status
 from fanline.maintenance.monitoring.watching import Verdict
@@ -38,12 +39,12 @@ def headline(verdict: Verdict) -> RenderableType:
     return Group(*lines, "")
 
 
-def tables(status: Status) -> RenderableType:
+def tables(status: Status, concerns: Sequence[Concern] = ()) -> RenderableType:
     columns = ["consumer", "state", "workers", "backlog", "age", "done/s", "drains in", "retrying"]
     rows = [
         (
             each.name,
-            _state(each),
+            _state(each, concerns),
             len(each.workers),
             each.backlog,
             each.backlog_age_seconds and span(each.backlog_age_seconds),
@@ -75,23 +76,23 @@ class Picture:
     def __init__(self) -> None:
         self._done: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_PLOTTED))
 
-    def draw(self, status: Status) -> RenderableType:
+    def draw(self, status: Status, concerns: Sequence[Concern] = ()) -> RenderableType:
         outbox, letters, *notices = (
             Text.assemble((f"{label}  ", "bold"), text) for label, text in _totals(status)
         )
         flow = Tree(outbox, guide_style="dim")
         exchange = flow.add(Text("exchange", "bold"))
         for consumer in status.consumers:
-            exchange.add(self._consumer(consumer))
+            exchange.add(self._consumer(consumer, _state(consumer, concerns)))
         for queue in status.queues[-2:]:  # The two for dead letters come last.
             if queue.ready or queue.missing:
                 letters += Text.assemble(f" · {queue.name} ", _ready(queue))
         title = Text.assemble(("fanline", "bold"), "  ", cell(status.at), ("  Ctrl-C ends", "dim"))
         return Group(title, flow, letters, *notices)
 
-    def _consumer(self, consumer: ConsumerStatus) -> RenderableType:
+    def _consumer(self, consumer: ConsumerStatus, state: Text) -> RenderableType:
         workers = f"{len(consumer.workers)} worker{'s' * (len(consumer.workers) != 1)}"
-        title = Text.assemble((consumer.name, "bold cyan"), "  ", _state(consumer))
+        title = Text.assemble((consumer.name, "bold cyan"), "  ", state)
         if consumer.workers:
             title += f" · {workers}, {consumer.in_flight:,} in hand"
         if consumer.dead_letters:
@@ -171,10 +172,12 @@ def _outbox(outbox: Outbox) -> str:
     return text + " (estimated)" * outbox.estimated
 
 
-def _state(consumer: ConsumerStatus) -> Text:
+def _state(consumer: ConsumerStatus, concerns: Sequence[Concern]) -> Text:
     problems = [] if consumer.state == "active" else [Text(consumer.state, "yellow")]
     if consumer.breaker != "closed":
         problems.append(Text(f"breaker {consumer.breaker}", "red"))
+    own = [each.kind for each in concerns if each.consumer == consumer.name]
+    problems += [Text(kind, "red") for kind in own if kind in ("failing", "parked")]
     if not consumer.workers:
         problems.append(Text("no worker", "yellow"))
     return Text(", ").join(problems) or Text("running", "green")

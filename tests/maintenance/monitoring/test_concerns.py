@@ -239,9 +239,17 @@ async def test_failures_that_last_are_named_with_their_error_and_others_are_not(
     assert value_of(metrics, "fanline_concern", kind="failing", consumer="broken") == 1
     assert value_of(metrics, "fanline_concern", kind="redis_away") == 0
 
+    assert re.search(r"^broken +failing ", (await pipeline.cli("status")).out, re.M)
+
     (pipeline.directory / "mended").touch()
     await pipeline.emit("order.paid", {"n": 0})
     await eventually(lambda: kinds(pipeline, UNATTENDED), {("parked", "rolled")})
+
+    async def given_up():
+        await pipeline.cli("failing", "give-up", "--consumer", "rolled", "--yes", code=None)
+        return await kinds(pipeline, {*UNATTENDED, "unarchived"})
+
+    await eventually(given_up, {("dead_letters", "rolled")})
 
 
 async def test_only_retry_queues_that_are_used_or_hold_something_are_listed(shop, pipeline):

@@ -30,7 +30,8 @@ def status(watch: Watch = False, as_json: AsJson = False) -> None:
     if as_json:
         print_json(now.as_json())
     else:
-        print_unwrapped(Group(headline(now), *([tables(now.status)] if now.status else [])))
+        figures = [tables(now.status, now.concerns)] if now.status else []
+        print_unwrapped(Group(headline(now), *figures))
     if error := now.reading.database_error or now.reading.reading_error or now.reading.broker_error:
         raise FanlineError(error)
 
@@ -44,7 +45,8 @@ async def _watch(watcher: Watcher, as_json: bool) -> None:
             await asyncio.sleep(_WATCH_SECONDS)
 
     def drawn(now: Verdict) -> RenderableType:
-        return Group(headline(now), *([picture.draw(now.status)] if now.status else []))
+        figures = [picture.draw(now.status, now.concerns)] if now.status else []
+        return Group(headline(now), *figures)
 
     if stdout.is_terminal and not as_json:
         with Live(console=stdout, screen=True, auto_refresh=False) as live:
