@@ -113,6 +113,8 @@ def measure(api: httpx.Client, id_of: Callable[[int], str], logged: int, unsent:
     def by_field(n: int, event_id: str, **bound: str) -> bool:
         return search(api, where=f"customer.email=user{n}@example.com", **bound) == [event_id]
 
+    nothing = "/retry/dead-letters/history"
+    timed("a call that reads an empty table", [0] * CALLS, lambda *_: api.get(nothing).is_success)
     medians = []
     for place, numbers in (("log", range(logged)), ("outbox", range(logged, logged + unsent))):
         some = random.choices(numbers, k=CALLS)

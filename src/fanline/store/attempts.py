@@ -57,9 +57,10 @@ _RECORD = f"""
     SELECT set_config('synchronous_commit', 'off', true)
 """
 _LATEST_ERRORS = """
-    SELECT DISTINCT ON (event_id) event_id, error FROM fanline.attempts
-    WHERE consumer = %s AND event_id = ANY(%s) AND outcome IN ('retried', 'parked')
-    ORDER BY event_id, last_at DESC
+    SELECT id, error FROM unnest(%s::text[]) AS id, LATERAL (
+        SELECT error FROM fanline.attempts
+        WHERE consumer = %s AND event_id = id AND outcome IN ('retried', 'parked')
+        ORDER BY last_at DESC LIMIT 1) latest
 """
 _EXPIRE = """
     WITH met AS MATERIALIZED (
@@ -104,4 +105,4 @@ async def record(db: Connection, consumer: str, attempts: Sequence[Attempt]) -> 
 
 
 async def latest_errors(db: Connection, consumer: str, ids: list[str]) -> dict[str, str]:
-    return dict(await fetch(db, _LATEST_ERRORS, [consumer, ids], prepare=False))
+    return dict(await fetch(db, _LATEST_ERRORS, [ids, consumer], prepare=False))

@@ -3,8 +3,8 @@
 CREATE OR REPLACE FUNCTION fanline.cause_of_failure(error text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
     SELECT string_agg(CASE
-        WHEN place > 1 AND word ~ '[0-9@]' AND NOT (
-            word ~ '^\W?[45][0-9][0-9]\W?$' AND error ~* '(http|status|smtp|error)\W+[45][0-9][0-9]\M')
-        THEN '…' ELSE word END, ' ' ORDER BY place)
-    FROM string_to_table(error, ' ') WITH ORDINALITY AS words (word, place)
+        WHEN place = 1 OR word !~ '[0-9@]' THEN word
+        WHEN word ~ '^\W?[45][0-9][0-9]\W?$' AND words[place - 1] ~* '(http|status|smtp|code|error)\W*$'
+        THEN word ELSE '…' END, ' ' ORDER BY place)
+    FROM string_to_array(error COLLATE "C", ' ') AS words, unnest(words) WITH ORDINALITY AS split (word, place)
 $$;

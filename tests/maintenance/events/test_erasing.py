@@ -5,6 +5,7 @@ import pytest
 from fanline import dead_letters, emit_async
 from fanline.maintenance.accounting import audit, trace
 from tests.compatibility.test_roles import run_program
+from tests.maintenance.events.retry_queue import end_wait
 from tests.support.waiting import eventually
 
 ADA = "ada@example.com"
@@ -18,7 +19,7 @@ def ran(name, event):
     with open("calls", "a") as calls:
         print(name, event.event_id, file=calls)
 
-@mail.external("user.joined", retry=Retry.after("5s"))
+@mail.external("user.joined", retry=Retry.after("1h"))
 async def welcome(event):
     ran("mail", event)
     if how := event.data.get("fail"):
@@ -132,6 +133,7 @@ async def test_an_erased_value_is_nowhere_and_never_comes_back(pipeline, admin, 
     # One copy is in a retry queue, one in the dead-letter queue, and all of `late`'s in its lane.
     copy = {"event_id": held, "event_type": "user.joined", "data": ada}
     await pipeline.publish(copy, exchange="", key="posts.dlq")
+    await end_wait(pipeline, "mail", 1)
     pipeline.start("consume", "late")
     await pipeline.until("SELECT count(*) FROM fanline.inbox WHERE event_id = %s", 2, [behind])
     await pipeline.cli("rewind", "late", "--since", "1h", "--reprocess", "--yes")

@@ -1,5 +1,6 @@
 from fanline import dead_letters
 from fanline.maintenance.accounting import audit, trace
+from tests.maintenance.events.retry_queue import end_wait
 from tests.support.waiting import eventually
 
 APP = """
@@ -13,7 +14,7 @@ def ran(event):
         print(event.data["n"], event.attempt, file=calls)
     return not os.path.exists("mended")
 
-@shop.external("order.paid", retry=Retry.fixed("4s", retries=2))
+@shop.external("order.paid", retry=Retry.after("1h", "50ms"))
 async def charge(event):
     if ran(event) and "error" in event.data:
         raise ValueError(event.data["error"])
@@ -80,7 +81,8 @@ async def test_a_retry_now_runs_what_was_shown_and_spends_each_attempt_once(pipe
     assert (await post(admin, "retry", **chosen))["changed"] == 2
     assert (await post(admin, "retry", group=held["group"]))["skipped"] == 1
 
-    # The copies in the retry queue come back, and are dropped.
+    await eventually(lambda: len(calls(pipeline)), 7)
+    await end_wait(pipeline, "shop", 3)
     await eventually(lambda: duplicates(pipeline), 2)
     await eventually(lambda: len(calls(pipeline)), 9)
     assert sorted(calls(pipeline)) == [(n, attempt) for n in (1, 2, 4) for attempt in (1, 2, 3)]
@@ -128,6 +130,7 @@ async def test_what_is_given_up_runs_only_when_replayed_and_then_in_order(pipeli
     (pipeline.directory / "mended").touch()
     assert (await post(admin, "give-up", consumer="shop"))["changed"] == 4
     await until_totals(admin)
+    await end_wait(pipeline, "shop", 1)
     await eventually(lambda: duplicates(pipeline), 1)
     await pipeline.until("SELECT array_agg(n ORDER BY n) FROM told", [1, 2, 3])
     assert sorted(calls(pipeline)) == [(1, 1), (9, 1)]

@@ -50,9 +50,8 @@ _DEFERRED = f"""
 """
 # The latest row counts, since a replay may have mended the payload.
 _QUEUED = f"""
-    SELECT journey, {_COLUMNS} FROM (
-        SELECT * FROM fanline.expected WHERE consumer = %(name)s AND event_id = ANY(%(ids)s)
-        ORDER BY event_id FOR UPDATE
+    SELECT journey, {_COLUMNS} FROM unnest(%(ids)s::text[]) AS given (id), LATERAL (
+        SELECT * FROM fanline.expected WHERE consumer = %(name)s AND event_id = given.id FOR UPDATE
     ) due, LATERAL (
         SELECT * FROM (
             SELECT ctid, * FROM fanline.event_log WHERE event_id = due.event_id OFFSET 0) log
