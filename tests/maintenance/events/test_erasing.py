@@ -130,10 +130,10 @@ async def test_an_erased_value_is_nowhere_and_never_comes_back(pipeline, admin, 
     assert traces_in_dump(pipeline, ADA, "Lovelace") == set()
     (pipeline.directory / "calls").write_text("")
 
-    # One copy is in a retry queue, one in the dead-letter queue, and all of `late`'s in its lane.
+    # Copies are in retry queues and in the dead-letter queue, and all of `late`'s in its lane.
     copy = {"event_id": held, "event_type": "user.joined", "data": ada}
     await pipeline.publish(copy, exchange="", key="posts.dlq")
-    await end_wait(pipeline, "mail", 1)
+    await end_wait(pipeline, "mail", 2)
     pipeline.start("consume", "late")
     await pipeline.until("SELECT count(*) FROM fanline.inbox WHERE event_id = %s", 2, [behind])
     await pipeline.cli("rewind", "late", "--since", "1h", "--reprocess", "--yes")
@@ -141,7 +141,7 @@ async def test_an_erased_value_is_nowhere_and_never_comes_back(pipeline, admin, 
     async def dropped():
         late, mail = await pipeline.counts("late"), await pipeline.counts("mail")
         return (
-            late.get("duplicate") == 6 and late.get("done") == 2 and mail.get("duplicate", 0) >= 2
+            late.get("duplicate") == 6 and late.get("done") == 2 and mail.get("duplicate", 0) >= 3
         )
 
     await eventually(dropped)
