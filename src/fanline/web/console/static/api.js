@@ -41,21 +41,22 @@ export async function call(method, path, options) {
 
 export const get = (path, query, signal) => call("GET", path, { query, signal });
 
-/** The progress reports of a long operation. Aborting `signal` stops the operation too. */
-export async function* follow(path, query, signal) {
-  const response = await send("POST", path, {
-    query,
-    signal,
-    headers: { Accept: "application/x-ndjson" },
-  });
+/** Resolves to a long operation's result. Aborting its signal stops the operation too. */
+export async function follow(method, path, options, onProgress) {
+  const headers = { Accept: "application/x-ndjson" };
+  const response = await send(method, path, { ...options, headers });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
     const { done, value } = await reaching(reader.read());
-    if (done) return;
+    if (done) throw new ApiError(0, "The connection ended early. The rest was left as it is.");
     const lines = (rest + value).split("\n");
     rest = lines.pop();
-    yield* lines.map((line) => JSON.parse(line));
+    for (const { progress, result, error } of lines.map((line) => JSON.parse(line))) {
+      if (error) throw new ApiError(0, error);
+      if (result) return result;
+      onProgress(progress);
+    }
   }
 }
 

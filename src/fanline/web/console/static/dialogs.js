@@ -15,6 +15,12 @@ export function openDialog(kind, label, ...content) {
   return dialog;
 }
 
+export function openSheet(title, content) {
+  const close = button("Close", () => dialog.close());
+  const dialog = openDialog("sheet", title, h("header.title", h("h2", title), close), content);
+  return dialog;
+}
+
 export function closeDialogs(which = "dialog") {
   for (const dialog of document.querySelectorAll(which)) dialog.close();
 }
@@ -52,29 +58,43 @@ export function ask(question, consequence, options) {
 /**
  * Asks once `look(signal)` has found out what the action would touch. That resolves to the
  * `question`, its `consequence`, what is `touched`, and `nothing` if there is nothing to agree to.
+ * It may add `fields`, and a better action to take `instead`, which is then among the answers.
  */
 export function askAfter(label, look, { verb, tone = "primary", fields = {}, no = "Cancel" }) {
   let answers = null;
   const onsubmit = (event) => {
     event.preventDefault();
-    answers = Object.fromEntries(new FormData(event.target));
+    answers = Object.fromEntries(new FormData(event.target, event.submitter));
     dialog.close();
   };
-  const [body, yes] = [h(".stack"), h("button", { class: tone, disabled: true }, verb)];
-  const inputs = Object.entries(fields).map(([name, [text, input]]) =>
-    h("label", text, h("input", { name, ...input })),
-  );
-  const cancel = button(no, () => dialog.close(), { autofocus: true });
-  const form = h("form.stack", { onsubmit }, inputs, h(".actions", cancel, yes));
+  const inputs = (named = {}) =>
+    Object.entries(named).map(([name, [text, input]]) =>
+      h("label", { "data-key": name }, text, h("input", { name, ...input })),
+    );
+  const [body, form] = [h(".stack"), h("form.stack", { onsubmit })];
+
+  function draw({ question = label, consequence, touched, nothing, instead, fields: more }) {
+    render(body, h("h2", question), touched, consequence && h("p.consequence", consequence));
+    render(
+      form,
+      inputs({ ...more, ...fields }),
+      h(
+        ".actions",
+        button(no, () => dialog.close(), { autofocus: true }),
+        h("button", { class: !instead && tone, disabled: nothing }, verb),
+        instead && h("button.primary", { name: "instead", value: "yes" }, instead),
+      ),
+    );
+  }
+
+  draw({ touched: loading(), nothing: true });
   const [dialog, looking] = [openDialog("question", label, body, form), new AbortController()];
-  render(body, h("h2", label), loading());
   Promise.resolve(look(looking.signal)).then(
-    ({ question, consequence, touched, nothing = false }) => {
-      dialog.setAttribute("aria-label", question);
-      render(body, h("h2", question), touched, h("p.consequence", consequence));
-      yes.disabled = nothing;
+    (found) => {
+      dialog.setAttribute("aria-label", found.question);
+      draw(found);
     },
-    (error) => render(body, h("h2", label), failure(error)),
+    (error) => draw({ touched: failure(error), nothing: true }),
   );
   return closed(dialog).then(() => {
     looking.abort();

@@ -1,7 +1,16 @@
 // Builds elements, and updates them in place. A string always becomes text, never markup.
 
 const SVG = "http://www.w3.org/2000/svg";
-const HANDLERS = ["onclick", "onchange", "oninput", "onsubmit", "onkeydown"];
+const HANDLERS = [
+  "onclick",
+  "onchange",
+  "oninput",
+  "onsubmit",
+  "onkeydown",
+  "onblur",
+  "onpointermove",
+  "onpointerleave",
+];
 
 /** `h("a.button", { href }, "text", child)`. Attributes may be left out; so is what is null or false. */
 export function h(selector, ...rest) {

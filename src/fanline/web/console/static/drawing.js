@@ -94,7 +94,9 @@ function consumer(each, index, status, refresh) {
   );
 }
 
-function condition({ state: held, workers, paused_by }) {
+function condition({ state: held, workers, paused_by, queues }) {
+  if (held === "paused" && (queues?.vip.attached || queues?.normal.attached))
+    return state("warn", "pausing: a worker has not stopped");
   if (held === "paused") return state("warn", paused_by ? `paused by ${paused_by}` : "paused");
   if (held === "shed") return state("warn", "held back");
   return workers.length ? state("good", "running") : state("warn", "no worker");
@@ -141,7 +143,14 @@ function controls({ name, state: held, breaker }, drillsAllowed, refresh) {
   };
   const own = encodeURIComponent(name);
   const pause = () =>
-    post(`consumers/${own}/pause`, `Paused ${name}. Its events wait in its lanes.`);
+    post(`consumers/${own}/pause`, ({ stopped }) =>
+      stopped
+        ? [`Paused ${name}. Its events wait in its lanes.`]
+        : [
+            `A worker of ${name} has not stopped, and may still handle events. It stops when it sees the pause.`,
+            "warn",
+          ],
+    );
   const resume = () => post(`consumers/${own}/resume`, `Resumed ${name}.`);
   const reset = () => post(`circuit-breakers/${own}/reset`, `Closed the breaker of ${name}.`);
   const drill = async () => {

@@ -21,6 +21,7 @@ export function span(seconds) {
   for (const [unit, length] of UNITS) {
     if (seconds >= 2 * length) return `${count(seconds / length)} ${unit}`;
   }
+  if (seconds > 0 && seconds < 0.01) return `${compact(Math.round(seconds * 10_000) / 10)} ms`;
   return seconds < 1 ? `${count(seconds * 1000)} ms` : `${count(seconds)} s`;
 }
 
@@ -47,15 +48,6 @@ export function instant(text) {
 /** The reverse of `instant`. */
 export const typedTime = (text = "") =>
   /^[\d-]+T[\d:]+Z$/.test(text) && !isNaN(new Date(text)) ? moment(text) : text;
-
-/** An event from elsewhere is stored as `order.paid from shop`. These are the sender's names. */
-export function plainNames({ event_id, event_type }) {
-  const [, type, source] = event_type?.match(/^(.*) from ((?:exchange|queue) .+|[\w.:-]+)$/s) ?? [];
-  const cut = event_id?.lastIndexOf(` from ${source}`);
-  return type && cut !== -1
-    ? { id: event_id?.slice(0, cut), type, source }
-    : { id: event_id, type: event_type };
-}
 
 /** `path?query`, without the parameters that are empty. An array repeats its name. */
 export function address(path, parameters = {}) {

@@ -3,10 +3,10 @@
 import { call, get, save } from "./api.js";
 import { ask, closed, openDialog } from "./dialogs.js";
 import { h } from "./dom.js";
-import { address, count, counted, moment, plainNames } from "./format.js";
-import { button, facts, failure, letterState, loading, sentence } from "./parts.js";
+import { count, counted, moment } from "./format.js";
+import { button, eventLink, facts, failure, letterState, loading, sentence } from "./parts.js";
 import { guardPlace } from "./place.js";
-import { discard, replayOne } from "./resolve.js";
+import { discard, replay, replayOne } from "./resolve.js";
 
 /** Returns its dialog. `changed` is called when the letter may have changed. */
 export function inspect(id, changed) {
@@ -62,11 +62,12 @@ export function inspect(id, changed) {
 
   function sections(letter) {
     const one = { id: letter.id, as_of: letter.at };
+    const lacksQueue = letter.foreign && !letter.queue;
     return [
       letter.state === "open" &&
         h(
           ".actions.start",
-          button("Replay", () => show(replayOne(one)), {
+          button("Replay", () => show((lacksQueue ? replay : replayOne)(one)), {
             class: "primary",
             disabled: Boolean(letter.flaw),
           }),
@@ -201,14 +202,15 @@ export function inspect(id, changed) {
 }
 
 function summary(letter) {
-  const { id, type, source } = plainNames(letter);
   return facts({
     Consumer: letter.consumer && `${letter.consumer}${letter.vip ? ", vip lane" : ""}`,
-    Source: letter.source ?? source,
-    Type: type,
-    Event:
-      letter.event_id &&
-      h("a.mono", { href: address("#/trace", { event_id: letter.event_id }) }, id),
+    Source: letter.source,
+    "Returns to": letter.queue,
+    Type: letter.event_type,
+    Task: letter.task,
+    ...(letter.foreign
+      ? { Message: letter.event_id }
+      : { Event: letter.event_id && eventLink(letter.event_id) }),
     Reason: letter.reason,
     Attempts: `${count(letter.attempts)}${letter.replays ? `, after ${counted(letter.replays, "replay")}` : ""}`,
     Died: moment(letter.dead_at),

@@ -3,7 +3,16 @@
 import { h, render } from "./dom.js";
 import { instant, typedTime } from "./format.js";
 
-export const FILTERS = ["error", "consumer", "event_type", "since", "until", "state", "group"];
+export const FILTERS = [
+  "error",
+  "consumer",
+  "event_type",
+  "source",
+  "since",
+  "until",
+  "state",
+  "group",
+];
 const STATES = ["open", "replayed", "done", "discarded", "any"];
 const TIMES = ["since", "until"];
 
@@ -20,7 +29,9 @@ export function filterForm(narrow) {
   const field = (label, name, more) =>
     h("label", label, h("input", { name, maxlength: 500, autocomplete: "off", ...more }));
   const written = (name) => (TIMES.includes(name) ? typedTime(filters[name]) : filters[name]) ?? "";
-  const [consumers, types] = [h("select", { name: "consumer" }), h("datalist", { id: "types" })];
+  const [consumers, sources] = ["consumer", "source"].map((name) => h("select", { name }));
+  const types = h("datalist", { id: "types" });
+  const seen = { consumer: new Set([""]), source: new Set([""]), event_type: new Set() };
 
   function apply(event) {
     event?.preventDefault();
@@ -36,6 +47,7 @@ export function filterForm(narrow) {
     field("Error contains", "error", { type: "search", placeholder: "TimeoutError" }),
     h("label", "Consumer", consumers),
     field("Type", "event_type", { list: "types", placeholder: "all" }),
+    h("label", "Source", sources),
     h("label", "State", h("select", { name: "state" }, options(STATES))),
     field("Died since", "since", { placeholder: "2h, or 03:15" }),
     field("Died before", "until", { placeholder: "now" }),
@@ -43,18 +55,24 @@ export function filterForm(narrow) {
     h("button", { hidden: true }), // Without one, Enter does nothing in a form of several fields.
   );
 
-  function offer(names, eventTypes) {
-    render(consumers, options([...new Set(["", ...names, filters.consumer ?? ""])]));
-    render(types, options([...new Set(eventTypes)].filter(Boolean)));
-    consumers.value = filters.consumer ?? "";
+  /** Adds the names that these letters or causes have to what can be chosen. */
+  function offer(rows) {
+    for (const [name, list] of [
+      ["consumer", consumers],
+      ["source", sources],
+      ["event_type", types],
+    ]) {
+      for (const row of rows) if (row[name]) seen[name].add(row[name]);
+      if (list.children.length === seen[name].size) continue;
+      render(list, options([...seen[name]].sort()));
+      list.value = written(name);
+    }
+    sources.parentNode.hidden = seen.source.size === 1;
   }
 
   function show(next) {
     filters = next;
-    offer(
-      [...consumers.options].map(({ value }) => value),
-      [],
-    );
+    offer([{ ...filters, event_type: null }]);
     for (const name of FILTERS) {
       const input = form.elements[name];
       if (input && input.value !== written(name)) input.value = written(name);
@@ -65,7 +83,7 @@ export function filterForm(narrow) {
 }
 
 /** Says in words which letters a selection holds. */
-export function scope({ id, consumer, event_type, error, group, since, until }) {
+export function scope({ id, consumer, event_type, source, error, group, since, until }) {
   if (id)
     return `Only ${[id]
       .flat()
@@ -75,6 +93,7 @@ export function scope({ id, consumer, event_type, error, group, since, until }) 
   const filters = [
     consumer && `of the consumer ${consumer}`,
     event_type && `of the type ${event_type}`,
+    source && `from ${source}`,
     error && `whose error contains “${error}”`,
     group && "of this cause",
     since && `that died since ${time(since)}`,

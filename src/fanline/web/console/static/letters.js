@@ -3,7 +3,7 @@
 import { get, save } from "./api.js";
 import { report, sheetFor, toast } from "./dialogs.js";
 import { h, render } from "./dom.js";
-import { count, counted, plainNames } from "./format.js";
+import { count, counted } from "./format.js";
 import { inspect } from "./inspector.js";
 import { areSame, filterForm, filtersOf } from "./letter-filters.js";
 import { button, empty, heading, letterState, polled, table, when } from "./parts.js";
@@ -77,16 +77,14 @@ export function lettersPage(root, { signal, status, onMove }) {
   }
 
   function draw() {
-    const { data, error } = latest;
-    filters.offer(
-      status.latest.data?.consumers.map(({ name }) => name) ?? [],
-      [...(data?.causes.groups ?? []), ...(data?.dead_letters ?? [])].map(
-        (each) => plainNames(each).type,
-      ),
-    );
+    const { data, at, error } = latest;
+    filters.offer([
+      ...(status.latest.data?.consumers ?? []).map(({ name }) => ({ consumer: name })),
+      ...(data ? [...data.causes.groups, ...data.dead_letters] : []),
+    ]);
     render(
       content,
-      polled({ data: error && !isCurrent() ? null : data, error }, () =>
+      polled({ data: error && !isCurrent() ? null : data, at, error }, () =>
         data.total ? [causes(data), letters(data)] : nothing(data.shown),
       ),
     );
@@ -129,7 +127,13 @@ export function lettersPage(root, { signal, status, onMove }) {
             " ",
             each.error,
           ),
-          h("p.note", `${owner(each)} · ${each.reason} · latest `, when(each.last_at)),
+          h(
+            "p.note",
+            [owner(each), each.event_type, each.reason, "latest "].filter(Boolean).join(" · "),
+            when(each.last_at),
+          ),
+          each.example_error !== each.error &&
+            h("p.note.clipped", `such as: ${each.example_error}`),
           each.place && h("p.note.mono", each.place),
         ),
         inBulk &&
@@ -183,7 +187,11 @@ export function lettersPage(root, { signal, status, onMove }) {
         `#${each.id}`,
       ),
       owner(each),
-      plainNames(each).type ?? "–",
+      h(
+        "span",
+        each.task ?? each.event_type ?? "–",
+        each.consumer && each.source && h("p.note", `from ${each.source}`),
+      ),
       h("span.clipped", `${each.error_type}: ${each.error}`),
       count(each.attempts),
       when(each.dead_at),

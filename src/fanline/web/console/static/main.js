@@ -1,7 +1,9 @@
 // The frame: signs in, keeps the top bar current, and shows the page that the address names.
 
 import { access, forgetToken, hasToken, keepToken } from "./api.js";
+import { alarm } from "./concerns.js";
 import { closeDialogs } from "./dialogs.js";
+import { render } from "./dom.js";
 import { compact } from "./format.js";
 import { jobsPage } from "./jobs.js";
 import { lettersPage } from "./letters.js";
@@ -36,7 +38,9 @@ function end(wasRefused) {
   forgetToken();
   closeDialogs();
   showLive("idle", "Signed out");
-  byId("sign-out").hidden = byId("open-letters").hidden = true;
+  showCounts(null);
+  render(byId("alarm"));
+  byId("sign-out").hidden = true;
   const submit = (token) => {
     keepToken(token);
     begin();
@@ -67,11 +71,22 @@ function showPage() {
   });
 }
 
-function showStatus({ data, error }) {
+function showStatus(known) {
+  const { data, error, isLive, knownAt } = known;
   if (error) showLive("bad", "Offline");
-  else showLive(data ? "good" : "idle", data ? "Live" : "Connecting");
-  byId("open-letters").hidden = !data?.dead_letters;
-  byId("open-letters").textContent = compact(data?.dead_letters);
+  else if (isLive) showLive("good", "Live");
+  else
+    showLive(data ? "warn" : "idle", knownAt ? "Out of date" : data ? "No figures" : "Connecting");
+  showCounts(data);
+  render(byId("alarm"), shown !== "#/" && alarm(known));
+}
+
+function showCounts(data) {
+  const counts = { concerns: data?.concerns.length, "open-letters": data?.dead_letters };
+  for (const [id, number] of Object.entries(counts)) {
+    byId(id).hidden = !number;
+    byId(id).textContent = compact(number);
+  }
 }
 
 function showLive(tone, text) {

@@ -1,7 +1,7 @@
 // The small pieces that every page uses.
 
 import { h } from "./dom.js";
-import { count, relative, stamp, sum } from "./format.js";
+import { address, count, relative, stamp, sum } from "./format.js";
 
 /** A word with a dot. `tone` is good, warn, bad or idle. */
 export const state = (tone, text) => h("span.state", { class: tone }, text);
@@ -9,7 +9,12 @@ export const button = (label, onclick, more = {}) =>
   h("button", { type: "button", onclick, ...more }, label);
 export const when = (time) =>
   time
-    ? h("span.when", h("time", { datetime: time }, stamp(time)), " ", h("small", relative(time)))
+    ? h(
+        "span.when",
+        h("time", { datetime: new Date(time).toISOString() }, stamp(time)),
+        " ",
+        h("small", relative(time)),
+      )
     : "–";
 export const heading = (title, lead) => h(".heading", h("h1", title), h("p", lead));
 export const loading = () =>
@@ -22,9 +27,17 @@ export const sentence = (text) =>
 export const failure = (error) => h("p.notice.bad", { role: "alert" }, sentence(error.message));
 
 /** What `poll` found: an error above the last good data, or a placeholder until there is either. */
-export function polled({ data, error }, draw) {
-  return [h(".failure", error && failure(error)), data ? draw(data) : !error && loading()];
+export function polled({ data, at, error }, draw) {
+  return [
+    h(".failure", error && failure(error)),
+    error && data && at && h("p.notice.warn", "What follows is from ", when(at), "."),
+    data ? draw(data) : !error && loading(),
+  ];
 }
+
+export const eventLink = (event_id, text = event_id) =>
+  h("a.mono", { href: address("#/trace", { event_id }) }, text);
+export const keyLink = (key) => h("a", { href: address("#/trace", { key }) }, key);
 
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value != null && value !== "");
@@ -79,7 +92,7 @@ export function causeList(groups, total) {
     groups.map((each) =>
       line(
         each.count,
-        h("span.clipped", h("strong", each.error_type), " ", each.error),
+        h("span.clamped", h("strong", each.error_type), " ", each.error),
         h("span.note", each.consumer ?? each.source),
       ),
     ),

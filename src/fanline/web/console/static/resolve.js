@@ -1,11 +1,12 @@
-// Replays and discards: asks first, shows progress, and lets the reader cancel.
+// Replays and discards: shows what they will touch, asks, and says what they achieved.
 
-import { follow, get } from "./api.js";
-import { askAfter, closed, openDialog } from "./dialogs.js";
-import { h, render } from "./dom.js";
+import { get } from "./api.js";
+import { askAfter } from "./dialogs.js";
+import { h } from "./dom.js";
 import { count, counted } from "./format.js";
 import { scope } from "./letter-filters.js";
-import { button, causeList, facts, failure, sentence } from "./parts.js";
+import { causeList, facts, sentence } from "./parts.js";
+import { skips, watch } from "./progress.js";
 
 const SHOWN_CAUSES = 5;
 const NOTE = ["Note for the record (optional)", { maxlength: 1000 }];
@@ -17,9 +18,18 @@ const REPLAY_FIELDS = {
   max_deaths: ["Halt when more than this many die again", { type: "number", min: 0, value: 0 }],
   note: NOTE,
 };
+const QUEUE = { to: ["Queue for messages that name none (optional)", { maxlength: 255 }] };
+// What it achieved. Only a replay whose events all succeeded is green.
+const VERDICTS = {
+  done: ["good", "Replay finished"],
+  returned: ["idle", "Returned to their queue", "Whether they succeeded there is not known here."],
+  pending: ["warn", "Replay queued", "What waits is safely queued, and will be handled."],
+  partial: ["warn", "Replayed in part"],
+  failed: ["bad", "Replay failed", "Mend the cause, and replay again."],
+  nothing: ["bad", "Nothing was replayed"],
+};
+// Why it ended early.
 const ENDINGS = {
-  finished: ["good", "Replay finished", "No replayed event is still waiting."],
-  queued: ["warn", "Replay queued", "What waits is safely queued, and will be handled."],
   halted: [
     "bad",
     "Replay halted",
@@ -38,7 +48,7 @@ const ENDINGS = {
 };
 
 /** Counts the selection by cause, and asks. Resolves to just what was counted, or to null. */
-async function agree(selection, consequence, options) {
+async function agree(selection, consequence, { forForeign, ...options }) {
   const { all, state, ...filters } = selection;
   let agreed;
   const answers = await askAfter(
@@ -54,6 +64,7 @@ async function agree(selection, consequence, options) {
         touched: [h("p", scope(filters)), causeList(groups, total)],
         consequence: total ? consequence : "None of them is still open.",
         nothing: !total,
+        fields: groups.some(({ source }) => source?.startsWith("queue ")) && forForeign,
       };
     },
     options,
@@ -64,7 +75,11 @@ async function agree(selection, consequence, options) {
 /** Each resolves, once its dialog is closed, to whether it was begun. */
 export async function replay(selection) {
   const consequence = "A few go first, and the rest follow only as fast as they succeed.";
-  const agreed = await agree(selection, consequence, { verb: "Replay", fields: REPLAY_FIELDS });
+  const agreed = await agree(selection, consequence, {
+    verb: "Replay",
+    fields: REPLAY_FIELDS,
+    forForeign: QUEUE,
+  });
   return Boolean(agreed) && watchReplay(agreed);
 }
 
@@ -73,26 +88,27 @@ export const replayOne = (query) => watchReplay({ query, total: 1 });
 
 function watchReplay({ query, total }) {
   return watch("Replay", "dead-letters/retry", query, (so, outcome) => {
-    const [tone, title, advice] = ENDINGS[so.outcome in ENDINGS ? so.outcome : outcome] ?? [];
+    const { replayed = 0, done = 0, returned = 0, died = 0, skipped = 0, waiting = 0 } = so;
+    const selected = so.selected || total;
+    // A halt that left no letter unsent stopped nothing.
+    const early = outcome === "cancelled" ? outcome : replayed + skipped < selected && so.outcome;
+    const [tone, title, advice] =
+      ENDINGS[early] ?? (outcome === "finished" ? VERDICTS[so.verdict] : []);
+    const words = [so.summary, so.why, advice].filter(Boolean).join(" ");
     return {
       title: title ?? "Replaying",
-      share: ((so.done ?? 0) + (so.died ?? 0) + (so.skipped ?? 0)) / (so.selected || total),
+      tone,
+      share: (done + returned + died + skipped) / selected,
       lines: [
         facts({
-          Sent: `${count(so.replayed ?? 0)} of ${count(so.selected || total)}`,
-          Done: count(so.done ?? 0),
-          Waiting: count(so.waiting ?? 0),
-          "Died again": count(so.died ?? 0),
+          Sent: `${count(replayed)} of ${count(selected)}`,
+          Done: returned && !done ? null : count(done),
+          Returned: returned ? count(returned) : null,
+          Waiting: count(waiting),
+          "Died again": count(died),
         }),
-        (so.why || advice) &&
-          h(
-            "p.notice",
-            { class: tone ?? "warn" },
-            sentence([so.why, advice].filter(Boolean).join(" ")),
-          ),
-        so.skips?.map((skip) =>
-          h("p.notice.warn", sentence(`Skipped ${counted(skip.count, "letter")}: ${skip.why}`)),
-        ),
+        words && h("p.notice", { class: tone ?? "warn" }, sentence(words)),
+        skips(so, "letter"),
       ],
     };
   });
@@ -102,57 +118,15 @@ export async function discard(selection) {
   const consequence =
     "The consumer will never handle these events, even if they come again. This cannot be undone.";
   const options = { verb: "Discard", tone: "danger", fields: { note: NOTE } };
-  const { query, total } = (await agree(selection, consequence, options)) ?? {};
-  return (
-    Boolean(query) &&
-    watch("Discard", "dead-letters/discard", query, (so, outcome) => {
-      const done = so.discarded ?? so.done ?? 0;
-      return {
-        title: { finished: "Discarded", cancelled: "Discard cancelled" }[outcome] ?? "Discarding",
-        share: done / total,
-        lines: h("p", `${count(done)} of ${counted(total, "letter")}`),
-      };
-    })
-  );
-}
-
-/** The work lasts as long as its request, so closing the dialog or the tab cancels it. */
-async function watch(name, path, query, describe) {
-  const request = new AbortController();
-  const body = h(".stack");
-  const control = button("Cancel", () =>
-    outcome === "running" ? request.abort() : dialog.close(),
-  );
-  const dialog = openDialog("question", name, body, h(".actions", control));
-  const over = closed(dialog).then(() => request.abort());
-  let [known, outcome, error] = [{}, "running", null];
-
-  function draw() {
-    const { title, share, lines } = describe(known, outcome);
-    render(
-      body,
-      h("h2", { "aria-live": "polite" }, error ? `${name} interrupted` : title),
-      h("progress", { value: Math.min(share, 1), "aria-label": "Progress" }),
-      lines,
-      error && failure(error),
-    );
-    control.textContent = outcome === "running" ? "Cancel" : "Close";
-  }
-
-  draw();
-  try {
-    for await (const report of follow(path, query, request.signal)) {
-      if (report.error) throw new Error(report.error);
-      known = report.result ?? report.progress;
-      if (report.result) outcome = "finished";
-      draw();
-    }
-    if (outcome === "running")
-      throw new Error("The connection ended early. What was not reached stays open.");
-  } catch (cause) {
-    [outcome, error] = request.signal.aborted ? ["cancelled", null] : ["failed", cause];
-    draw();
-  }
-  await over;
-  return true;
+  const agreed = await agree(selection, consequence, options);
+  if (!agreed) return false;
+  return watch("Discard", "dead-letters/discard", agreed.query, (so, outcome) => {
+    const done = so.discarded ?? so.done ?? 0;
+    const finished = done ? "Discarded" : "Nothing was discarded";
+    return {
+      title: { finished, cancelled: "Discard cancelled" }[outcome] ?? "Discarding",
+      share: done / agreed.total,
+      lines: h("p", `${count(done)} of ${counted(agreed.total, "letter")}`),
+    };
+  });
 }

@@ -1,0 +1,54 @@
+// Long work in a dialog: how far it is, how it ended, and a way to cancel it.
+
+import { follow } from "./api.js";
+import { closed, openDialog } from "./dialogs.js";
+import { h, render } from "./dom.js";
+import { counted } from "./format.js";
+import { button, failure, sentence } from "./parts.js";
+
+/**
+ * The work lasts as long as its request, so closing the dialog or the tab cancels it.
+ * `describe(report, outcome)` gives a `title`, a `tone`, the `share` that is done, and `lines`.
+ */
+export async function watch(name, path, query, describe) {
+  const request = new AbortController();
+  const body = h(".stack");
+  const control = button("Cancel", () =>
+    outcome === "running" ? request.abort() : dialog.close(),
+  );
+  const dialog = openDialog("question", name, body, h(".actions", control));
+  const over = closed(dialog).then(() => request.abort());
+  let [known, outcome, error] = [{}, "running", null];
+
+  function draw() {
+    const { title, tone, share, lines } = describe(known, outcome);
+    const value = Math.min(share || 0, 1);
+    render(
+      body,
+      h("h2", { "aria-live": "polite" }, error ? `${name} interrupted` : title),
+      h("progress", { class: error ? "bad" : tone, value, "aria-label": "Progress" }),
+      lines,
+      error && failure(error),
+    );
+    control.textContent = outcome === "running" ? "Cancel" : "Close";
+  }
+
+  draw();
+  try {
+    const result = await follow("POST", path, { query, signal: request.signal }, (progress) => {
+      known = progress;
+      draw();
+    });
+    [known, outcome] = [result, "finished"];
+  } catch (cause) {
+    [outcome, error] = request.signal.aborted ? ["cancelled", null] : ["failed", cause];
+  }
+  draw();
+  await over;
+  return true;
+}
+
+export const skips = (result, noun) =>
+  result.skips?.map(({ count, why }) =>
+    h("p.notice.warn", sentence(`Skipped ${counted(count, noun)}: ${why}`)),
+  );
