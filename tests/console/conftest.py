@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fanline.embedded.ports import free_ports
+from tests.admin.billing import Billing
 from tests.admin.conftest import billing  # noqa: F401
 from tests.console.using import DESK
 from tests.support.waiting import eventually
@@ -75,6 +76,12 @@ async def page(request, tmp_path):
         await opened.set_viewport_size(DESK)
         yield opened
     assert faults == []
+
+
+@pytest.fixture
+def serve(pipeline):
+    """Starts `fanline serve` for an app of the test's own, and returns its URL."""
+    return Billing(pipeline).serve
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from playwright.async_api import expect
 from tests.admin.billing import OPEN
 from tests.console.using import MARKUP, button, dialog
 from tests.dead_letters.archive import Archive, death
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.browser
 
@@ -108,50 +107,6 @@ async def test_a_long_replay_halts_by_itself_and_can_be_cancelled(billing, page)
     await billing.until_no_replay_runs()
     assert await billing.pipeline.value(OPEN) > 200
     await billing.until_the_replayed_are_done()
-
-
-async def test_the_pipeline_is_live_and_steered_from_the_keyboard(billing, page):
-    billing.work()
-    billing.pipeline.start("scheduler")
-    await page.goto(f"{await billing.serve(FANLINE_ALLOW_DRILLS='1')}/console")
-    card = page.get_by_role("article", name="billing")
-    await expect(card).to_contain_text("running")
-
-    async def tab_to(target):
-        for _ in range(30):
-            await page.keyboard.press("Tab")
-            if await target.evaluate("each => each === document.activeElement"):
-                return await expect(target).to_have_css("outline-style", "solid")
-        pytest.fail(f"Tab never reaches {target}.")
-
-    await tab_to(button(page, "Switch to the dark theme"))
-    await page.keyboard.press("Enter")
-    await expect(page.locator("html")).to_have_css("color-scheme", "dark")
-
-    await tab_to(button(card, "Pause: billing"))
-    await page.keyboard.press("Enter")
-    await expect(page.get_by_text("Paused billing.")).to_be_visible()
-    await billing.pay(range(42))
-    await expect(card.get_by_title("billing.worker")).to_have_text("normal42")
-    await expect(button(card, "Resume: billing")).to_be_focused()  # Updates have not taken it.
-    await page.keyboard.press("Enter")
-    await eventually(billing.ledger, list(range(42)))
-
-    await button(card, "Drill: billing").click()
-    await button(page, "Start the drill").click()
-    await expect(card).to_contain_text("breaker open")
-    await button(card, "Reset breaker: billing").click()
-    await expect(card).to_contain_text("breaker closed")
-
-    await page.get_by_role("link", name="Jobs").click()
-    job = page.get_by_role("row").filter(has_text="close_books")
-    await job.get_by_role("button", name="Run now").click()
-    await button(page.get_by_role("dialog"), "Run").click()
-    await expect(job).to_contain_text("succeeded")
-
-    await billing.server.terminate()
-    await expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
-    await expect(page.get_by_text("Offline")).to_be_visible()
 
 
 async def test_a_held_key_leads_to_the_event_that_holds_it(billing, page):

@@ -7,15 +7,10 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.async_api import expect
 
-from tests.console.using import button, dialog, is_usable, sees
+from tests.console.using import button, dialog, is_usable, look_again, sees
 from tests.dead_letters.archive import Archive, death, envelope
 
 pytestmark = pytest.mark.browser
-
-
-async def look_again(page):
-    """As when the reader returns to the tab, which spares the wait for the next poll."""
-    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 async def exported(page):

@@ -45,6 +45,11 @@ async def sees(page, *texts, timeout=30):
     await eventually(lacking, [], timeout=timeout)
 
 
+async def look_again(page):
+    """As when the reader returns to the tab, which spares the wait for the next poll."""
+    await page.evaluate("() => document.dispatchEvent(new Event('visibilitychange'))")
+
+
 async def focused(page):
     return (await page.evaluate(_FOCUS))[0]
 

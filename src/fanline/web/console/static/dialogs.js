@@ -56,7 +56,7 @@ export function ask(question, consequence, options) {
 }
 
 /**
- * Asks once `look(signal)` has found out what the action would touch. That resolves to the
+ * Asks once `look(signal, showMeanwhile)` has found out what the action would touch. That resolves to the
  * `question`, its `consequence`, what is `touched`, and `nothing` if there is nothing to agree to.
  * It may add `fields`, and a better action to take `instead`, which is then among the answers.
  */
@@ -89,7 +89,7 @@ export function askAfter(label, look, { verb, tone = "primary", fields = {}, no 
 
   draw({ touched: loading(), nothing: true });
   const [dialog, looking] = [openDialog("question", label, body, form), new AbortController()];
-  Promise.resolve(look(looking.signal)).then(
+  Promise.resolve(look(looking.signal, (touched) => draw({ touched, nothing: true }))).then(
     (found) => {
       dialog.setAttribute("aria-label", found.question);
       draw(found);

@@ -143,14 +143,7 @@ function controls({ name, state: held, breaker }, drillsAllowed, refresh) {
   };
   const own = encodeURIComponent(name);
   const pause = () =>
-    post(`consumers/${own}/pause`, ({ stopped }) =>
-      stopped
-        ? [`Paused ${name}. Its events wait in its lanes.`]
-        : [
-            `A worker of ${name} has not stopped, and may still handle events. It stops when it sees the pause.`,
-            "warn",
-          ],
-    );
+    post(`consumers/${own}/pause`, ({ stopped, message }) => [message, stopped ? "good" : "warn"]);
   const resume = () => post(`consumers/${own}/resume`, `Resumed ${name}.`);
   const reset = () => post(`circuit-breakers/${own}/reset`, `Closed the breaker of ${name}.`);
   const drill = async () => {

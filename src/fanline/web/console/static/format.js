@@ -49,6 +49,8 @@ export function instant(text) {
 export const typedTime = (text = "") =>
   /^[\d-]+T[\d:]+Z$/.test(text) && !isNaN(new Date(text)) ? moment(text) : text;
 
+export const saidTime = (text) => (/^\d{4}-/.test(text) ? typedTime(text) : `${text} ago`);
+
 /** `path?query`, without the parameters that are empty. An array repeats its name. */
 export function address(path, parameters = {}) {
   const given = Object.entries(parameters)

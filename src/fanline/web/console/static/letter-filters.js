@@ -1,7 +1,7 @@
 // The filters of the dead-letter page, as a form and in words.
 
 import { h, render } from "./dom.js";
-import { instant, typedTime } from "./format.js";
+import { instant, saidTime, typedTime } from "./format.js";
 
 export const FILTERS = [
   "error",
@@ -89,15 +89,14 @@ export function scope({ id, consumer, event_type, source, error, group, since, u
       .flat()
       .map((each) => `#${each}`)
       .join(", ")}.`;
-  const time = (text) => (/^\d{4}-/.test(text) ? typedTime(text) : `${text} ago`);
   const filters = [
     consumer && `of the consumer ${consumer}`,
     event_type && `of the type ${event_type}`,
     source && `from ${source}`,
     error && `whose error contains “${error}”`,
     group && "of this cause",
-    since && `that died since ${time(since)}`,
-    until && `that died before ${time(until)}`,
+    since && `that died since ${saidTime(since)}`,
+    until && `that died before ${saidTime(until)}`,
   ].filter(Boolean);
   return filters.length
     ? `Open letters ${filters.join(", ")}.`

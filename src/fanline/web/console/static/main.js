@@ -4,11 +4,13 @@ import { access, forgetToken, hasToken, keepToken } from "./api.js";
 import { alarm } from "./concerns.js";
 import { closeDialogs } from "./dialogs.js";
 import { render } from "./dom.js";
-import { compact } from "./format.js";
+import { eventsPage } from "./events.js";
+import { failingPage } from "./failing.js";
+import { address, compact } from "./format.js";
 import { jobsPage } from "./jobs.js";
 import { lettersPage } from "./letters.js";
 import { pipelinePage } from "./pipeline.js";
-import { here, moves } from "./place.js";
+import { go, here, moves } from "./place.js";
 import { StatusFeed } from "./polling.js";
 import { signInPage } from "./sign-in.js";
 import { offerThemes } from "./theme.js";
@@ -17,11 +19,14 @@ import { tracePage } from "./trace.js";
 const PAGES = {
   "#/": ["Pipeline", pipelinePage],
   "#/dead-letters": ["Dead letters", lettersPage],
-  "#/trace": ["Trace", tracePage],
+  "#/failing": ["Failing now", failingPage],
+  "#/events": ["Events", eventsPage],
+  "#/trace": ["Trace", tracePage, "#/events"],
   "#/jobs": ["Jobs", jobsPage],
 };
 const root = document.querySelector("main");
 const byId = (id) => document.getElementById(id);
+const searchBox = byId("search").firstElementChild;
 let session, visit, status, shown, follow;
 
 function begin() {
@@ -58,10 +63,11 @@ function showPage() {
   visit?.abort();
   [visit, shown, follow] = [new AbortController(), path, null];
   closeDialogs();
-  const [title, page] = PAGES[path];
+  const [title, page, tab = path] = PAGES[path];
   document.title = `${title} · fanline`;
   for (const link of document.querySelectorAll("nav a"))
-    link.ariaCurrent = link.hash === path ? "page" : null;
+    link.ariaCurrent = link.hash === tab ? "page" : null;
+  if (path !== "#/trace") searchBox.value = query.q ?? "";
   root.replaceChildren();
   page(root, {
     query,
@@ -98,6 +104,15 @@ access.addEventListener("refused", () => session.signal.aborted || end(hasToken(
 moves.addEventListener("move", () => {
   showPage();
   if (document.activeElement === document.body) root.focus({ preventScroll: true });
+});
+byId("search").onsubmit = (event) => {
+  event.preventDefault();
+  go(address("#/events", { q: searchBox.value.trim() }));
+};
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.closest("input, textarea, select, dialog")) return;
+  event.preventDefault();
+  searchBox.select();
 });
 byId("skip").onclick = () => root.focus();
 byId("sign-out").onclick = () => end(false);

@@ -1,7 +1,7 @@
 // The small pieces that every page uses.
 
 import { h } from "./dom.js";
-import { address, count, relative, stamp, sum } from "./format.js";
+import { address, count, relative, stamp } from "./format.js";
 
 /** A word with a dot. `tone` is good, warn, bad or idle. */
 export const state = (tone, text) => h("span.state", { class: tone }, text);
@@ -82,23 +82,13 @@ export const card = (title, beside, ...content) =>
     content,
   );
 
-/** What an action will touch, by cause. `total` also counts the causes that are left out. */
-export function causeList(groups, total) {
-  const rest = total - sum(groups, (each) => each.count);
-  const line = (number, ...text) => h("li", h("b", count(number)), h("span", text));
-  return h(
+/** What an action will touch. Each line is a number, and what it counts. */
+export const tally = (lines) =>
+  h(
     "ul.touched",
     { "aria-label": "What it will touch" },
-    groups.map((each) =>
-      line(
-        each.count,
-        h("span.clamped", h("strong", each.error_type), " ", each.error),
-        h("span.note", each.consumer ?? each.source),
-      ),
-    ),
-    rest > 0 && line(rest, "of other causes"),
+    lines.map(([number, what]) => h("li", h("b", count(number)), h("span", what))),
   );
-}
 
 export const letterState = (name) =>
   state({ open: "bad", replayed: "warn", done: "good", returned: "good" }[name] ?? "idle", name);

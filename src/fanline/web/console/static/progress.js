@@ -9,6 +9,7 @@ import { button, failure, sentence } from "./parts.js";
 /**
  * The work lasts as long as its request, so closing the dialog or the tab cancels it.
  * `describe(report, outcome)` gives a `title`, a `tone`, the `share` that is done, and `lines`.
+ * Resolves, once the dialog is closed, to finished, cancelled or failed.
  */
 export async function watch(name, path, query, describe) {
   const request = new AbortController();
@@ -45,10 +46,10 @@ export async function watch(name, path, query, describe) {
   }
   draw();
   await over;
-  return true;
+  return outcome;
 }
 
-export const skips = (result, noun) =>
+export const skips = (result, noun, verb = "Skipped") =>
   result.skips?.map(({ count, why }) =>
-    h("p.notice.warn", sentence(`Skipped ${counted(count, noun)}: ${why}`)),
+    h("p.notice.warn", sentence(`${verb} ${counted(count, noun)}: ${why}`)),
   );

@@ -3,9 +3,9 @@
 import { get } from "./api.js";
 import { askAfter } from "./dialogs.js";
 import { h } from "./dom.js";
-import { count, counted } from "./format.js";
+import { count, counted, sum } from "./format.js";
 import { scope } from "./letter-filters.js";
-import { causeList, facts, sentence } from "./parts.js";
+import { facts, sentence, tally } from "./parts.js";
 import { skips, watch } from "./progress.js";
 
 const SHOWN_CAUSES = 5;
@@ -72,7 +72,19 @@ async function agree(selection, consequence, { forForeign, ...options }) {
   return answers && { ...agreed, query: { ...agreed.query, ...answers } };
 }
 
-/** Each resolves, once its dialog is closed, to whether it was begun. */
+function causeList(groups, total) {
+  const rest = total - sum(groups, (each) => each.count);
+  const lines = groups.map((each) => [
+    each.count,
+    [
+      h("span.clamped", h("strong", each.error_type), " ", each.error),
+      h("span.note", each.consumer ?? each.source),
+    ],
+  ]);
+  return tally(rest > 0 ? [...lines, [rest, "of other causes"]] : lines);
+}
+
+/** Each resolves, once its dialog is closed, to something true if it was begun. */
 export async function replay(selection) {
   const consequence = "A few go first, and the rest follow only as fast as they succeed.";
   const agreed = await agree(selection, consequence, {

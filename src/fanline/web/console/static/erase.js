@@ -1,0 +1,84 @@
+// Erases the data of a search's events: first what that will touch, then what it could not reach.
+
+import { follow } from "./api.js";
+import { askAfter } from "./dialogs.js";
+import { h } from "./dom.js";
+import { compact, counted } from "./format.js";
+import { sentence, tally } from "./parts.js";
+import { go } from "./place.js";
+import { watch } from "./progress.js";
+import { inWords } from "./query.js";
+
+const PATH = "events/erase";
+
+export async function erase(filters) {
+  let plan;
+  async function look(signal, meanwhile) {
+    const query = { ...filters, dry_run: true };
+    plan = await follow("POST", PATH, { query, signal }, ({ done, total }) =>
+      meanwhile([
+        h("progress", { value: done / total || 0, "aria-label": "Progress" }),
+        total > 0 && h("p.note", `${compact(done)} of about ${compact(total)} rows`),
+      ]),
+    );
+    const nothing = !touched(plan).length;
+    return {
+      question: `Erase ${counted(plan.events, "event")}?`,
+      touched: [h("p", `${inWords(filters)}.`), tally(touched(plan)), elsewhere(plan)],
+      consequence: nothing
+        ? "There is nothing to erase."
+        : "Their data is removed wherever fanline keeps it, and those that still wait are never handled. This cannot be undone.",
+      nothing,
+    };
+  }
+  if (!(await askAfter("Looking for every copy", look, { verb: "Erase", tone: "danger" }))) return;
+  const outcome = await watch("Erase", PATH, { ...filters, shown: plan.digest }, describe);
+  // The address has the value that was to be forgotten.
+  if (outcome === "finished") go("#/events", { replace: true });
+}
+
+function describe(so, outcome) {
+  if (outcome !== "finished")
+    return {
+      title: outcome === "cancelled" ? "Erasing cancelled" : "Erasing",
+      share: so.done / so.total,
+      lines:
+        outcome !== "running" && h("p", "Some may be erased already. Erase again for the rest."),
+    };
+  const kept = so.keys_kept > 0 && `${counted(so.keys_kept, "key")} that other events have too.`;
+  return {
+    title: `Erased ${counted(so.events, "event")}`,
+    share: 1,
+    lines: [
+      elsewhere(so),
+      h("h3", "What this could not reach"),
+      h(
+        "ul.listed",
+        [kept, ...so.out_of_reach].map((text) => text && h("li", sentence(text))),
+      ),
+    ],
+  };
+}
+
+const touched = ({ by_type, notices, other_messages, mentions }) =>
+  [
+    ...Object.entries(by_type).map(([type, number]) => [number, h("strong", type)]),
+    [notices, "notices of their deaths"],
+    [other_messages, "other messages that match"],
+    ...Object.entries(mentions).map(([what, number]) => [number, `mentions in ${what}`]),
+  ].filter(([number]) => number);
+
+function elsewhere({ services, sources, follow_ups }) {
+  const warnings = [
+    ...Object.entries(services).map(
+      ([name, number]) =>
+        `${name} has received ${counted(number, "event")} of these. Erase there too.`,
+    ),
+    ...Object.entries(sources).map(
+      ([name, number]) => `${counted(number, "event")} came from ${name}. Erase there too.`,
+    ),
+    follow_ups > 0 &&
+      `These caused ${counted(follow_ups, "other event")}, which the search does not match and this leaves.`,
+  ];
+  return warnings.map((text) => text && h("p.notice.warn", text));
+}
