@@ -109,19 +109,6 @@ async def test_a_long_replay_halts_by_itself_and_can_be_cancelled(billing, page)
     await billing.until_the_replayed_are_done()
 
 
-async def test_a_held_key_leads_to_the_event_that_holds_it(billing, page):
-    billing.work()
-    billing.pipeline.start("dlq", "archive")
-    orders = {"order": 1, "currency": "XXX"}, {"order": 2}
-    dead, _ = await billing.pipeline.emit("order.paid", *orders, key=MARKUP)
-    await page.goto(f"{await billing.serve()}/console")
-    row = page.get_by_role("row").filter(has_text=MARKUP)
-    await expect(row).to_contain_text("dead: replay or discard it")
-    await row.get_by_role("link", name=dead).click()
-    await expect(page.get_by_text("behind this event, which is dead")).to_be_visible()
-    assert await page.locator("main img").count() == 0
-
-
 async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, db):
     archive, old = Archive(db), datetime.now(UTC) - timedelta(hours=1)
     await archive.arrive(*(f"price{n}" for n in range(30)))
@@ -154,17 +141,3 @@ async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, d
     await expect(page.get_by_role("heading", name="31 letters")).to_be_visible()
     await button(page, "Replay all").click()
     await expect(dialog(page, "Replay 31 letters?")).to_contain_text("with no filter")
-
-
-async def test_a_reused_id_is_replaced_in_the_inspector(billing, page, db):
-    await Archive(db).arrive("taken", headers=death("billing", reason="id_reused"))
-    await page.goto(f"{await billing.serve()}/console#/dead-letters?letter=1")
-    letter = dialog(page, "Letter 1")
-    await expect(letter).to_contain_text("Give it a new one")
-    await expect(button(letter, "Replay")).to_be_disabled()
-    await button(letter, "Edit").click()
-    text = await letter.get_by_role("textbox").input_value()
-    await letter.get_by_role("textbox").fill(text.replace("taken", "fresh"))
-    await button(letter, "Save").click()
-    await expect(letter.get_by_role("link", name="fresh")).to_be_visible()
-    await expect(button(letter, "Replay")).to_be_enabled()

@@ -22,7 +22,7 @@ async def test_a_night_on_call(billing, nginx, page):
     await page.keyboard.press("Enter")
     await sees(page, "Live", "running")
 
-    await billing.pay(range(8), currency="XXX")
+    ids = await billing.pay(range(8), currency="XXX")
     await sees(page, "8 dead")
     await is_usable(page, "pipeline")
     await press(page, "8 dead")
@@ -43,12 +43,24 @@ async def test_a_night_on_call(billing, nginx, page):
     await page.keyboard.press("Escape")
     await sees(page, "No open dead letters")
 
-    await press(page, "Jobs", "Shift+Tab")
+    await page.keyboard.press("/")
+    await page.keyboard.type("order=3")
+    await page.keyboard.press("Enter")
+    await sees(page, "Events with the field order=3", "1 event")
+    await press(page, ids[3])
+    await sees(page, "emitted", "dead", "replay", "done")
+    await is_usable(page, "trace-replayed")
+    await page.go_back()
+    await sees(page, "Events with the field order=3")
+    await press(page, "Failing now", "Shift+Tab")
+    await sees(page, "Nothing is failing")
+    await press(page, "Jobs")
     await sees(page, "close_books")
     await is_usable(page, "jobs")
 
     await billing.server.terminate()
-    await sees(page, "The server does not answer", "Offline")
+    await press(page, "Pipeline", "Shift+Tab")
+    await sees(page, "The state is not known", "The server does not answer", "Offline")
 
 
 async def test_without_a_token_nothing_passes_the_proxy(billing, nginx):

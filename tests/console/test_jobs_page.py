@@ -16,7 +16,8 @@ APP = """
     async def roll_up(run, db):
         if not (await db.execute("SELECT FROM mended")).rowcount:
             raise Permanent("no totals")
-        await run.save({"orders": 7})
+        if not run.checkpoint:
+            run.continue_with({"orders": 7})
 
     @reports.cron("0 3 1 1 *", after=[roll_up])
     async def announce(run, db): ...
@@ -32,7 +33,7 @@ async def test_a_run_by_hand_offers_the_replay_of_a_failed_tick(pipeline, serve,
     for command in (["relay"], ["dlq", "archive"], ["scheduler"]):
         pipeline.start(*command)
     for job in ("roll_up", "announce"):
-        await pipeline.cli("jobs", "run", job, "--tick", TICK, "--no-wait")
+        await pipeline.cli("jobs", "run", job, "--tick", TICK)
     await page.goto(f"{await serve()}/console#/jobs")
     await sees(page, "queued", "reports has no worker", "It waits for roll_up")
 

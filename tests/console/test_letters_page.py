@@ -1,16 +1,20 @@
 """The dead-letter page: its filters, its ticks, its address and its editor."""
 
 import json
+import re
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.async_api import expect
 
-from tests.console.using import button, dialog, is_usable, look_again, sees
+from fanline import dead_letters
+from tests.console.using import button, dialog, is_usable, look_again, sees, text_of
 from tests.dead_letters.archive import Archive, death, envelope
+from tests.dead_letters.outside import Outside
+from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:BlockingConnection")]
 
 
 async def exported(page):
@@ -121,15 +125,77 @@ async def test_an_edit_is_never_dropped_unasked_and_is_undone_whole(billing, pag
     assert page.url.endswith("letter=1")
     await button(letter, "Save").click()
     await expect(letter.get_by_role("link", name="mistyped")).to_be_visible()
-    # ORIGINAL
+    original = letter.get_by_role("group", name="Original body")
+    await expect(original).to_contain_text('{"event_id": "e1", "password": "[masked')
     await is_usable(page, "letter")
 
     await button(letter, "Undo edits").click()
     await button(page, "Undo the edits").click()
     await sees(page, "The original body is back.")
-    # UNDO
+    assert "mistyped" not in await text_of(page)
+    await edit("e1")
+    await button(letter, "Save").click()
+    await expect(letter.get_by_role("link", name="e1")).to_be_visible()
+
     await edit("draft")
     await page.go_back()
     await button(question, "Drop it").click()
     await expect(letter).to_have_count(0)
     assert page.url.endswith("#/dead-letters")
+
+    await Archive(db).arrive("taken", headers=death("billing", reason="id_reused"))
+    await page.goto(f"{page.url}?letter=2")
+    letter = dialog(page, "Letter 2")
+    await expect(letter).to_contain_text("Give it a new one")
+    await expect(button(letter, "Replay")).to_be_disabled()
+    await button(letter, "Edit").click()
+    text = await letter.get_by_role("textbox").input_value()
+    await letter.get_by_role("textbox").fill(text.replace("taken", "fresh"))
+    await button(letter, "Save").click()
+    await expect(letter.get_by_role("link", name="fresh")).to_be_visible()
+    await expect(button(letter, "Replay")).to_be_enabled()
+
+
+async def test_labels_and_replays_say_what_is_true(billing, page, db):
+    pipeline, outside = billing.pipeline, Outside(billing.pipeline.settings.amqp_urls[0])
+    billing.work()
+    pipeline.start("dlq", "archive")
+    await billing.pay([1, 2], currency="XXX", why="The card has expired")
+    await billing.pay([3], currency="XXX", why="The shop is closed")
+    await billing.until_open(3)
+    await Archive(db).arrive(b"no envelope", headers=death("billing", "Malformed"))
+    outside.declare("celery")
+    outside.send("celery", b"\xff pickled")
+    outside.take("celery", reject=True)
+    await eventually(lambda: pipeline.depth("parked"), 1)
+    await dead_letters.archive_queue(pipeline.settings, db, "parked")
+    await page.goto(f"{await billing.serve()}/console#/dead-letters")
+    await sees(page, "2 Permanent The card has expired", "1 Permanent The shop is closed")
+    progress = dialog(page, "Replay")
+
+    async def replay(cause, ending):
+        await button(page.locator(".causes li").filter(has_text=cause), "Replay").click()
+        await button(page.get_by_role("dialog"), "Replay").click()
+        await expect(progress.get_by_role("heading")).to_have_text(ending)
+        await expect(progress.locator(".good")).to_have_count(0)
+        shown = await text_of(page)
+        await button(progress, "Close").click()
+        return shown
+
+    assert "all died again" in await replay("has expired", "Replay failed")
+    assert "Skipped 1 letter" in await replay("Malformed", "Nothing was replayed")
+    await page.get_by_role("link", name="Inspect letter #3").click()
+    await page.get_by_text("Traceback", exact=True).click()
+    frames = re.findall(r'File "(.*)"', await page.locator("details pre").first.inner_text())
+    assert frames[0].endswith("app.py")
+    await page.keyboard.press("Escape")
+
+    await page.get_by_label("Source").select_option("queue celery")
+    await page.get_by_role("link", name="Inspect letter #5").click()
+    await sees(page, "Source queue celery", "Returns to celery", "pickled")
+    with outside.consuming("celery", bool) as accepted:
+        await button(dialog(page, "Letter 5"), "Replay").click()
+        await sees(page, "Returned to their queue", "Returned 1")
+    assert (accepted, "Done" in await text_of(page)) == ([b"\xff pickled"], False)
+    await button(progress, "Close").click()
+    await sees(page, "Letter 5 returned")

@@ -73,7 +73,7 @@ function update(old, fresh) {
       if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
     }
     for (const { name, value } of fresh.attributes) {
-      if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+      if (old.getAttribute(name) !== value && name !== "open") old.setAttribute(name, value);
     }
     for (const name of HANDLERS) old[name] = fresh[name];
     if (old.type === "checkbox") old.checked = fresh.checked;

@@ -40,10 +40,11 @@ export async function erase(filters) {
 function describe(so, outcome) {
   if (outcome !== "finished")
     return {
-      title: outcome === "cancelled" ? "Erasing cancelled" : "Erasing",
+      title: outcome === "cancelled" ? "Stopped waiting" : "Erasing",
       share: so.done / so.total,
       lines:
-        outcome !== "running" && h("p", "Some may be erased already. Erase again for the rest."),
+        outcome === "cancelled" &&
+        h("p", "An erasure that has begun goes on to its end. Search again to see if it had."),
     };
   const kept = so.keys_kept > 0 && `${counted(so.keys_kept, "key")} that other events have too.`;
   return {

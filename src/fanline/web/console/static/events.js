@@ -54,7 +54,7 @@ export function eventsPage(root, { query: { q = "" }, signal, status }) {
     running = null;
     if (signal.aborted) return;
     const [only] = events.values();
-    if (events.size === 1 && isFinished() && candidates[0].event_id === q.trim())
+    if (events.size === 1 && isFinished() && candidates[0].id === q.trim())
       go(address("#/trace", { event_id: only.stored_id }), { replace: true });
     else draw();
   }

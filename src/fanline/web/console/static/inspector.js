@@ -46,7 +46,7 @@ export function inspect(id, changed) {
       if (await change) changed();
       const letter = await get(path);
       hasDraft = () => false;
-      standing.replaceChildren(letterState(letter.state));
+      standing.replaceChildren(letterState(letter));
       content.replaceChildren(
         ...[notice && h("p.notice.good", { role: "status" }, notice), ...sections(letter)].filter(
           Boolean,

@@ -195,7 +195,7 @@ export function lettersPage(root, { signal, status, onMove }) {
       h("span.clipped", `${each.error_type}: ${each.error}`),
       count(each.attempts),
       when(each.dead_at),
-      letterState(each.state),
+      letterState(each),
     ];
     const everyOpen = page.filter(isOpen).map(({ id }) => id);
     const columns = ["Letter", "Consumer", "Type", "Error", "Attempts", "Died", "State"];

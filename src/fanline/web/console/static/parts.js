@@ -90,5 +90,8 @@ export const tally = (lines) =>
     lines.map(([number, what]) => h("li", h("b", count(number)), h("span", what))),
   );
 
-export const letterState = (name) =>
-  state({ open: "bad", replayed: "warn", done: "good", returned: "good" }[name] ?? "idle", name);
+/** Nobody tells fanline what became of another program's message, so it is never done. */
+export function letterState({ state: name, foreign }) {
+  const shown = foreign && name === "replayed" ? "returned" : name;
+  return state({ open: "bad", replayed: "warn", done: "good" }[shown] ?? "idle", shown);
+}

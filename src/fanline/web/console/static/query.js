@@ -2,8 +2,7 @@
 
 import { instant, saidTime } from "./format.js";
 
-const NAMED = { id: "event_id", key: "key", type: "event_type", since: "since", until: "until" };
-const NOUNS = { event_id: "id", key: "key", event_type: "type" };
+const NAMES = ["key", "id", "type"];
 
 /** A word of the search box that stands for this value, whatever is in it. */
 export const term = (name, value) =>
@@ -20,22 +19,16 @@ export function readings(text, types) {
   const [filters, bare] = [{ where: [] }, []];
   for (const word of text.match(/(?:"(?:[^"\\]|\\.)*"|\S)+/g) ?? []) {
     const [, prefix, value] = word.match(/^(id|key|type|since|until):(.+)/s) ?? [];
-    if (prefix in NAMED && NAMED[prefix] in filters)
-      throw new Error(`Give \`${prefix}:\` only once.`);
+    if (prefix in filters) throw new Error(`Give \`${prefix}:\` only once.`);
     if (prefix)
-      filters[NAMED[prefix]] = NAMED[prefix] in NOUNS ? unquoted(value) : instant(unquoted(value));
+      filters[prefix] = NAMES.includes(prefix) ? unquoted(value) : instant(unquoted(value));
     else if (/^[^"=]+=./.test(word)) filters.where.push(unquoted(word));
     else bare.push(unquoted(word));
   }
   if (!bare.length) return [filters];
   const word = bare.join(" ");
   // An index finds a key or an id at once, while a type that does not exist takes the whole log.
-  const names = new Set([
-    ...(types.includes(word) ? ["event_type"] : []),
-    "key",
-    "event_id",
-    "event_type",
-  ]);
+  const names = new Set(types.includes(word) ? ["type", ...NAMES] : NAMES);
   const found = [...names].filter((name) => !(name in filters));
   if (!found.length) throw new Error(`“${word}” means nothing beside an id, a key and a type.`);
   return found.map((name) => ({ ...filters, [name]: word }));
@@ -43,7 +36,7 @@ export function readings(text, types) {
 
 export function inWords({ where = [], since, until, ...named }) {
   const parts = [
-    ...Object.entries(named).map(([name, value]) => `the ${NOUNS[name]} ${value}`),
+    ...Object.entries(named).map(([name, value]) => `the ${name} ${value}`),
     ...where.map((condition) => `the field ${condition}`),
   ];
   return [
