@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from fanline import emit_async
 from tests.admin.billing import Billing
 from tests.console.using import MARKUP, button, dialog, is_usable, look_again, sees, text_of
 from tests.services.conftest import service  # noqa: F401
@@ -14,18 +15,18 @@ from tests.services.estate import TAKES_ORDERS
 pytestmark = pytest.mark.browser
 
 APP = """
-    from fanline import Consumer, Retry, Unavailable, emit_async
+    from fanline import Consumer, emit_async
 
     orders = Consumer("orders", ordered=True)
 
-    @orders.transactional("order.paid", retry=Retry(delays=["50ms", "50ms", "1h"]))
+    @orders.transactional("order.paid", retry=["50ms", "50ms", "1h"])
     async def pay(events, db):
         for event in events:
             if not (await db.execute("SELECT FROM mended")).rowcount:
                 raise KeyError("price")
             await emit_async(db, "order.booked", {}, event_id=event.follow_up_id("book"))
 
-    @orders.transactional("order.lost", retry=Retry(delays=["1h"]))
+    @orders.transactional("order.lost", retry=["1h"])
     async def lose(events, db):
         raise ValueError("no address")
 """
@@ -41,7 +42,7 @@ def story(page):
     return page.get_by_role("list", name="What happened").locator("strong")
 
 
-async def test_failing_events_are_named_traced_retried_and_given_up(pipeline, serve, page):
+async def test_failing_events_are_named_traced_retried_and_given_up(pipeline, serve, page, db):
     pipeline.write_app(APP)
     await pipeline.rows("CREATE TABLE mended ()")
     pipeline.shorten("fanline.maintenance.monitoring.verdict.FAILING_SECONDS", 0)
@@ -49,7 +50,8 @@ async def test_failing_events_are_named_traced_retried_and_given_up(pipeline, se
     url = await serve()
     first, _ = await pipeline.emit("order.paid", {}, {}, key=MARKUP)
     await pipeline.emit("order.lost", {})
-    await pipeline.emit("order.remind", {}, delay="2h", timer="remind:7")
+    async with db.transaction():
+        await emit_async(db, "order.remind", {}, delay="2h", timer="remind:7")
     await pipeline.until(THIRD_ATTEMPTS, 1)
 
     await page.goto(f"{url}/console")
