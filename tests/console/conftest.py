@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 from contextlib import asynccontextmanager
@@ -13,10 +14,19 @@ import pytest
 from fanline.embedded.ports import free_ports
 from tests.admin.billing import Billing
 from tests.admin.conftest import billing  # noqa: F401
+from tests.console import firefox
 from tests.console.using import DESK
 from tests.support.waiting import eventually
 
 FLAGS = (
+    "--headless",
+    "--remote-debugging-port=0",
+    "--no-startup-window",
+    "--disable-default-apps",
+    "--disable-extensions",
+    "--disable-dev-shm-usage",
+    "--disable-background-timer-throttling",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
@@ -41,11 +51,22 @@ def program(package, *names):
     return found or pytest.fail(f"There is no {names[0]} on PATH: `apt-get install {package}`.")
 
 
+@pytest.fixture(scope="session")
+def chromium(tmp_path_factory):
+    """One for all tests, which spares each a second. Gives the file that will name its port."""
+    profile = tmp_path_factory.mktemp("chromium")
+    found = program("chromium", "chromium", "chromium-browser", "google-chrome")
+    flags = [*FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([found, *flags], start_new_session=True, **quiet) as process:
+        yield profile / "DevToolsActivePort"
+        os.killpg(process.pid, signal.SIGKILL)
+
+
 @asynccontextmanager
-async def _chromium(_, faults):
+async def _in_chromium(port_file, faults):
     from playwright.async_api import async_playwright, expect
 
-    found = program("chromium", "chromium", "chromium-browser", "google-chrome")
     expect.set_options(timeout=30_000)
 
     def note(message):
@@ -53,7 +74,9 @@ async def _chromium(_, faults):
             faults.append(message.text)
 
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=found, args=FLAGS)
+        port, *_ = await eventually(lambda: port_file.exists() and port_file.read_text().split())
+        browser = await playwright.chromium.connect_over_cdp(f"http://127.0.0.1:{port}")
+        # A zone that is not UTC shows whether times are converted.
         opened = await browser.new_page(reduced_motion="reduce", timezone_id="Asia/Kolkata")
         opened.on("pageerror", lambda error: faults.append(error.stack))
         opened.on("console", note)
@@ -61,18 +84,16 @@ async def _chromium(_, faults):
         await browser.close()
 
 
-def _firefox(directory, faults):
-    from tests.console.firefox import launched
-
-    return launched(program("firefox-esr", "firefox-esr", "firefox"), directory / "fox", faults)
-
-
 @pytest.fixture
-async def page(request, tmp_path):
-    """Chromium, unless the test names another. It fails the test if a script throws."""
-    launch = {"chromium": _chromium, "firefox": _firefox}[getattr(request, "param", "chromium")]
+async def page(request, chromium, tmp_path):
+    """In Chromium, unless the test names Firefox. It fails the test if a script throws."""
     faults = []
-    async with launch(tmp_path, faults) as opened:
+    if getattr(request, "param", None) == "firefox":
+        found = program("firefox-esr", "firefox-esr", "firefox")
+        opening = firefox.launched(found, tmp_path / "firefox", faults)
+    else:
+        opening = _in_chromium(chromium, faults)
+    async with opening as opened:
         await opened.set_viewport_size(DESK)
         yield opened
     assert faults == []

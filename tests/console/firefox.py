@@ -12,8 +12,6 @@ import signal
 import subprocess
 from contextlib import asynccontextmanager
 
-from websockets.asyncio.client import connect
-
 from tests.support.waiting import eventually
 
 _KEYS = {
@@ -94,6 +92,8 @@ class Firefox:
 @asynccontextmanager
 async def launched(program, profile, faults):
     """`faults` gets each error that a page logs."""
+    from websockets.asyncio.client import connect
+
     profile.mkdir()
     lines = [f'user_pref("{name}", {json.dumps(value)});' for name, value in _PREFERENCES.items()]
     (profile / "user.js").write_text("\n".join(lines))

@@ -9,7 +9,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.admin.billing import OPEN
-from tests.console.using import MARKUP, button, dialog
+from tests.console.using import MARKUP, button, dialog, look_again
 from tests.dead_letters.archive import Archive, death
 
 pytestmark = pytest.mark.browser
@@ -139,5 +139,13 @@ async def test_a_discard_takes_what_the_page_shows_and_names_it(billing, page, d
     await page.get_by_label("Error contains").fill("")
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("heading", name="31 letters")).to_be_visible()
+
+    # The page turns back by itself when it is left empty, and that must not end a dialog's work.
+    await page.goto(f"{page.url}?before=2")
+    await expect(page.get_by_text("26–26")).to_be_visible()
     await button(page, "Replay all").click()
     await expect(dialog(page, "Replay 31 letters?")).to_contain_text("with no filter")
+    await archive.complete("price0")
+    await look_again(page)
+    await expect(page).not_to_have_url(re.compile("before"))
+    await expect(dialog(page, "Replay 31 letters?")).to_be_visible()

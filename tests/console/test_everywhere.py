@@ -41,7 +41,7 @@ async def test_a_night_on_call(billing, nginx, page):
     await sees(page, "Replaying", "Sent 5 of 8")  # The proxy holds no progress back.
     await sees(page, "Replay finished")
     await page.keyboard.press("Escape")
-    await sees(page, "No open dead letters")
+    await sees(page, "No letter matches")
 
     await page.keyboard.press("/")
     await page.keyboard.type("order=3")

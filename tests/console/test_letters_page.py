@@ -182,7 +182,7 @@ async def test_labels_and_replays_say_what_is_true(billing, page, db):
         await button(progress, "Close").click()
         return shown
 
-    assert "all died again" in await replay("has expired", "Replay failed")
+    assert "it died again" in await replay("is closed", "Replay failed")
     assert "Skipped 1 letter" in await replay("Malformed", "Nothing was replayed")
     await page.get_by_role("link", name="Inspect letter #3").click()
     await page.get_by_text("Traceback", exact=True).click()

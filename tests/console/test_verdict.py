@@ -1,6 +1,5 @@
 """The headline tells the truth, and says what it does not know."""
 
-import asyncio
 import re
 
 import pytest
@@ -58,25 +57,22 @@ async def test_each_absence_is_named_and_nothing_unknown_is_well(pipeline, serve
     lane = page.get_by_role("article", name="mailer").get_by_text("normal")
     assert await lane.evaluate("it => it.scrollWidth <= it.clientWidth && it.offsetHeight < 25")
 
-    hung = asyncio.create_task(proxies["amqp"].stall(600))
     proxies["redis"].close()
-    await sees(page, "RabbitMQ is not available", "Redis is not available")
-    assert not re.search(r"pika|AMQP[A-Z]|object at 0x", await text_of(page))
+    with proxies["amqp"].stalled():
+        await sees(page, "RabbitMQ is not available", "Redis is not available")
+        assert not re.search(r"pika|AMQP[A-Z]|object at 0x", await text_of(page))
 
-    frozen = asyncio.create_task(proxies["database"].stall(600))
-    await sees(page, "PostgreSQL is not available", "The figures are from")
-    await expect(live).to_have_text("Out of date")
-    assert "fanline serve" not in await text_of(page)
-    await is_usable(page, "away")
-    await page.get_by_role("link", name="Dead letters", exact=True).click()
-    await sees(page, "PostgreSQL is not available", "See what to do")
+    with proxies["database"].stalled():
+        await sees(page, "PostgreSQL is not available", "The figures are from")
+        await expect(live).to_have_text("Out of date")
+        assert "fanline serve" not in await text_of(page)
+        await is_usable(page, "away")
+        await page.get_by_role("link", name="Dead letters", exact=True).click()
+        await sees(page, "PostgreSQL is not available", "See what to do")
+        proxies["database"].close()
 
-    proxies["database"].close()
-    for stall in (hung, frozen):
-        stall.cancel()
-    await page.goto(f"{page.url.partition('#')[0]}#/")
-    await page.reload()
-    await sees(page, "PostgreSQL is not available")
+    await page.get_by_role("link", name="See what to do").click()
+    await expect(concerns.get_by_text("Cannot reach PostgreSQL")).to_contain_text("refuse")
     await expect(live).to_have_text("Out of date")
 
 

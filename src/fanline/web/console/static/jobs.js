@@ -76,7 +76,8 @@ async function runNow({ name, consumer }) {
     ({ advice } = await get(runsOf(name), { limit: 1 }, signal));
     return {
       question: `Run ${name} now?`,
-      touched: advice && h("p.notice.warn", advice.message),
+      touched:
+        advice && h("p.notice.warn", advice.message.replace(advice.tick, stamp(advice.tick))),
       consequence: `A worker of ${consumer} runs it once, apart from its schedule.`,
       instead: advice && `Replay ${advice.job} of ${stamp(advice.tick)}`,
     };

@@ -156,7 +156,7 @@ export function lettersPage(root, { signal, status, onMove }) {
   }
 
   function letters({ dead_letters: page, total, newer, resolved, at }) {
-    const { ticked, top } = wanted();
+    const { ticked, top, cursors } = wanted();
     const tick = (label, ids) =>
       h("input", {
         type: "checkbox",
@@ -175,7 +175,10 @@ export function lettersPage(root, { signal, status, onMove }) {
             );
             return draw();
           }
-          const kept = { ticked: next.join("."), top: top ?? page[0].id + 1 };
+          const kept = {
+            ticked: next.join("."),
+            top: cursors.length ? top : (top ?? page[0].id + 1),
+          };
           go(hereWith(next.length ? kept : NO_TICKS), { replace: true });
         },
       });

@@ -58,7 +58,6 @@ function showPage() {
   if (session.signal.aborted) return;
   const { path: named, query } = here();
   const path = named in PAGES ? named : "#/";
-  closeDialogs(".question");
   if (path === shown && follow) return follow(false);
   visit?.abort();
   [visit, shown, follow] = [new AbortController(), path, null];
@@ -101,6 +100,8 @@ function showLive(tone, text) {
 }
 
 access.addEventListener("refused", () => session.signal.aborted || end(hasToken()));
+// A question belongs to the place at which it was asked.
+moves.addEventListener("leave", () => closeDialogs(".question"));
 moves.addEventListener("move", () => {
   showPage();
   if (document.activeElement === document.body) root.focus({ preventScroll: true });

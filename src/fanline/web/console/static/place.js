@@ -13,7 +13,7 @@ export function here() {
 /** The address of this page with some parameters changed. Null removes one. */
 export const hereWith = (changes) => address(here().path, { ...here().query, ...changes });
 
-/** Fires "move" when the address has changed. */
+/** Fires "move" when the address has changed, and "leave" before that if the reader changed it. */
 export const moves = new EventTarget();
 
 /** With `replace`, Back skips the step. */
@@ -36,7 +36,10 @@ function arrive() {
 }
 
 addEventListener("hashchange", async () => {
-  if (!guard?.hasWork()) return arrive();
+  if (!guard?.hasWork()) {
+    moves.dispatchEvent(new Event("leave"));
+    return arrive();
+  }
   // The browser has moved already. This step comes back, and going back from it moves again.
   history.pushState(null, "", current);
   if (await guard.mayLeave()) {

@@ -1,7 +1,7 @@
 // Long work in a dialog: how far it is, how it ended, and a way to cancel it.
 
 import { follow } from "./api.js";
-import { closed, openDialog } from "./dialogs.js";
+import { closed, openDialog, toast } from "./dialogs.js";
 import { h, render } from "./dom.js";
 import { counted } from "./format.js";
 import { button, failure, sentence } from "./parts.js";
@@ -45,6 +45,8 @@ export async function watch(name, path, query, describe) {
     [outcome, error] = request.signal.aborted ? ["cancelled", null] : ["failed", cause];
   }
   draw();
+  // Closing it is what cancelled the work, so this is the only place left to say so.
+  if (!dialog.open) toast(`${describe(known, outcome).title}.`, "warn");
   await over;
   return outcome;
 }

@@ -102,8 +102,8 @@ function watchReplay({ query, total }) {
   return watch("Replay", "dead-letters/retry", query, (so, outcome) => {
     const { replayed = 0, done = 0, returned = 0, died = 0, skipped = 0, waiting = 0 } = so;
     const selected = so.selected || total;
-    // A halt that left no letter unsent stopped nothing.
-    const early = outcome === "cancelled" ? outcome : replayed + skipped < selected && so.outcome;
+    const allDied = so.verdict === "failed" && replayed === selected;
+    const early = outcome === "cancelled" ? outcome : !allDied && so.outcome;
     const [tone, title, advice] =
       ENDINGS[early] ?? (outcome === "finished" ? VERDICTS[so.verdict] : []);
     const words = [so.summary, so.why, advice].filter(Boolean).join(" ");
