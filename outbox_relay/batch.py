@@ -13,7 +13,7 @@ from fanline.amqp.publisher import Answer, Message, Publisher
 from fanline.errors import FanlineError, ServerAway
 from fanline.event import MAX_PAYLOAD_BYTES, Envelope, PayloadReference, encode_envelope, flaw_of
 from fanline.logs import log
-from fanline.outbox_relay import refusals, telemetry
+from fanline.outbox_relay import packing, refusals, telemetry
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection, deadline
 from fanline.postgres.queries import fetch_value
@@ -152,9 +152,12 @@ async def publish_batch(
     layout = Layout(settings.prefix)
     messages = [_message(layout, row) for row in rows]
     spans = telemetry.start_spans(rows, messages)
-    answers = await publisher.offer(messages)
-    if all_taken := answers.count(Answer.TAKEN) == len(rows):
-        placement = refusals.Placement([True] * len(rows), [], {})
+    async with deadline(settings, STATEMENT_SECONDS):
+        subscriptions = await packing.subscriptions_to(db, rows)
+    if subscriptions is not None:
+        placement = await packing.publish(layout, publisher, subscriptions, rows, messages)
+    elif (answers := await publisher.offer(messages)).count(Answer.TAKEN) == len(rows):
+        placement = refusals.Placement([True] * len(rows))
     else:
         async with deadline(settings, STATEMENT_SECONDS):
             subscribers = await refusals.subscribers_by_type(db)
@@ -166,14 +169,13 @@ async def publish_batch(
     async with _writing(settings, published=bool(sent)):
         if placement.copies:
             await refusals.keep_copies(db, placement.copies)
-        await (event_log.move_and_commit(db, sent) if sent else db.commit())
+        await (event_log.move_and_commit(db, sent, placement.packs) if sent else db.commit())
 
     telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
     cursors.at.update((row.vip, row.available_at) for row in claimed)
     cursors.skipped_until |= placement.blocked_until
     full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
-    met_full_queue = not all_taken and Answer.REFUSED in answers
-    return Pass(len(claimed), len(rows) - len(sent), sweeping, full, met_full_queue)
+    return Pass(len(claimed), len(rows) - len(sent), sweeping, full, placement.met_full_queue)
 
 
 def _message(layout: Layout, row: Row) -> Message:

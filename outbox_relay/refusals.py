@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from fanline.amqp.full_queues import full_queues
@@ -12,6 +13,7 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import BY_INDEX
 from fanline.settings import Settings
 from fanline.store import consumers, outbox
+from fanline.store.packs import Sent
 from fanline.topology.layout import Layout
 
 if TYPE_CHECKING:
@@ -40,12 +42,15 @@ class Route(NamedTuple):
     vip: bool
 
 
-class Placement(NamedTuple):
+@dataclass
+class Placement:
     sent: list[bool]
     """For each row, whether it goes to the log."""
-    copies: list[tuple[str, str]]
+    copies: list[tuple[str, str]] = field(default_factory=list)
     """A sent row's place, and a consumer for which a copy of it has to wait in the outbox."""
-    blocked_until: dict[Route, float]
+    blocked_until: dict[Route, float] = field(default_factory=dict)
+    packs: list[Sent] = field(default_factory=list)
+    met_full_queue: bool = False
 
 
 async def subscribers_by_type(db: Connection) -> dict[str, list[str]]:
@@ -67,7 +72,7 @@ async def reroute(
     answers: list[Answer],
 ) -> Placement:
     """Gets each event to the subscribers that can take it, and keeps it for those that cannot."""
-    placement = Placement([True] * len(rows), [], {})
+    placement = Placement([True] * len(rows), met_full_queue=Answer.REFUSED in answers)
     by_route: dict[Route, set[Answer]] = defaultdict(set)
     direct: dict[str, list[int]] = defaultdict(list)
     for index, (row, answer) in enumerate(zip(rows, answers, strict=True)):
@@ -84,12 +89,17 @@ async def reroute(
             by_route[Route(consumer, rows[index].vip)].add(answer)
             if answer is not Answer.TAKEN:
                 placement.copies.append((rows[index].place, consumer))
+    hold_back(layout, by_route, placement)
+    return placement
+
+
+def hold_back(layout: Layout, by_route: dict[Route, set[Answer]], placement: Placement) -> None:
+    """A route that did not take all rests for a moment."""
     for route, got in by_route.items():
         if got != {Answer.TAKEN}:
             pause = _DRAINING_SECONDS if Answer.TAKEN in got else _BLOCKED_SECONDS
             placement.blocked_until[route] = time.monotonic() + pause
             _report_route(layout, route, got)
-    return placement
 
 
 async def keep_copies(db: Connection, copies: list[tuple[str, str]]) -> None:

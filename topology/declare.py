@@ -14,7 +14,7 @@ from fanline.postgres.database import Connection, connection
 from fanline.settings import Settings
 from fanline.store import consumers, replacements
 from fanline.topology import identity
-from fanline.topology.layout import Layout, Part
+from fanline.topology.layout import COPY_KEY, Layout, Part
 from fanline.topology.neighbours import declare_exchange_sources, require_name
 
 
@@ -135,7 +135,9 @@ async def _losses(
     sources = {binding.source for part in parts for binding in part.bindings}.difference(*losses)
     if (bound := await _bindings(api, sorted(sources))) is None:
         return losses, []
-    unbound = [[str(each) for each in part.bindings if each not in bound] for part in parts]
+    # Without the binding that swallows copies, nothing is lost.
+    vital = [[each for each in part.bindings if each.key != COPY_KEY] for part in parts]
+    unbound = [[str(each) for each in bindings if each not in bound] for bindings in vital]
     return [entities or bindings for entities, bindings in zip(losses, unbound, strict=True)], bound
 
 

@@ -8,6 +8,8 @@ from fanline.durations import spell
 from fanline.store.consumers import Registration
 
 VIP_KEY = "vip"
+COPY_KEY = "copy"
+"""For other people's queues on `posts`, when the lanes get the event by another way."""
 TIER_HEADER = "retry-tier"  # A headers exchange skips names that start with "x-".
 
 QUORUM: Arguments = {
@@ -133,6 +135,8 @@ class Layout:
             part.queues.append(Queue(name, arguments, self._detour(vip, worker)))
             match = {"x-match": "all", TIER_HEADER: spell(delay)}
             part.bindings.append(Binding(retry, name, arguments=match))
+        # The retry exchange routes nothing that lacks its header.
+        part.bindings.append(Binding(lanes, retry, to_exchange=True, key=COPY_KEY))
         if broadcast:  # Last, so that no event comes in before it has somewhere to go.
             part.bindings.append(Binding(self.events, lanes, to_exchange=True))
         return part

@@ -19,7 +19,7 @@ from fanline.postgres import database
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, read_committed
 from fanline.settings import Settings
-from fanline.store import consumers, event_log
+from fanline.store import consumers, event_log, packs
 
 ROUND_SECONDS = 15
 _FIRST_ROUND_SECONDS = 5
@@ -59,6 +59,7 @@ class Check:
     async def round(self, db: Connection) -> int:
         """Returns how many events it resent."""
         lanes = await self._catch_up(db)
+        await packs.drop_passed(db)
         expecting = await fetch(db, _EXPECTING, prepare=False)
         if not (names := sorted({name for name, *_ in [*lanes, *expecting]})):
             return 0

@@ -32,6 +32,7 @@ class Unfinished(NamedTuple):
 @dataclass(frozen=True)
 class Lane:
     ready: int
+    """In events."""
     passed_at: datetime = LONG_AGO
     """Every message that entered the lane before this time has left it."""
     passed_ids: Mapping[datetime, int] = field(default_factory=dict)
@@ -63,7 +64,7 @@ def locate_all(
 ) -> dict[Location, list[Unfinished]]:
     """An event is lost only if all the observations agree, since none is of one instant.
 
-    `surplus` is by how many the events that no worker has outnumber their lane's messages. A lane
+    `surplus` is by how many the events that no worker has outnumber those in their lane. A lane
     loses from its head, so that many of the oldest have left it.
     """
     located: dict[Location, list[Unfinished]] = {"queued": [], "elsewhere": [], "lost": []}

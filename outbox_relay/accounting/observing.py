@@ -13,7 +13,7 @@ from fanline.outbox_relay.accounting.owed import LANES
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, fetch
 from fanline.settings import Settings
-from fanline.store import consumers, event_log, replacements
+from fanline.store import consumers, event_log, packs, replacements
 from fanline.store.workers import LIVE, LONGEST_SILENCE, LaneReport
 from fanline.topology.layout import Layout
 
@@ -101,7 +101,8 @@ async def _observe_one(
         if not all(report.attached for report in own):  # The queue had no leader to ask.
             return None
         ready = max((report.ready for report in own), default=ready)
-        lanes[vip] = Lane(ready, *await _passed(db, name, vip, own, returned_at))
+        events = await packs.events_in(db, name, vip, ready)
+        lanes[vip] = Lane(events, *await _passed(db, name, vip, own, returned_at))
 
     in_use = [ms for ms in tiers_ms if (await _depth(broker, layout.retry_queue(name, ms)))[0]]
     longest = timedelta(milliseconds=max(in_use, default=0))

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from fanline import Consumer
+from fanline import Consumer, packs
 from fanline.errors import FanlineError
 from fanline.logs import log
 from fanline.masking import Masks
@@ -40,8 +40,10 @@ _REGISTER = """
     RETURNING retired_at IS NULL
 """
 _SUBSCRIBE = """
-    INSERT INTO fanline.subscriptions (consumer, event_type)
-    SELECT %s, unnest(%s::text[]) ON CONFLICT DO NOTHING
+    INSERT INTO fanline.subscriptions AS known (consumer, event_type, pack_size)
+    SELECT %s, * FROM unnest(%s::text[], %s::integer[])
+    ON CONFLICT (consumer, event_type) DO UPDATE SET pack_size = excluded.pack_size
+    WHERE known.pack_size <> excluded.pack_size
 """
 # Nothing before `first_at` is handed over, since an earlier subscriber may have been owed it.
 # The consumers of one registration have the same `since`. They are locked in the order in which
@@ -184,7 +186,9 @@ async def register(db: Connection, consumers: Iterable[Consumer], *, revive: boo
                 revive,
             ]
             if await fetch_value(db, _REGISTER, row):
-                await db.execute(_SUBSCRIBE, [consumer.name, sorted(consumer.handlers)])
+                types = sorted(consumer.handlers)
+                sizes = [packs.size_for(consumer.handlers[each].capacity) for each in types]
+                await db.execute(_SUBSCRIBE, [consumer.name, types, sizes])
                 for source, keys in consumer.sources.items():
                     read.setdefault(source, set()).update(keys)
         await sources.register(db, read)

@@ -9,6 +9,7 @@ from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch_value
 from fanline.postgres.scripts import run_script
+from fanline.store import packs
 from fanline.store.expiry import walking
 
 PUBLISHING_LOCK = "hashtext('fanline'), hashtext('publishing')"
@@ -71,9 +72,10 @@ class Position(NamedTuple):
     id: int
 
 
-async def move_and_commit(db: Connection, places: list[str]) -> None:
+async def move_and_commit(db: Connection, places: list[str], sent: list[packs.Sent]) -> None:
     """Moves the claimed outbox rows with these ctids to the log, in one round trip."""
-    await run_script(db, f"{_MOVE}; COMMIT", {"places": array_literal(places)})
+    script = f"{_MOVE}; {packs.ADD if sent else ''}; COMMIT"
+    await run_script(db, script, {"places": array_literal(places), "packs": packs.rows(sent)})
 
 
 async def try_move(db: Connection, places: list[str]) -> None:

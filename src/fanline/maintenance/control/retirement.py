@@ -17,6 +17,7 @@ from fanline.store import (
     held,
     limit_overrides,
     outbox,
+    packs,
     places,
     rewinds,
     watermarks,
@@ -58,7 +59,9 @@ async def backlog_at_stake(
     if event_type is not None:
         return int(unhandled)
     async with connected(settings) as broker:  # Other publishers' events are not in the log.
-        queues = await read_queues(broker, Layout(settings.prefix), name, consumer.retry_tiers_ms)
+        queues = await read_queues(
+            db, broker, Layout(settings.prefix), name, consumer.retry_tiers_ms
+        )
     return int(max(unhandled, queues.backlog + queues.retrying + held_events))
 
 
@@ -98,7 +101,7 @@ async def retire(
         await workers_stopped(settings, db, name)
         await remove_from_broker(db, broker, layout, name)
     # Last, since a stopping worker may still add rows.
-    for table in (held, places, limit_overrides, expected, breakers, watermarks):
+    for table in (held, packs, places, limit_overrides, expected, breakers, watermarks):
         await db.execute(table.DROP_CONSUMER, {"name": name})
     return backlog
 

@@ -257,7 +257,7 @@ class _Window:
         [(done, held, not_relayed, relay_is_behind)] = await cursor.fetchall()
         pacer.settled(done)
         self._finished_at.extend([now] * len(done))
-        queues = await read_queues(self.broker, self.layout, self.name)
+        queues = await read_queues(self.db, self.broker, self.layout, self.name)
         queued = not_relayed + queues.backlog + held
 
         # What is neither done, queued nor at a worker has failed, and delays nobody.
