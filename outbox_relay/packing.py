@@ -31,7 +31,8 @@ _MEMBER_BYTES = packs.MAX_BYTES // 8
 _SUBSCRIPTIONS = """
     SELECT CASE WHEN NOT (bool_or(retry_tiers_ms = '{}' OR repair_until = 'infinity') IS TRUE
                           OR EXISTS (SELECT FROM fanline.replacements))
-           THEN coalesce(json_agg(json_build_array(consumer, event_type, pack_size, broadcast)), '[]')
+           THEN coalesce(json_agg(json_build_array(consumer, event_type, pack_size, broadcast)),
+                         '[]')
            ELSE 'null' END
     FROM fanline.subscriptions JOIN fanline.consumers ON name = consumer
     WHERE retired_at IS NULL AND event_type IN (SELECT json_array_elements_text(%(types)s))

@@ -3,12 +3,16 @@
 Most of the broker's work is for each message, whatever its size.
 """
 
+import copy
 from datetime import datetime
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
 from fanline.event import MAX_BIGINT
+
+if TYPE_CHECKING:
+    from fanline.amqp.subscription import Received
 
 CONTENT_TYPE = "application/vnd.fanline.pack+json"
 START = b'{"pack":'
@@ -44,6 +48,19 @@ def decode(body: bytes) -> Pack | None:
         return _decode(body)
     except (ValueError, RecursionError):
         return None
+
+
+def unpacked(message: "Received") -> list["Received"]:
+    """Each event as a message of its own, with the pack's headers too. The last has the tag."""
+    if (pack := decode(message.body)) is None:
+        return [message]
+    members = []
+    for body, headers in pack.members:
+        properties = copy.copy(message.properties)
+        properties.content_type = "application/json"
+        properties.headers = (headers or {}) | (properties.headers or {})
+        members.append(message._replace(tag=0, properties=properties, body=body))
+    return [*members[:-1], members[-1]._replace(tag=message.tag)]
 
 
 def size_for(capacity: int) -> int:

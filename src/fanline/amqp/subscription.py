@@ -44,6 +44,8 @@ class Subscription:
         """Set by each message, unless `on_delivery` takes them, and by a failure."""
         self._on_lost = on_lost
         self._consumer_tag = ""
+        self._turn = asyncio.Lock()
+        """Deliveries come before the reply to `consume` is read, and may call for a `stop`."""
 
     @property
     def is_open(self) -> bool:
@@ -81,19 +83,21 @@ class Subscription:
     async def consume(self, prefetch: int) -> None:
         """After `start` and `stop`, it goes on with this prefetch."""
         channel, self.prefetch = self.channel, prefetch
-        await channel.set_prefetch(prefetch)
-        reply = await channel.call(channel.raw.basic_consume, self.queue, self._on_message)
-        self._consumer_tag = reply.consumer_tag
+        async with self._turn:
+            await channel.set_prefetch(prefetch)
+            reply = await channel.call(channel.raw.basic_consume, self.queue, self._on_message)
+            self._consumer_tag = reply.consumer_tag
 
     async def stop(self) -> None:
         """Its reply proves that the broker has processed the acknowledgements before it."""
         if self.failure:
             raise self.failure
-        if tag := self._consumer_tag:
-            self._consumer_tag = ""
-            await self.channel.call(self.channel.raw.basic_cancel, tag)
-        else:
-            await self.channel.set_prefetch(self.prefetch)
+        async with self._turn:
+            if tag := self._consumer_tag:
+                self._consumer_tag = ""
+                await self.channel.call(self.channel.raw.basic_cancel, tag)
+            else:
+                await self.channel.set_prefetch(self.prefetch)
 
     async def wait(self, seconds: float) -> bool:
         """Whether `received` has a message within that time."""

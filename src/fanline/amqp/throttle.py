@@ -43,6 +43,17 @@ class Throttle:
                 self._change(fitting)
         return False
 
+    def resize(self, prefetch: int, *, refused: int | None = None) -> bool:
+        """Makes that the usual prefetch. Returns whether the caller is to drop a message."""
+        if refused is not None:
+            self._refused.append(refused)
+        if self._changing is None and not (
+            self.is_active and prefetch > self._subscription.prefetch
+        ):
+            self._usual = prefetch
+            self._change(prefetch)
+        return refused is not None
+
     def _change(self, prefetch: int) -> None:
         if self._changing is None:
             self.is_active = True
@@ -53,7 +64,7 @@ class Throttle:
         subscription = self._subscription
         try:
             await subscription.stop()
-            if self._refused:
+            if self._refused and prefetch < self._usual:
                 prefetch = min(prefetch, subscription.prefetch)
                 log.warning(
                     "There is no room for more waiting events, so fewer are taken at once",

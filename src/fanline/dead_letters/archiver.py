@@ -12,6 +12,7 @@ from functools import partial
 import msgspec
 import psycopg
 
+from fanline import packs
 from fanline.amqp.connection import Broker, connected
 from fanline.amqp.management import Management
 from fanline.amqp.pika_internals import verbatim_properties
@@ -63,10 +64,11 @@ class _Intake:
     def receive(self, message: Received) -> None:
         if self._throttle.refuses(message.tag, len(message.body), has_room=not self._spool.is_full):
             return
-        arrival = self._read(message)
-        row, put = msgspec.json.encode(arrival), self._spool.put
-        size = len(row) + len(message.body) + arrival.referenced_bytes
-        self._waiting.append((message.tag, size, put(row), put(message.body)))
+        for each in self._letters_in(message):
+            arrival = self._read(each)
+            row, put = msgspec.json.encode(arrival), self._spool.put
+            size = len(row) + len(each.body) + arrival.referenced_bytes
+            self._waiting.append((each.tag, size, put(row), put(each.body)))
 
     async def store_batch(self, *stop: asyncio.Event) -> int:
         """Waits a moment for messages, stores and acknowledges some, and returns how many."""
@@ -76,9 +78,10 @@ class _Intake:
         if self.queue.failure:
             raise self.queue.failure
         batch: list[tuple[object, bytes]] = []
-        room = _BATCH_BYTES
-        while self._waiting and len(batch) < _BATCH_ROWS:
-            if batch and self._waiting[0][1] > room:
+        room, tag = _BATCH_BYTES, 0
+        while self._waiting:
+            # Only a pack's last member has a tag.
+            if tag and (len(batch) >= _BATCH_ROWS or self._waiting[0][1] > room):
                 break
             tag, size, row, body = self._waiting.popleft()
             batch.append((msgspec.Raw(self._spool.take(row)), self._spool.take(body)))
@@ -99,6 +102,10 @@ class _Intake:
             progress(stored)
         return stored
 
+    def _letters_in(self, message: Received) -> list[Received]:
+        """The broker itself may dead-letter a pack, as under a policy."""
+        return packs.unpacked(message)
+
     def _read(self, message: Received) -> Arrival:
         return arrival_of(self._layout, message.key, message.properties, message.body)
 
@@ -107,6 +114,9 @@ class _Intake:
 
 
 class _ForeignIntake(_Intake):
+    def _letters_in(self, message: Received) -> list[Received]:
+        return [message]
+
     def _read(self, message: Received) -> Arrival:
         return foreign_arrival(self.queue.queue, message)
 

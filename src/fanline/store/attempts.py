@@ -1,12 +1,13 @@
 """The writer of `attempts`, which has a row for each failure of an event."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Literal
 
 import msgspec
 
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import fetch
+from fanline.postgres.queries import fetch, fetch_by_index
 from fanline.store import expected
 from fanline.store.expiry import walking
 
@@ -62,6 +63,15 @@ _LATEST_ERRORS = """
         WHERE consumer = %s AND event_id = id AND outcome IN ('retried', 'parked')
         ORDER BY last_at DESC LIMIT 1) latest
 """
+_PASSED_ON = """
+    SELECT n - 1 FROM unnest(%(ids)s::text[], %(times)s::timestamptz[])
+        WITH ORDINALITY AS member (id, since, n)
+    WHERE EXISTS (
+        SELECT FROM fanline.attempts WHERE consumer = %(name)s AND event_id = member.id
+        AND outcome <> 'lost' AND last_at >= since
+        UNION ALL SELECT FROM fanline.held WHERE consumer = %(name)s AND event_id = member.id
+        OFFSET 0)
+"""
 _EXPIRE = """
     WITH met AS MATERIALIZED (
         SELECT ctid AS place, consumer, event_id, last_at FROM fanline.attempts
@@ -106,3 +116,12 @@ async def record(db: Connection, consumer: str, attempts: Sequence[Attempt]) -> 
 
 async def latest_errors(db: Connection, consumer: str, ids: list[str]) -> dict[str, str]:
     return dict(await fetch(db, _LATEST_ERRORS, [ids, consumer], prepare=False))
+
+
+async def passed_on(
+    db: Connection, consumer: str, events: Sequence[tuple[str, datetime]]
+) -> list[int]:
+    """The indexes of those that are held, or have failed since that time."""
+    ids, times = map(list, zip(*events, strict=True))
+    rows = await fetch_by_index(db, _PASSED_ON, {"name": consumer, "ids": ids, "times": times})
+    return [index for (index,) in rows]

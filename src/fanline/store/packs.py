@@ -17,7 +17,8 @@ ADD = """
 DROP_CONSUMER = "DELETE FROM fanline.packs WHERE consumer = %(name)s"
 
 _FINISH = """
-    DELETE FROM fanline.packs WHERE consumer = %s AND vip IN (true, false) AND id = ANY(%s::bigint[])
+    DELETE FROM fanline.packs
+    WHERE consumer = %s AND vip IN (true, false) AND id = ANY(%s::bigint[])
 """
 # Those that were lost, or whose worker died before it could say that they were done.
 _DROP_PASSED = """

@@ -13,6 +13,7 @@ KEYS = {
     "expected": "event_id",
     "recalls": "event_id due",
     "held": "id",
+    "packs": "vip id",
     "gates": "for_key value handler",
     "limit_overrides": "handler value",
     "withdrawn": "event_id event_type",
@@ -34,7 +35,7 @@ _DROP = "DELETE FROM fanline.{table} WHERE consumer = %(old)s"
 _RETARGET = "UPDATE fanline.{table} SET target = %(new)s WHERE target = %(old)s"
 _SUBSCRIBE = """
     INSERT INTO fanline.{table} AS own
-    SELECT %(new)s, event_type, since FROM fanline.{table} WHERE consumer = %(old)s
+    SELECT %(new)s, event_type, since, pack_size FROM fanline.{table} WHERE consumer = %(old)s
     ON CONFLICT (consumer, event_type) DO UPDATE SET since = least(own.since, excluded.since)
 """
 

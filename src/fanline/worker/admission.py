@@ -29,7 +29,7 @@ class Admission(Runner):
         limit, results = self.handler.limit, Results()
         assert limit is not None
         # Neither a copy nor an event that must wait for its key is to use up a limit.
-        batch = await self.not_recalled(self.in_order(batch), results)
+        batch = await self.not_void(self.in_order(batch), results)
         batch = await self.not_in_inbox(batch, results)
         batch = await self.in_turn(batch, results)
         if limit.per is None:

@@ -69,8 +69,8 @@ class Crowding:
 
     def _share(self, handler: Handler) -> int:
         """How many of its deliveries may wait in a worker whose prefetch is short."""
-        prefetch = self._heartbeat.lanes[0].prefetch
-        return max(prefetch // (2 * len(self._handlers)), min(handler.capacity, prefetch // 4), 1)
+        room = self._heartbeat.lanes[0].room
+        return max(room // (2 * len(self._handlers)), min(handler.capacity, room // 4), 1)
 
     async def _hold_surplus(self, handler: Handler) -> None:
         share, kept, has_held = self._share(handler), count(), self._holding.has_backlog(handler)

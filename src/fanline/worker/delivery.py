@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -72,6 +73,8 @@ class Delivery(msgspec.Struct, eq=False, gc=False):
     """This and the key are set only where the order counts."""
     generation: int = 0
     """The consumer's, when its turn was checked."""
+    packed_at: datetime | None = None
+    """If it came in a redelivered pack, whose settled members come again with the others."""
 
     def headers_with(self, state: RetryState) -> dict[str, Any]:
         """For its next copy: the publisher's simple headers, as far as they fit. Trace first."""

@@ -20,7 +20,7 @@ from fanline.lifecycle import keep_running, wait_any
 from fanline.logs import log
 from fanline.postgres import database
 from fanline.retry import Retry
-from fanline.store import breakers, consumers, held, processes, workers
+from fanline.store import breakers, consumers, held, packs, processes, workers
 from fanline.worker import meters
 from fanline.worker.breaker import Breaker, BreakerState, Opening
 from fanline.worker.lane import Lane
@@ -57,6 +57,8 @@ class Heartbeat:
         """Outcomes since the last beat."""
         self.lanes: list[Lane] = []
         """Those that the worker consumes now."""
+        self.done_packs: list[int] = []
+        self._packs_to_repeat: list[int] = []
         self.inbox_stamp = ""
         """Names the inbox as it is now. Empty while the database is away."""
         self.retired = self._paused = self._gave_back = False
@@ -157,9 +159,13 @@ class Heartbeat:
         if self._gave_back:
             await consumers.note_requeue(db, self._consumer)
             self._gave_back = False
+        if done := self._packs_to_repeat + self.done_packs:
+            # Twice, since a pack can be done before the relay has committed its row.
+            self._packs_to_repeat, self.done_packs[:] = self.done_packs[:], []
+            await packs.finish(db, self._consumer, done)
         asked, in_flight = (
             time.monotonic(),
-            self.taken + sum(len(each.unacked) for each in self.lanes),
+            self.taken + sum(each.in_hand for each in self.lanes),
         )
         timed = meters.handler_time(self._consumer) if counts else self._timed
         calls, seconds = timed[0] - self._timed[0], timed[1] - self._timed[1]

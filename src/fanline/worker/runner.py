@@ -33,7 +33,7 @@ from fanline.worker.pools import Pools
 from fanline.worker.redis_keys import Leases, ProcessedKeys
 from fanline.worker.settle import Settler
 from fanline.worker.time_limit import TimeLimit
-from fanline.worker.voiding import void_among
+from fanline.worker.voiding import passed_on_among, void_among
 
 _IN_FLIGHT_BYTES = 2 * BATCH_BYTES
 # What one handler leaves of the prefetch for the others, even while it runs all that it may.
@@ -126,20 +126,21 @@ class Runner(ABC):
             return batch
         return await order.in_turn(batch, results, one_each=not self.handler.transactional)
 
-    async def not_recalled(self, batch: list[Delivery], results: Results) -> list[Delivery]:
-        """Leaves out the retries that an operator has sent early, or given up."""
-        if not (retries := [each for each in batch if each.state.due]):
+    async def not_void(self, batch: list[Delivery], results: Results) -> list[Delivery]:
+        """Leaves out retries that an operator has recalled, and what has left its pack."""
+        if not (doubtful := [each for each in batch if each.state.due or each.packed_at]):
             return batch
         try:
-            gone = await void_among(self.pools, self.consumer, retries)
+            gone = await void_among(self.pools, self.consumer, doubtful)
+            gone |= await passed_on_among(self.pools, self.consumer, doubtful)
             results.repeated += gone
         except ServerAway as away:
-            results.fail(gone := set(retries), away)
+            results.fail(gone := set(doubtful), away)
         return [each for each in batch if each not in gone]
 
     async def without_copies(self, batch: list[Delivery], results: Results) -> list[Delivery]:
         """Leaves out what Redis knows to be done, and further copies of an id in the batch."""
-        batch = await self.not_recalled(batch, results)
+        batch = await self.not_void(batch, results)
         # The inbox finds a duplicate anyway, so Redis is asked only when it is likely to know one.
         if self._expects_duplicates or any(delivery.suspect for delivery in batch):
             known = {

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fanline import packs
 from fanline.amqp.transport import Connection
 from fanline.consumer import MAX_IN_FLIGHT, Consumer
 from fanline.errors import FanlineError, ServerAway
@@ -32,7 +33,7 @@ from fanline.worker.spool import Spool
 from fanline.worker.triage import Triage
 
 _PING_SECONDS = 5
-_MIN_PREFETCH = 16
+_LEAST_ROOM = 16
 # The broker's consumer timeout runs from the delivery, and the handler may need most of it.
 _LONGEST_WAIT_SECONDS = 30
 _NO_ENVELOPE = Envelope("", "")
@@ -101,41 +102,63 @@ class Session:
         # Twice the capacity, so that the next batch arrives while this one runs.
         wanted = sum(2 * handler.capacity for handler in set(self.consumer.handlers.values()))
         # What is to be held leaves at once, and goes faster in large batches.
-        prefetch = min(
-            max(wanted, _MIN_PREFETCH, MAX_IN_FLIGHT * bool(self._admissions)), MAX_IN_FLIGHT
-        )
+        room = min(max(wanted, _LEAST_ROOM, MAX_IN_FLIGHT * bool(self._admissions)), MAX_IN_FLIGHT)
         queue = self.layout.lane(self.consumer.name, vip=vip)
-        lane = Lane(await connection.channel(), queue, vip, prefetch, self._give_up)
+        lane = Lane(await connection.channel(), queue, vip, room, self._give_up)
+        lane.on_pack_done = self.heartbeat.done_packs.append
         self.heartbeat.lanes.append(lane)
         await lane.start(on_delivery=partial(self._receive, lane))
 
     def _receive(
         self, lane: Lane, tag: int, again: bool, headers: Mapping[Any, Any] | None, body: bytes
     ) -> None:
+        pack, now = packs.decode(body), time.monotonic()
+        lane.unacked[tag] = ""
+        if (
+            (len(body) > SMALL_BYTES or lane.throttle.is_active)
+            and lane.throttle.refuses(tag, len(body), has_room=not self._spool.is_full)
+        ) or (pack and lane.refuses_pack(tag, len(pack.events))):
+            self.heartbeat.note_requeue()
+            return
+        if pack is None:
+            deliveries = [self._read(lane, tag, again, body, headers, now)]
+            lane.unacked[tag] = deliveries[0].event_id
+        else:
+            deliveries = [self._read(lane, tag, again, *each, now) for each in pack.members]
+            lane.add_pack(tag, pack.id, [each.event_id for each in deliveries])
+            for delivery in deliveries if again else ():
+                delivery.packed_at = pack.due_at
+        if not again:
+            lane.first_deliveries += 1
+            lane.arrivals.append((deliveries[0].event_id, now, deliveries[0].state.due))
+        for delivery in deliveries:
+            self._route(delivery)
+        if len(lane.unacked) >= lane.prefetch:  # No more will come, so no batch can grow.
+            for queue in self._queues.values():
+                queue.hurry()
+            self._crowding.lane_is_full.set()
+            lane.widen()
+
+    def _read(
+        self,
+        lane: Lane,
+        tag: int,
+        again: bool,
+        body: bytes,
+        headers: Mapping[Any, Any] | None,
+        now: float,
+    ) -> Delivery:
         try:
             envelope = decode_envelope(body)
         except Malformed:
             envelope = _NO_ENVELOPE
         state = read_retry_state(headers) if headers else FIRST_DELIVERY
-        event_id, now, suspect = envelope.event_id, time.monotonic(), again or state.suspect
+        event_id, suspect = envelope.event_id, again or state.suspect
         size = len(body) + (envelope.data_ref.bytes if envelope.data_ref else 0)
-        lane.unacked[tag] = event_id
-        if (len(body) > SMALL_BYTES or lane.throttle.is_active) and lane.throttle.refuses(
-            tag, len(body), has_room=not self._spool.is_full
-        ):
-            self.heartbeat.note_requeue()
-            return
-        if not again:
-            lane.first_deliveries += 1
-            lane.arrivals.append((event_id, now, state.due))
         delivery = Delivery(lane, tag, body, headers, state, suspect, envelope, event_id, size, now)
         if envelope.seq and envelope.key and self.consumer.ordered:
             delivery.key, delivery.seq = envelope.key, envelope.seq
-        self._route(delivery)
-        if len(lane.unacked) >= lane.prefetch:  # No more will come, so no batch can grow.
-            for queue in self._queues.values():
-                queue.hurry()
-            self._crowding.lane_is_full.set()
+        return delivery
 
     def _route(self, delivery: Delivery) -> None:
         event_type, state, claim = delivery.envelope.event_type, delivery.state, delivery.claim

@@ -71,7 +71,7 @@ async def workers_stopped(settings: Settings, db: Connection, name: str) -> bool
 
     async def detached() -> bool:
         async with connected(settings) as broker:
-            while (await read_queues(broker, Layout(settings.prefix), name)).attached:
+            while (await read_queues(db, broker, Layout(settings.prefix), name)).attached:
                 if time.monotonic() > deadline:
                     return False
                 await asyncio.sleep(_POLL_SECONDS)

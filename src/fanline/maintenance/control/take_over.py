@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from psycopg.types.json import Jsonb
 
-from fanline import Consumer
+from fanline import Consumer, packs
 from fanline.amqp.connection import Broker, connected
 from fanline.amqp.subscription import Received, subscribed
 from fanline.dead_letters.arrivals import arrival_of
@@ -108,9 +108,10 @@ async def _empty(
         while left > 0:
             if await source.wait(_QUIET_SECONDS):
                 batch = [received.popleft() for _ in range(len(received))]
-                unknown = await _set_aside(db, layout, queue, batch)
+                events = [each for message in batch for each in packs.unpacked(message)]
+                unknown = await _set_aside(db, layout, queue, events)
                 messages.set_aside += unknown
-                messages.dropped += len(batch) - unknown
+                messages.dropped += len(events) - unknown
                 left -= len(batch)
                 report(messages.dropped + messages.set_aside)
                 source.ack(batch[-1].tag, multiple=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fanline.amqp.connection import Broker, connected
 from fanline.maintenance.monitoring import holds
@@ -11,6 +11,7 @@ from fanline.postgres import database
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_by_index
 from fanline.settings import Settings
+from fanline.store import packs
 from fanline.store.samples import Figures
 from fanline.topology.layout import Layout
 
@@ -59,7 +60,7 @@ class Outbox:
 class QueueDepth:
     name: str
     ready: int
-    """Leaves out what has been delivered and not yet acknowledged."""
+    """In events. Leaves out what has been delivered and not yet acknowledged."""
     attached: int
     missing: bool = False
 
@@ -109,7 +110,7 @@ async def read_depths(
     for each in await list_consumers(db, retired=retired):
         held, queues, backlog = totals.get(each.name, holds.Totals(0, 0, 0)), None, None
         if broker and each.state != "retired":
-            queues = await read_queues(broker, layout, each.name, each.retry_tiers_ms)
+            queues = await read_queues(db, broker, layout, each.name, each.retry_tiers_ms)
             backlog = queues.backlog + held.held
         depths.append(ConsumerDepths(**vars(each), **vars(held), queues=queues, backlog=backlog))
     return depths
@@ -137,13 +138,15 @@ async def read_queue(broker: Broker, name: str) -> QueueDepth:
 
 
 async def read_queues(
-    broker: Broker, layout: Layout, consumer: str, tiers_ms: Iterable[int] = ()
+    db: Connection, broker: Broker, layout: Layout, consumer: str, tiers_ms: Iterable[int] = ()
 ) -> ConsumerQueues:
     # In the direction of the flow, so that a message that moves is seen twice and not missed.
     retries = [await read_queue(broker, layout.retry_queue(consumer, t)) for t in sorted(tiers_ms)]
-    vip = await read_queue(broker, layout.lane(consumer, vip=True))
-    normal = await read_queue(broker, layout.lane(consumer, vip=False))
-    return ConsumerQueues(vip, normal, retries)
+    lanes = []
+    for vip in (True, False):
+        lane = await read_queue(broker, layout.lane(consumer, vip=vip))
+        lanes.append(replace(lane, ready=await packs.events_in(db, consumer, vip, lane.ready)))
+    return ConsumerQueues(lanes[0], lanes[1], retries)
 
 
 async def read_outbox(db: Connection) -> Outbox:
