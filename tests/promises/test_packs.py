@@ -16,7 +16,8 @@ async def book(events, db):
         if event.data == "flaky" and event.attempt == 1:
             raise KeyError("once")
         assert event.headers == ({"tenant": "acme"} if event.event_type == "order.shipped" else {})
-    await db.execute("INSERT INTO effects SELECT unnest(%s::text[])", [[e.event_id for e in events]])
+    ids = [event.event_id for event in events]
+    await db.execute("INSERT INTO effects SELECT unnest(%s::text[])", [ids])
 
 other = Consumer("other")
 other.transactional("something.else")(book)
