@@ -12,5 +12,4 @@ SCHEMA = "CREATE TABLE applied (numbers integer[], at timestamptz DEFAULT clock_
 
 @light.transactional("counted", data=dict[str, int])
 async def count(events: list[Event[dict[str, int]]], db: AsyncConnection[Any]) -> None:
-    numbers = ",".join(str(event.data["n"]) for event in events)
-    await db.execute("INSERT INTO applied VALUES (%s)", ["{" + numbers + "}"])
+    await db.execute("INSERT INTO applied VALUES (%b)", [[event.data["n"] for event in events]])

@@ -100,6 +100,11 @@ class Run:
                     member.send_signal(signal.SIGKILL)
             process.wait()
 
+    async def wake_relay(self, db: database.Connection) -> None:
+        """What a rival's writer sends after its commit. fanline's writers send nothing."""
+        if self.contender.name != "fanline":
+            await db.execute("NOTIFY fanline_outbox")
+
     async def value(self, query: str, *parameters: object) -> Any:
         cursor = await self.db.execute(query, parameters or None, prepare=False)
         [(value,)] = await cursor.fetchall()

@@ -6,12 +6,11 @@ from msgspec import Struct
 from psycopg import AsyncConnection
 
 from fanline import Event
-from fanline.postgres.arrays import array_literal
 
 # Sorted, so that two workers cannot deadlock.
 _ADD = """
     INSERT INTO counters AS known
-    SELECT n %% 100, count(*), sum(n) FROM unnest(%s::integer[]) n GROUP BY 1 ORDER BY 1
+    SELECT n %% 100, count(*), sum(n) FROM unnest(%b::integer[]) n GROUP BY 1 ORDER BY 1
     ON CONFLICT (key) DO UPDATE
     SET events = known.events + excluded.events, total = known.total + excluded.total
 """
@@ -22,4 +21,4 @@ class Number(Struct):
 
 
 async def add(events: list[Event[Number]], db: AsyncConnection[Any]) -> None:
-    await db.execute(_ADD, [array_literal([event.data.n for event in events])])
+    await db.execute(_ADD, [[event.data.n for event in events]])

@@ -4,7 +4,6 @@ from psycopg import AsyncConnection
 
 from benchmarks.compare.apps.counters import Number, add
 from fanline import Consumer, Event, Permanent
-from fanline.postgres.arrays import array_literal
 
 ordered = Consumer("ordered", ordered=True)
 # Until a replay, which takes the row away.
@@ -17,5 +16,5 @@ async def add_in_order(events: list[Event[Number]], db: AsyncConnection[Any]) ->
     numbers = [event.data.n for event in events]
     if 0 in numbers and (await db.execute(_IS_BROKEN)).rowcount:
         raise Permanent("It holds its key.")
-    await db.execute("INSERT INTO applied (numbers) VALUES (%s)", [array_literal(numbers)])
+    await db.execute("INSERT INTO applied (numbers) VALUES (%b)", [numbers])
     await add(events, db)

@@ -4,7 +4,6 @@ import json
 
 from benchmarks.compare.measured import Measured, per_thousand
 from benchmarks.compare.run import Disqualified, Run
-from fanline.postgres.database import hint_relay
 
 WEBHOOK_SECONDS = 0.02
 _WARM_UP_SHARE = 0.1
@@ -48,7 +47,7 @@ async def called(run: Run, events: int) -> Measured:
 async def _drain(run: Run, events: int, done: str, table: str) -> Measured:
     """Timed from the first tenth, when every process has started, to the last commit."""
     await run.start_relay()
-    await hint_relay(run.db)
+    await run.wake_relay(run.db)
     await run.until("Relayed events", _RELAYED.format(events=events), events, every=0.3)
     await run.db.execute("VACUUM fanline.outbox")
     run.start_workers()

@@ -18,7 +18,6 @@ from benchmarks.compare.measured import Measured
 from benchmarks.compare.run import ROOT, Disqualified, Run
 from benchmarks.compare.workloads import drains
 from fanline import cancel, emit
-from fanline.postgres.database import hint_relay
 
 MANY_KEYS = "'k' || abs(hashint4(n) %% 10000)"
 """At random, so that a key's next event is often in the other worker's batch."""
@@ -187,7 +186,6 @@ async def _queue_up(run: Run, key: str, first: int, last: int, stop_workers: boo
     if stop_workers and (workers := run.processes.keys() - {"relay"}):
         run.kill(*workers)
     await run.db.execute(_FILL.format(key=key), [first, last])
-    await hint_relay(run.db)
     await run.until("Relayed events", f"SELECT {last} - count(*) FROM fanline.outbox", last, 0.5)
     await run.db.execute("VACUUM fanline.outbox")
 

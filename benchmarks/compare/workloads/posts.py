@@ -93,7 +93,7 @@ async def pipeline(run: Run, posts: int) -> Measured:
         expected = await _expected(run)
         cpu = run.cpu_seconds()
     began = time.time()
-    await database.hint_relay(run.db)
+    await run.wake_relay(run.db)
     await _until_done(run, *expected)
     cpu = run.cpu_seconds() - cpu
     seconds = await run.value(_LAST_COMMIT) - began
@@ -110,7 +110,7 @@ async def latency(run: Run, posts: int) -> Measured:
         async def write(author: int) -> None:
             async with pool.connection() as db:
                 await db.execute(_POST, [[author]])
-                await database.hint_relay(db)
+                await run.wake_relay(db)
 
         began, cpu = time.monotonic(), run.cpu_seconds()
         for number, author in enumerate(authors):

@@ -49,6 +49,7 @@ async def throughput(run: Run, events: int) -> Measured:
             await emit_many_async(db, "counted", [{"n": n} for n in numbers])
             cpu = run.cpu_seconds()
         began = time.time()
+        await run.wake_relay(db)
         await run.until("Events", COUNTED, _WARM_UP + events, every=0.2)
     cpu = run.cpu_seconds() - cpu
     seconds = await run.value(LAST_COMMIT.format(table="counters")) - began
