@@ -64,7 +64,13 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     previous: int | None
 
 
-_decode_rows = msgspec.json.Decoder(list[Row]).decode
+class Claim(NamedTuple):
+    rows: list[Row]
+    routes: packing.Routes | None
+    """None while only the fanout is safe."""
+
+
+_decode_claim = msgspec.json.Decoder(Claim).decode
 
 
 class Unlogged(ServerAway):
@@ -134,7 +140,7 @@ async def publish_batch(
     arguments = cursors.claim_arguments() | {"rows": limit, "bytes": _LANE_BYTES, "most": LANE_ROWS}
     async with deadline(settings, STATEMENT_SECONDS):
         *fired, _, [document] = await run_script(db, _FIRE * sweeping + _CLAIM, arguments)
-    claimed = _decode_rows(document)
+    claimed, routes = _decode_claim(document)
     if sweeping and [b"t"] not in fired:
         cursors.next_sweep = time.monotonic() + rest_after_sweep(began)
 
@@ -152,10 +158,8 @@ async def publish_batch(
     layout = Layout(settings.prefix)
     messages = [_message(layout, row) for row in rows]
     spans = telemetry.start_spans(rows, messages)
-    async with deadline(settings, STATEMENT_SECONDS):
-        subscriptions = await packing.subscriptions_to(db, rows)
-    if subscriptions is not None:
-        placement = await packing.publish(layout, publisher, subscriptions, rows, messages)
+    if routes and not routes.suit_fanout(rows):
+        placement = await packing.publish(layout, publisher, routes.subscriptions, rows, messages)
     elif (answers := await publisher.offer(messages)).count(Answer.TAKEN) == len(rows):
         placement = refusals.Placement([True] * len(rows))
     else:

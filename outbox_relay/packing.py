@@ -1,10 +1,10 @@
-"""Publishes a backlog: straight to the lanes that subscribe to each event, many to a message.
+"""Publishes straight to the lanes that subscribe to each event, a backlog many to a message.
 
 Anybody may bind a queue to the exchange `posts`, and expect one event in a message. So each event
 goes there too, with a key that fanline's lanes ignore, unless the first comes back unwanted.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,8 +14,6 @@ from pika import BasicProperties
 from fanline import packs
 from fanline.amqp.publisher import Answer, Message, Publisher
 from fanline.outbox_relay.refusals import Placement, Route, hold_back
-from fanline.postgres.database import Connection
-from fanline.postgres.scripts import run_script
 from fanline.store.packs import Sent
 from fanline.topology.layout import COPY_KEY, VIP_KEY, Layout
 
@@ -23,20 +21,10 @@ if TYPE_CHECKING:
     from fanline.outbox_relay.batch import Row
 
 BACKLOG_ROWS = 50
-"""A pass with fewer rows sends each event once, through the fanout."""
+"""A pass with fewer rows packs none."""
 
 _PROPERTIES = BasicProperties(content_type=packs.CONTENT_TYPE, delivery_mode=2)
 _MEMBER_BYTES = packs.MAX_BYTES // 8
-# While an exchange may be missing, only the fanout is safe: a publish to it would end the channel.
-_SUBSCRIPTIONS = """
-    SELECT CASE WHEN NOT (bool_or(retry_tiers_ms = '{}' OR repair_until = 'infinity') IS TRUE
-                          OR EXISTS (SELECT FROM fanline.replacements))
-           THEN coalesce(json_agg(json_build_array(consumer, event_type, pack_size, broadcast)),
-                         '[]')
-           ELSE 'null' END
-    FROM fanline.subscriptions JOIN fanline.consumers ON name = consumer
-    WHERE retired_at IS NULL AND event_type IN (SELECT json_array_elements_text(%(types)s))
-"""
 
 
 class Subscription(NamedTuple):
@@ -46,17 +34,18 @@ class Subscription(NamedTuple):
     broadcast: bool
 
 
-_decode_subscriptions = msgspec.json.Decoder(list[Subscription] | None).decode
+class Routes(NamedTuple):
+    subscriptions: list[Subscription]
+    """To the types of one pass."""
+    bound: int
+    """How many consumers are bound to the fanout."""
 
-
-async def subscriptions_to(db: Connection, rows: list["Row"]) -> list[Subscription] | None:
-    """None if these rows are not to be packed."""
-    if len(rows) < BACKLOG_ROWS:
-        return None
-    types = msgspec.json.encode({row.event_type for row in rows}).decode()
-    [[found]] = await run_script(db, _SUBSCRIPTIONS, {"types": types})
-    subscriptions: list[Subscription] | None = _decode_subscriptions(found)
-    return subscriptions
+    def suit_fanout(self, rows: list["Row"]) -> bool:
+        """Whether the rows are few, and it takes them only to consumers that subscribe."""
+        if len(rows) >= BACKLOG_ROWS:
+            return False
+        wanted = Counter(each.event_type for each in self.subscriptions if each.broadcast)
+        return all(row.target or wanted[row.event_type] == self.bound for row in rows)
 
 
 async def publish(
@@ -119,7 +108,7 @@ def _groups(members: list[tuple[int, int]], messages: list[Message]) -> Iterator
     for index, allowed in members:
         message = messages[index]
         size = len(message.body) + (len(packs.encode(message.headers)) if message.headers else 0)
-        if size > _MEMBER_BYTES:
+        if size > _MEMBER_BYTES or len(messages) < BACKLOG_ROWS:
             allowed = 1
         if size > room or len(group) >= most or len(group) >= allowed:
             if group:

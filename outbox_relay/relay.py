@@ -1,8 +1,7 @@
-"""The relay's process: it publishes, listens for hints, and keeps the topology whole."""
+"""The relay's process: it publishes, and keeps the topology whole."""
 
 import asyncio
 import time
-from contextlib import suppress
 from functools import partial
 
 from fanline.amqp.connection import connected
@@ -15,6 +14,7 @@ from fanline.outbox_relay import batch
 from fanline.outbox_relay.accounting.check import Check
 from fanline.outbox_relay.refusals import report_full_queues
 from fanline.outbox_relay.repair import run_requested_repairs
+from fanline.outbox_relay.waking import Waking
 from fanline.postgres import database
 from fanline.postgres.scripts import run_script
 from fanline.settings import Settings
@@ -22,8 +22,9 @@ from fanline.store import consumers, unsubscribed
 from fanline.topology.declare import declare, is_whole
 from fanline.topology.layout import Layout
 
-_BUSY_POLL_SECONDS = 0.02
-_LISTENER_CHECK_SECONDS = 5
+_AWAKE_POLL_SECONDS = 0.01
+# A writer that commits beside two that notify does not notify.
+_SECOND_LOOK_SECONDS = 0.02
 _MOVE_FIRST_SECONDS = 60
 _LONGEST_BACK_OFF_SECONDS = 30
 _FULL_QUEUE_REPORT_SECONDS = 30
@@ -40,7 +41,7 @@ class Relay:
         self._stop = stop
         self._publisher = Publisher(settings)
         self._topology = _TopologyWatch(settings)
-        self._hinted = asyncio.Event()
+        self._waking = Waking(settings)
         self._met_full_queue = asyncio.Event()
         self._limit = batch.LANE_ROWS
         self._has_logged = False
@@ -55,7 +56,7 @@ class Relay:
             log.info("Relaying")
             async with in_background(
                 self._hint_at_stop(),
-                keep_running(self._listen, self._stop),
+                keep_running(self._waking.listen, self._stop),
                 repeat(self._report_full_queues, _FULL_QUEUE_REPORT_SECONDS),
                 self._topology.run(),
                 Check(self._settings).run(),
@@ -63,7 +64,7 @@ class Relay:
                 await keep_running(self._publish, self._stop)
 
     def hint(self) -> None:
-        self._hinted.set()
+        self._waking.hinted.set()
 
     async def _publish(self) -> None:
         if self._stop.is_set():
@@ -77,19 +78,27 @@ class Relay:
                     await self._topology.declare(db)
                     checked_link = link
                 if not self._stop.is_set():  # It may have come meanwhile, and is a hint too.
-                    self._hinted.clear()
+                    self._waking.hinted.clear()
                 done = await self._pass(db, cursors)
                 if done.met_full_queue:
                     self._met_full_queue.set()
                 if done.claimed:
                     self._topology.check_at = 0
                     self.has_published.set()
-                    if not done.full:
-                        await self._until_hinted(_BUSY_POLL_SECONDS)
-                elif done.swept:
-                    await self._until_due(db)
-                else:  # A row may have committed behind the cursors.
-                    await self._until_hinted(cursors.next_sweep - time.monotonic())
+                if not done.full:
+                    await self._rest(db, cursors, done)
+
+    async def _rest(
+        self, db: database.Connection, cursors: batch.Cursors, last: batch.Pass
+    ) -> None:
+        if self._waking.must_poll:
+            await self._waking.until_hinted(_AWAKE_POLL_SECONDS)
+        elif last.claimed:
+            await self._waking.until_hinted(_SECOND_LOOK_SECONDS)
+        elif last.swept:
+            await self._until_due(db)
+        else:  # A row may have committed behind the cursors.
+            await self._waking.until_hinted(cursors.next_sweep - time.monotonic())
 
     async def _pass(self, db: database.Connection, cursors: batch.Cursors) -> batch.Pass:
         """What a failed pass has published is sent again, so the next ones risk little."""
@@ -114,38 +123,16 @@ class Relay:
     async def _until_due(self, db: database.Connection) -> None:
         """An idle poll is one statement, and not a pass. It walks the same dead rows as a sweep."""
         rest = 0.0
-        while not await self._until_hinted(max(self._settings.relay_poll, rest)):
+        while not await self._waking.until_hinted(max(self._settings.relay_poll, rest)):
             began = time.monotonic()
             async with database.deadline(self._settings, batch.STATEMENT_SECONDS):
                 if await run_script(db, "SELECT fanline.has_due_rows()", {}) == [[b"t"]]:
                     return
             rest = batch.rest_after_sweep(began)
 
-    async def _until_hinted(self, seconds: float) -> bool:
-        """Not `wait_any`, whose tasks would add to every event's latency."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._hinted.wait()
-        return self._hinted.is_set()
-
     async def _hint_at_stop(self) -> None:
         await self._stop.wait()
-        self._hinted.set()
-
-    async def _listen(self) -> None:
-        async with database.connection(self._settings) as db:
-            if await database.is_pooled(db):
-                # LISTEN would stay on the server's connection, and notify its later clients.
-                log.info("Polling only, because PostgreSQL is behind a pooler")
-                return
-            await db.execute(f"LISTEN {database.OUTBOX_CHANNEL}")
-            self._hinted.set()  # For whatever was committed while nobody listened.
-            while True:
-                async for _ in db.notifies(timeout=_LISTENER_CHECK_SECONDS):
-                    self._hinted.set()
-                # Only a statement shows that a connection has gone silent.
-                async with database.deadline(self._settings, _LISTENER_CHECK_SECONDS):
-                    await db.execute("SELECT")
+        self._waking.hinted.set()
 
     async def _report_full_queues(self) -> None:
         """Beside the passes, since the management API may be slow."""

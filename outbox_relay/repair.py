@@ -6,7 +6,7 @@ outstanding in one statement, which is several times faster.
 
 from fanline.logs import log
 from fanline.outbox_relay.accounting.losses import RESENDING_LOCK
-from fanline.postgres.database import Connection, hint_relay
+from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
 from fanline.store import consumers, event_log, outbox
 
@@ -45,5 +45,4 @@ async def run_requested_repairs(db: Connection) -> bool:
             await consumers.finish_repair(db, name, until)
         if resent:
             log.warning("Resending what may have missed a queue", consumer=name, events=resent)
-            await hint_relay(db)
     return True

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from fanline import tracing
 from fanline.postgres import database
 from fanline.postgres.coalescing import Coalescer
-from fanline.producers.routing import Answer, Id, Time, UtcTime, change, fetch
+from fanline.producers.routing import Answer, Id, Time, UtcTime, fetch
 from fanline.web.routing import Database, Problem
 
 # Each is a subtransaction, and PostgreSQL slows every session down beyond 64 of them.
@@ -98,7 +98,6 @@ async def create_post(post: NewPost, request: Request) -> CreatedPost:
         detail = "Timelines are far behind, so only verified authors can post. Send it again later."
         raise Problem(429, detail, {"Retry-After": "10"})
     post_id, created_at, event_id = stored
-    state.relay_hint.nudge()
     return CreatedPost.of(post_id, post.author_id, post.body, created_at, event_id)
 
 
@@ -112,7 +111,7 @@ async def read_post(post_id: Id, pool: Database) -> Post:
 @router.delete("/posts/{post_id}", status_code=204)
 async def delete_post(post_id: Id, request: Request) -> None:
     """The post is gone from the next read of every timeline."""
-    [(known,)] = await change(request, _DELETE, {"id": post_id})
+    [(known,)] = await fetch(request.app.state.pool, _DELETE, {"id": post_id})
     if not known:
         raise Problem(404, f"There is no post {post_id}.")
 

@@ -4,7 +4,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any, Self
 
-from fastapi import Request
 from psycopg.abc import Params
 from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainSerializer, WithJsonSchema
 
@@ -63,10 +62,3 @@ async def fetch(pool: Pool, query: str, parameters: Params) -> list[Any]:
         else:
             cursor = await db.execute(query, parameters)
         return await cursor.fetchall()
-
-
-async def change(request: Request, query: str, parameters: Params) -> list[Any]:
-    """`fetch` for a statement that may emit events. It wakes the relay."""
-    rows = await fetch(request.app.state.pool, query, parameters)
-    request.app.state.relay_hint.nudge()
-    return rows

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, StrictBool
 
-from fanline.producers.routing import Id, change, fetch
+from fanline.producers.routing import Id, fetch
 from fanline.web.routing import Database
 
 router = APIRouter(tags=["Users"], prefix="/users/{user_id}")
@@ -33,7 +33,7 @@ async def set_user(user_id: Id, changes: UserChanges, pool: Database) -> User:
 @router.delete("", status_code=204)
 async def erase_user(user_id: Id, request: Request) -> None:
     """Erases the user's posts, follows, blocks, mutes, devices, timeline and counts, for good."""
-    await change(request, "SELECT fanline.erase_user(%s)", [user_id])
+    await fetch(request.app.state.pool, "SELECT fanline.erase_user(%s)", [user_id])
 
 
 def _relation(method: str, path: str, function: str, text: str = "") -> None:
@@ -41,7 +41,9 @@ def _relation(method: str, path: str, function: str, text: str = "") -> None:
 
     @router.api_route(path, methods=[method], name=function, description=text, status_code=204)
     async def route(user_id: Id, other_id: Id, request: Request) -> None:
-        await change(request, f"SELECT fanline.{function}(%s, %s)", [user_id, other_id])
+        await fetch(
+            request.app.state.pool, f"SELECT fanline.{function}(%s, %s)", [user_id, other_id]
+        )
 
 
 _FOLLOW, _BLOCK, _MUTE = "/following/{other_id}", "/blocks/{other_id}", "/mutes/{other_id}"

@@ -8,7 +8,7 @@ from fanline import Event, emit_many_async
 from fanline.consumers.push.notification import Notification
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.coalescing import Coalescer
-from fanline.postgres.database import Connection, Pool, hint_relay
+from fanline.postgres.database import Connection, Pool
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.producers.ids import ErasedUser, WireId
 
@@ -130,7 +130,6 @@ class Deliveries:
         columns = [array_literal(column) for column in zip(*results, strict=True)]
         async with self._pool.connection() as db:
             await db.execute("SELECT fanline.settle_pushes(%s, %s, %s)", columns)
-            await hint_relay(db)
         return [None] * len(results)
 
     async def _disable_devices(self, devices: list[tuple[int, str, datetime]]) -> list[None]:

@@ -1,5 +1,5 @@
-# One worker for each 10,000 events in a consumer's two lanes together, or among those that are held
-# in PostgreSQL for a busy handler, whichever are more. Those behind a key or a limit do not count.
+# One worker for each 10,000 events of a consumer's backlog. RabbitMQ counts those that travel alone,
+# and PostgreSQL those in packs or held for a busy handler. Those behind a key or a limit do not count.
 #
 # Over HTTP, because AMQP counts no event that a worker has prefetched. Never to zero, because a
 # broker that has just restarted reports full queues as empty. The caps keep the workers'
@@ -42,7 +42,10 @@ spec:
     - type: postgresql
       authenticationRef: { name: postgresql }
       metadata:
-        query: SELECT coalesce(sum(events), 0) FROM fanline.gates WHERE consumer = 'timeline' AND reason IS NULL
+        query: >-
+          SELECT coalesce(sum(events), 0) FROM (
+            SELECT events FROM fanline.packs WHERE consumer = 'timeline' UNION ALL
+            SELECT events FROM fanline.gates WHERE consumer = 'timeline' AND reason IS NULL) waiting
         targetQueryValue: "10000"
 ---
 apiVersion: keda.sh/v1alpha1
@@ -67,7 +70,10 @@ spec:
     - type: postgresql
       authenticationRef: { name: postgresql }
       metadata:
-        query: SELECT coalesce(sum(events), 0) FROM fanline.gates WHERE consumer = 'push' AND reason IS NULL
+        query: >-
+          SELECT coalesce(sum(events), 0) FROM (
+            SELECT events FROM fanline.packs WHERE consumer = 'push' UNION ALL
+            SELECT events FROM fanline.gates WHERE consumer = 'push' AND reason IS NULL) waiting
         targetQueryValue: "10000"
 ---
 apiVersion: keda.sh/v1alpha1
@@ -92,5 +98,8 @@ spec:
     - type: postgresql
       authenticationRef: { name: postgresql }
       metadata:
-        query: SELECT coalesce(sum(events), 0) FROM fanline.gates WHERE consumer = 'analytics' AND reason IS NULL
+        query: >-
+          SELECT coalesce(sum(events), 0) FROM (
+            SELECT events FROM fanline.packs WHERE consumer = 'analytics' UNION ALL
+            SELECT events FROM fanline.gates WHERE consumer = 'analytics' AND reason IS NULL) waiting
         targetQueryValue: "10000"

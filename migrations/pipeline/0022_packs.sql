@@ -13,3 +13,6 @@ CREATE TABLE fanline.packs (
     consumer     text COLLATE "C" NOT NULL,
     PRIMARY KEY (consumer, vip, id)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+-- It returns another type.
+DROP FUNCTION IF EXISTS fanline.claim_outbox(timestamptz, timestamptz, integer, integer, text[], text[]);

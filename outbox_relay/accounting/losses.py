@@ -13,7 +13,6 @@ from fanline.outbox_relay.accounting.locating import (
     locate_all,
 )
 from fanline.outbox_relay.accounting.owed import OwedEvents, keys_of
-from fanline.postgres.database import hint_relay
 from fanline.postgres.queries import read_committed
 from fanline.retry_state import RETRY_STATE_HEADER, read_retry_state
 from fanline.store import attempts, expected, outbox
@@ -132,7 +131,6 @@ async def resend(owed: OwedEvents, lost: Sequence[Unfinished]) -> int:
             header=RETRY_STATE_HEADER,
         )
         await owed.stop_expecting(lost)
-    await hint_relay(owed.db)
     name, some = owed.consumer, [event.event_id for event in lost[:_LOGGED_IDS]]
     log.warning("Resent events that were lost", consumer=name, events=len(lost), event_ids=some)
     return len(lost)

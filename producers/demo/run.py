@@ -185,7 +185,6 @@ class Demo:
                 ids = list(range(first, min(first + _BATCH_POSTS, plan.bulk + 1)))
                 columns = [list(map(plan.author, ids)), list(map(text_of, ids)), ids]
                 await db.execute(_CREATE_POSTS, columns)
-                await database.hint_relay(db)
                 self._written += len(ids)
             # Sends some again, like a relay that died between the broker's confirm and its commit.
             wanted = [plan.doomed_posts + plan.flaky_posts, plan.duplicates]
@@ -195,7 +194,6 @@ class Demo:
                 events = dict(await fetch(db, _FIRST_EVENTS, wanted))
             async with db.transaction():
                 await emit_many_async(db, "post.created", events.values(), event_ids=events)
-            await database.hint_relay(db)
 
     async def _replay(self) -> None:
         dead = self._plan.dead_letters

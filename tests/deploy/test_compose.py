@@ -103,4 +103,5 @@ def test_the_build_sees_every_package_and_no_secret():
         "constraints.txt",
         "README.md",
         "LICENSE",
+        "docs/how-to/runbook.md",  # The console shows it.
     }

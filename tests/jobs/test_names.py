@@ -82,7 +82,7 @@ async def test_two_apps_each_run_their_own_job_of_one_name(pipeline, db):
     assert (run["job"], run["consumer"]) == ("cleanup", "shop")
     assert sorted(await ran(db)) == [("billing", "cleanup")] * 3 + [("shop", "cleanup")] * 4
     shop = job_graph(load_consumers(pipeline.settings.app).values())
-    listed = {job["name"]: len(job["runs"]) for job in await summaries(db, shop, recent=9)}
+    listed = {job.name: len(job.runs) for job in await summaries(db, shop, recent=9)}
     assert (listed["cleanup"], listed["billing:cleanup"]) == (4, 3)
     with pytest.raises(UsageError, match="Say billing:cleanup or shop:cleanup"):
         await find_job(db, {}, "cleanup")

@@ -60,7 +60,7 @@ async def test_somebodys_full_queue_is_named_and_stops_nobody(two, pipeline):
     await pipeline.until(EFFECTS, sorted(ids))
     await pipeline.until(PENDING, 0)
     assert await pipeline.depth("healthy") == 1501
-    assert 1501 <= await pipeline.depth("mail.worker") <= 3001
+    assert await pipeline.depth("mail.worker") == 1500
     await relay.logged('"queues": ["theirs"]')
 
     await relay.terminate()
@@ -71,7 +71,7 @@ async def test_somebodys_full_queue_is_named_and_stops_nobody(two, pipeline):
 
 async def test_a_full_lane_loses_nothing_and_holds_up_no_other(two, pipeline):
     async with pipeline.management() as api:
-        policy = {"pattern": r"^shop\.worker$", "definition": {"max-length": 100}}
+        policy = {"pattern": r"^shop\.worker$", "definition": {"max-length": 4}}
         (await api.put(f"/api/policies/{pipeline.vhost}/short", json=policy)).raise_for_status()
     relay = pipeline.start("relay")
     ids = []

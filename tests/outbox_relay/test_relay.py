@@ -9,19 +9,14 @@ from fanline import emit_async
 from fanline.amqp.publisher import Publisher
 from fanline.event import MAX_PAYLOAD_BYTES
 from fanline.outbox_relay.batch import Cursors, publish_batch
-from fanline.postgres import database
 from tests.support.waiting import eventually
 
 PENDING = "SELECT count(*) FROM fanline.outbox"
 LOGGED = "SELECT count(*) FROM fanline.event_log"
-LISTENERS = """
-    SELECT pid FROM pg_stat_activity
-    WHERE datname = current_database() AND query IN ('SELECT', 'LISTEN fanline_outbox')
-"""
 
 
 async def take_all(pipeline, queue):
-    count = await pipeline.depth(queue)
+    count = (await pipeline.queue(queue)).message_count
     bodies = []
 
     async def keep(message):
@@ -30,7 +25,8 @@ async def take_all(pipeline, queue):
     async with pipeline.channel() as channel:
         await (await channel.get_queue(queue)).consume(keep, no_ack=True)
         await eventually(lambda: len(bodies), count)
-    return [json.loads(message.body) for message in bodies]
+    documents = [json.loads(message.body) for message in bodies]
+    return [event for each in documents for event in each.get("events", [each])]
 
 
 async def test_a_late_commit_is_published_and_a_rollback_is_not(shop, pipeline, db, pool):
@@ -130,21 +126,6 @@ async def test_a_burst_after_idling_reads_only_its_batch(shop, pipeline, db):
         assert await pipeline.value(rows_read) < 5000
 
 
-async def test_it_listens_again_after_losing_its_connection(shop, pipeline, db):
-    await shop.declare()
-    pipeline.start("relay", FANLINE_RELAY_POLL="10m")
-    listener = await eventually(lambda: pipeline.value(LISTENERS))
-    await db.execute("SELECT pg_terminate_backend(%s, 10000)", [listener])
-    await pipeline.emit("order.paid", {})
-    await database.hint_relay(db)
-    await pipeline.until(LOGGED, 1)
-
-    await eventually(lambda: pipeline.value(LISTENERS))
-    await pipeline.emit("order.paid", {})
-    await database.hint_relay(db)
-    await pipeline.until(LOGGED, 2)
-
-
 @pytest.mark.slow
 async def test_events_wait_out_a_restart_an_alarm_and_an_outage(shop, pipeline, faults, db):
     pipeline.extra_environment["FANLINE_RELAY_POLL"] = "10m"
@@ -152,11 +133,9 @@ async def test_events_wait_out_a_restart_an_alarm_and_an_outage(shop, pipeline, 
     relay = pipeline.processes[0]
 
     async def emit(count):
-        ids = await pipeline.emit("order.paid", *[{}] * count)
-        await pipeline.rows("NOTIFY fanline_outbox")
-        return ids
+        return await pipeline.emit("order.paid", *[{}] * count)
 
-    await eventually(lambda: pipeline.value(LISTENERS))
+    await relay.logged("Relaying")
     await asyncio.to_thread(faults.stop, "postgres")
     await asyncio.to_thread(faults.start)
     ids = await emit(1)

@@ -25,9 +25,9 @@ GATED = """
 WORKERS = "SELECT count(*) FROM fanline.workers WHERE consumer = 'jobs'"
 
 
-async def fill(pipeline, events):
+async def fill(pipeline, events, event_type="job"):
     await pipeline.declare()
-    await pipeline.emit("job", *range(events))
+    await pipeline.emit(event_type, *range(events))
     await pipeline.relay_once()
 
 
@@ -107,7 +107,7 @@ async def test_adds_none_while_held(pipeline, plan):
 
 async def test_scarce_connections_go_to_the_most_important_consumer(pipeline, plan):
     pipeline.configure(app=("analytics", "timeline"))
-    await fill(pipeline, 100)
+    await fill(pipeline, 100, "post.created")
     cost = {name: connections_of(c) for name, c in load_consumers(pipeline.settings.app).items()}
     limit = SERVICE_CONNECTIONS + 3 * cost["timeline"] + cost["analytics"]
     name = await pipeline.value("SELECT current_database()")

@@ -36,8 +36,8 @@ async def test_packs_reach_only_subscribers_count_as_events_and_shed_their_bad_o
     ids += await app.queue_up("order.shipped", *range(200), headers={"tenant": "acme"})
     ids += await app.queue_up("order.paid", 1, 2)
 
-    assert await pipeline.depth("shop.worker") < 10
-    assert await backlogs(app) == {"shop": 905, "other": 2}
+    assert (await pipeline.queue("shop.worker")).message_count < 10
+    assert await backlogs(app) == {"shop": 905, "other": 0}
     assert (await pipeline.cli("audit", "--json")).json[1]["waiting"] == 905
 
     app.work()

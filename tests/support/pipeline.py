@@ -18,7 +18,9 @@ from fanline.app import load_consumers
 from fanline.outbox_relay.batch import Cursors, publish_batch
 from fanline.postgres import database
 from fanline.processes.environment import as_environment
+from fanline.store import packs
 from fanline.topology.declare import declare_app
+from fanline.topology.layout import Layout
 from tests.support import processes
 from tests.support.waiting import eventually
 
@@ -183,7 +185,12 @@ class Pipeline:
             return (await channel.declare_queue(name, passive=True)).declaration_result
 
     async def depth(self, name):
-        return (await self.queue(name)).message_count
+        """A lane's is in events, as many may share a message."""
+        messages = (await self.queue(name)).message_count
+        if not (messages and (lane := Layout(self.settings.prefix).owner(name))):
+            return messages
+        async with database.connection(self.settings) as db:
+            return await packs.events_in(db, *lane, messages)
 
     async def publish(self, *bodies, exchange="posts", key="", headers=None):
         """Straight to the broker. A body is bytes, or else is sent as JSON."""

@@ -67,7 +67,7 @@ async def take(installation, queue):
                 await eventually(lambda: len(source.received) >= count)
                 for message in source.received:
                     source.ack(message.tag)
-    return [message[1:] for message in source.received]
+    return [(each.key, each.properties, each.body) for each in source.received]
 
 
 async def ids_in(installation, *queues):

@@ -21,6 +21,7 @@ async def test_sigterm_finishes_and_acknowledges_what_is_running(shop, pipeline,
     app = pipeline.directory / "app.py"
     source = app.read_text().replace('paid", ', 'paid", batch_size=1')
     app.write_text(source.replace('shipped", ', 'shipped", concurrency=1'))
+    await pipeline.declare()
     await shop.queue_up(kind, *[{}] * 10)
     # The signal comes while a handler runs, and that handler then fails.
     terminate = "os.kill(os.getpid(), 15); await asyncio.sleep(0.5)"

@@ -23,6 +23,7 @@ async def test_a_vip_event_overtakes_the_backlog(shop, pipeline):
     await shop.declare()
     app = pipeline.directory / "app.py"
     app.write_text(app.read_text().replace('paid", ', 'paid", batch_size=10'))
+    await pipeline.declare()
     await shop.queue_up("order.paid", *[{"do": "await asyncio.sleep(0.05)"}] * 3000)
     pipeline.start("consume", "shop")
     await eventually(shop.effects)

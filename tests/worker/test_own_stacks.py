@@ -144,6 +144,7 @@ async def test_each_effect_happens_once_whatever_befalls_a_batch(shop, pipeline,
         await shop.has_effects(good)
 
     await db.execute("LISTEN fanline_outbox")
+    await db.execute("SELECT pg_advisory_lock(hashtext('fanline'), hashtext('asleep'))")
     good += await shop.queue_up("order.paid", *doing("emit(db, 'order.booked', {})"))
     assert [hint async for hint in db.notifies(timeout=30, stop_after=1)]
 

@@ -147,7 +147,6 @@ class _Resending(Run):
 
         await crash_marks.clear_letters(self.db, ids)
         ids = await store.in_parts(partial(store.replay, self.db, self.action), ids, refused)
-        await database.hint_relay(self.db)
         self._await_fate(ids)
         self.result.replayed += len(ids)
 

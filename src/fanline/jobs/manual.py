@@ -111,7 +111,6 @@ async def request_run(
     if not await jobs.register(db, job, scheduled=False):
         raise FanlineError(f"Another app has just stored a job {job.own_name}. Ask again.")
     tick = await fetch_value(db, "SELECT fanline.request_job_run(%s, %s)", [job.name, tick])
-    await database.hint_relay(db)
     [run] = await jobs.runs(db, job.name, tick=tick, limit=1)
     if run.status == "failed" and run.event_id:
         letter = Selection(event_ids=(run.event_id,), consumer=run.consumer)

@@ -137,8 +137,6 @@ async def plan_due(db: Connection, graph: Graph) -> Pass:
             first = job.schedule.after(tick)
         due_in = (first - now).total_seconds()
         pause = min(pause, due_in if due_in > 0 else _OVERDUE_PAUSE_SECONDS)
-    if planned:
-        await database.hint_relay(db)
     return Pass(planned, pause / speed)
 
 

@@ -17,7 +17,7 @@ from fanline.handler import Handler, is_async, name_of, runner
 from fanline.jobs import Job, JobRun, checkpoint_json
 from fanline.middleware import Around
 from fanline.payload import payload_decoder
-from fanline.postgres.database import Pool, hint_relay
+from fanline.postgres.database import Pool
 from fanline.postgres.queries import fetch
 from fanline.retry import RetryRules
 from fanline.retry_state import summary
@@ -121,7 +121,6 @@ class Steps:
                 await call(run)
                 async with self._pool.connection() as own:
                     await own.execute(_FINISH, _ending(event, run))
-                    await hint_relay(own)
         except BaseException as error:
             cause, seconds, limit = summary(error), time.monotonic() - began, self._timeout
             # The worker ends an overdue handler with something that is no Exception.

@@ -5,7 +5,7 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -197,31 +197,6 @@ def away(settings: Settings, cause: str) -> ServerAway:
         f"{options.get('port', 5432)}: {one_line(cause).rstrip('.')}. "
         + connection_remedy(cause, "FANLINE_DATABASE_URL")
     )
-
-
-class RelayHint:
-    """Wakes the relays after a commit. Many nudges become one NOTIFY, outside any transaction."""
-
-    def __init__(self, connections: Pool) -> None:
-        self._pool = connections
-        self._wanted = asyncio.Event()
-
-    def nudge(self) -> None:
-        self._wanted.set()
-
-    async def run(self) -> None:
-        while True:
-            await self._wanted.wait()
-            self._wanted.clear()
-            with suppress(psycopg.Error):  # The relays poll as well.
-                async with self._pool.connection() as db:
-                    await hint_relay(db)
-            await asyncio.sleep(0.002)
-
-
-async def hint_relay(db: Connection) -> None:
-    """Call it after the commit: a NOTIFY inside a transaction serialises all commits."""
-    await db.execute(f"NOTIFY {OUTBOX_CHANNEL}")
 
 
 def _options(settings: Settings) -> dict[str, Any]:

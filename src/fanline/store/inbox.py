@@ -19,10 +19,7 @@ STEP_PAGES = 10_000
 _ROWS = "%(consumer)s, %(ids)s, %(type)s, %(other_types)s"
 OPEN_BATCH = f"SELECT fanline.open_batch({_ROWS}, %(idle_limit)s)"
 """Adds `rows(...)` in a handler's transaction, and returns the ids that were there already."""
-CLOSE_BATCH = """CLOSE fanline_guard;
-    SELECT pg_stat_get_xact_tuples_inserted(nullif(current_setting('fanline.outbox'), '')::oid) > 0
-"""
-"""Returns whether the handler may have emitted. It needs no right: the handler may SET ROLE."""
+CLOSE_BATCH = "CLOSE fanline_guard"
 
 # In the workers' order, so that the two cannot deadlock. If a worker was first, the event is done.
 DISCARD = """

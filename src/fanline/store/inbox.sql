@@ -42,8 +42,6 @@ DECLARE
     unused text;  -- An assignment is quicker than PERFORM.
 BEGIN
     unused := set_config('idle_in_transaction_session_timeout', idle_limit, true);
-    -- For the last statement, whose role may not be able to look the table up.
-    unused := set_config('fanline.outbox', 'fanline.outbox'::regclass::oid::text, true);
     EXECUTE 'DECLARE fanline_guard CURSOR WITH HOLD FOR SELECT fanline.refuse_commit()';
     RETURN QUERY SELECT fanline.add_to_inbox(of_consumer, id_list, of_type, other_types);
 END

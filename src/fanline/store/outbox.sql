@@ -14,22 +14,25 @@ BEGIN
 END
 $$;
 
--- Begins a relay's pass, and claims each lane's due rows from its mark on, as JSON arrays in the
--- order of the relay's `Row`. SKIP LOCKED lets several relays share the table. Each lane has its
+-- Begins a relay's pass, and claims each lane's due rows from its mark on. It returns the relay's
+-- `Claim`, as JSON. SKIP LOCKED lets several relays share the table. Each lane has its
 -- own limits, so neither starves, and its own targets to pass over, where '' stands for no target.
 -- Scans are ruled out, or a plan made for an empty outbox would meet a burst. The lock is
 -- `PUBLISHING_LOCK`, and the largest inline payload `MAX_INLINE_BYTES`.
 CREATE OR REPLACE FUNCTION fanline.claim_outbox(
     vip_mark timestamptz, normal_mark timestamptz, lane_rows integer, lane_bytes integer,
     vip_skipped text[] DEFAULT '{}', normal_skipped text[] DEFAULT '{}'
-) RETURNS json LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
+) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
 SET enable_sort = off SET jit = off SET plan_cache_mode = force_generic_plan SET timezone = UTC AS $$
+DECLARE
+    claimed text;
+    types text[] COLLATE "C";
 BEGIN
     -- The commit need not wait for the disk: if it is lost, the rows are back and are sent again.
     PERFORM set_config('synchronous_commit', 'off', true),
             set_config('idle_in_transaction_session_timeout', '45s', true),
             pg_advisory_xact_lock_shared(hashtext('fanline'), hashtext('publishing'));
-    RETURN coalesce(json_agg(json_build_array(
+    SELECT json_agg(json_build_array(
         place, id, event_id, event_type, occurred_at, available_at, target, vip, bytes,
         CASE WHEN bytes <= 1048576 THEN payload::text END,
         CASE WHEN headers IS NOT NULL THEN (
@@ -37,7 +40,7 @@ BEGIN
             WHERE value IS NOT NULL) END,
         target IS NULL OR (target, event_type) IN (SELECT * FROM fanline.active_subscriptions()),
         key, seq, previous
-    )), '[]')
+    )), array_agg(event_type) INTO claimed, types
     FROM (VALUES (true, vip_mark, vip_skipped), (false, normal_mark, normal_skipped))
         AS lane (is_vip, mark, skipped),
     LATERAL (
@@ -52,6 +55,7 @@ BEGIN
         ) locked
     ) due
     WHERE bytes_before < lane_bytes;
+    RETURN coalesce('[' || claimed || ',' || fanline.routes_of(types) || ']', '[[], null]');
 END
 $$;
 
@@ -175,6 +179,30 @@ END
 $$;
 CREATE OR REPLACE TRIGGER placed BEFORE INSERT ON fanline.outbox FOR EACH ROW
     WHEN (NEW.key IS NOT NULL OR NEW.timer IS NOT NULL) EXECUTE FUNCTION fanline.place_event();
+
+-- Runs at the commit, since from a NOTIFY on PostgreSQL commits one such transaction at a time. So
+-- only two writers notify at once, and the relay looks again for those beside them.
+CREATE OR REPLACE FUNCTION fanline.wake_relay() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    -- A transaction that has notified cannot be prepared.
+    IF (current_setting('max_prepared_transactions') = '0' OR current_query() !~* 'prepare\s+transaction')
+       AND (pg_try_advisory_xact_lock(hashtext('fanline'), hashtext('first to wake'))
+            OR pg_try_advisory_xact_lock(hashtext('fanline'), hashtext('second to wake'))) THEN
+        NOTIFY fanline_outbox;
+    END IF;
+    RETURN NULL;
+END
+$$;
+-- A transaction's first due row decides. The lock is a sleeping relay's, and a writer that gets it
+-- keeps the relay awake until its commit.
+DROP TRIGGER IF EXISTS wakes ON fanline.outbox;
+CREATE CONSTRAINT TRIGGER wakes AFTER INSERT ON fanline.outbox INITIALLY DEFERRED FOR EACH ROW
+    WHEN (CASE WHEN current_setting('fanline.has_emitted', true) = 'on'
+                    OR NEW.available_at > clock_timestamp() THEN false
+               ELSE set_config('fanline.has_emitted', 'on', true) = 'on'
+                    AND NOT pg_try_advisory_xact_lock_shared(hashtext('fanline'), hashtext('asleep'))
+          END)
+    EXECUTE FUNCTION fanline.wake_relay();
 
 -- Returns whether the timer's event was still pending. If so, it never runs.
 CREATE OR REPLACE FUNCTION fanline.cancel(timer text) RETURNS boolean LANGUAGE plpgsql

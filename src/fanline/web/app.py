@@ -9,7 +9,6 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request
 
 from fanline.apps import App, available
-from fanline.lifecycle import in_background
 from fanline.migrations.runner import require_current
 from fanline.observability import routes as metrics
 from fanline.postgres import database
@@ -59,9 +58,7 @@ class _DescribedApp(FastAPI):
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with database.pool(app.state.settings, size=POOL_SIZE) as app.state.pool:
-        app.state.relay_hint = database.RelayHint(app.state.pool)
-        async with in_background(app.state.relay_hint.run()):
-            yield
+        yield
 
 
 def create_app(

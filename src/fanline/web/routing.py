@@ -1,6 +1,6 @@
 """What the routes of the pipeline and of every app share.
 
-The server turns errors into problem documents, and puts `pool` and `relay_hint` in `app.state`.
+The server turns errors into problem documents, and puts `pool` in `app.state`.
 """
 
 from typing import Annotated

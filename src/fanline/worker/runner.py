@@ -19,7 +19,6 @@ from fanline.event import InvalidData, Malformed
 from fanline.handler import Handler
 from fanline.headers import of_the_app
 from fanline.outcome import UNAVAILABLE_LIMIT_MS
-from fanline.postgres.database import RelayHint
 from fanline.postgres.queries import fetch
 from fanline.retry_state import summary
 from fanline.store import inbox
@@ -101,7 +100,6 @@ class Runner(ABC):
     time_limit: TimeLimit
     settler: Settler
     holding: Holding
-    relay_hint: RelayHint
     leases: Leases | None
     stop: asyncio.Event
     handler: Handler

@@ -83,8 +83,7 @@ async def _transact(
         if error is None:
             try:
                 async with deadline(settings, OWN_SECONDS):
-                    if await transaction.commit(inbox.CLOSE_BATCH):  # It has emitted events.
-                        runner.relay_hint.nudge()
+                    await transaction.commit(inbox.CLOSE_BATCH)
             except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction):
                 error = _left_broken(handler.name)
             except ServerAway:

@@ -86,9 +86,9 @@ async def run_worker(
         holding = Holding(consumer, pools, heartbeat)
         settler = Settler(consumer, pools, publisher, heartbeat, marks, holding, stop)
         processed = ProcessedKeys(redis, name, lambda: heartbeat.inbox_stamp)
-        relay_hint, time_limit = database.RelayHint(pools.main), TimeLimit(longest_timeout)
+        time_limit = TimeLimit(longest_timeout)
 
-        shared = name, pools, heartbeat, marks, processed, time_limit, settler, holding, relay_hint
+        shared = name, pools, heartbeat, marks, processed, time_limit, settler, holding
 
         def new_runner(handler: Handler, slots: Slots) -> Runner:
             external = ExternalBatches if handler.batch_size else External
@@ -126,7 +126,6 @@ async def run_worker(
             heartbeat.run(),
             heartbeat.keep_reporting(),
             holding.run(),
-            relay_hint.run(),
             time_limit.watch(),
             processed.keep_written(),
             identity.watch(settings, lambda: not heartbeat.connected),

@@ -63,13 +63,13 @@ async def test_events_in_any_queue_or_hand_are_not_lost(shop, pipeline):
     assert await account(pipeline) == Account("shop", 1, 3, 1, 0, 0)
 
     os.kill(worker.pid, signal.SIGSTOP)
-    await shop.queue_up("order.paid", *[{}] * 10)
+    await shop.queue_up("order.paid", *[{}] * 5)
     await eventually(lambda: pipeline.depth("shop.worker"), 0)
     await pipeline.rows("UPDATE fanline.workers SET seen_at = seen_at - interval '5 seconds'")
-    assert await account(pipeline) == Account("shop", 1, 13, 1, 0, 0, checked=False)
+    assert await account(pipeline) == Account("shop", 1, 8, 1, 0, 0, checked=False)
 
     worker.kill()
-    await eventually(lambda: account(pipeline), Account("shop", 1, 13, 1, 0, 0))
+    await eventually(lambda: account(pipeline), Account("shop", 1, 8, 1, 0, 0))
 
 
 async def test_events_that_a_replacement_has_set_aside_are_waiting(shop, pipeline, db):

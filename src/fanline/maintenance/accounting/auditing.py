@@ -43,7 +43,7 @@ _FINISHED = f"""
 _SUBSCRIBED = "SELECT event_type FROM fanline.subscriptions WHERE consumer = %(name)s"
 _DEAD = f"""
     SELECT count(*) FROM fanline.dead_letters letter
-    WHERE {IS_OPEN} AND dead_at BETWEEN %(since)s AND %(until)s
+    WHERE {IS_OPEN} AND wire IS NULL AND dead_at BETWEEN %(since)s AND %(until)s
       AND (consumer = %(name)s OR consumer IS NULL AND event_type IN ({_SUBSCRIBED}))
 """
 _IN_OUTBOX = f"""

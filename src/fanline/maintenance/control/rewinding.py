@@ -23,7 +23,7 @@ from fanline.maintenance.control.retirement import subscribed_type
 from fanline.maintenance.monitoring.consumers import find_consumer
 from fanline.maintenance.monitoring.depths import read_queues
 from fanline.pacing import Pacer
-from fanline.postgres.database import Connection, hint_relay
+from fanline.postgres.database import Connection
 from fanline.postgres.queries import BY_INDEX, clock, fetch
 from fanline.retry_state import RETRY_STATE_HEADER
 from fanline.settings import Settings
@@ -161,7 +161,6 @@ async def rewind(
                     with suppress(*FAILURES):
                         keys = await redis.keys("processed", name, events)
                         await (await redis.client()).unlink(*keys)
-            await hint_relay(db)
             pacer.sent(events)
             sent = position["sent"] = position["sent"] + len(events)
 

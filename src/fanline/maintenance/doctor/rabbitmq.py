@@ -9,7 +9,7 @@ from fanline import Consumer
 from fanline.amqp.connection import Broker, connected
 from fanline.amqp.entities import Exchange
 from fanline.amqp.management import Management, NoAnswer
-from fanline.amqp.transport import Refused
+from fanline.amqp.transport import Denied, Refused
 from fanline.errors import FanlineError
 from fanline.maintenance.doctor.finding import Finding, Findings, failed, ok, supported, warning
 from fanline.settings import Settings
@@ -46,8 +46,8 @@ async def check_permissions(settings: Settings, app: Collection[Consumer]) -> Fi
                 await channel.call(
                     channel.raw.basic_consume, lane, lambda *_: None, arguments=wrong
                 )
-        for name in ("", layout.events, layout.dead, *(layout.retry(each.name) for each in app)):
-            if not name or await broker.exists(Exchange(name)):
+        for name in (layout.events, layout.dead, *(layout.retry(each.name) for each in app)):
+            if await broker.exists(Exchange(name)):
                 channel = await broker.channel()
                 await channel.call(channel.raw.tx_select)  # It is never committed.
                 channel.publish([(name, "", b"?", None, None)])
@@ -83,9 +83,12 @@ async def _alarm(settings: Settings, broker: Broker) -> str:
     with suppress(NoAnswer):
         alarms = (await Management(settings).get("health/checks/alarms")).get("alarms", ())
         return ", ".join(f"{each['resource']} on {each['node']}" for each in alarms)
-    # AMQP tells only a publisher of an alarm, so this sends a message that no queue gets.
+    # AMQP tells only a publisher of an alarm, so this sends a message that is never committed.
+    events = Layout(settings.prefix).events
+    exchange = events if await broker.exists(Exchange(events)) else ""
     channel = await broker.channel()
-    channel.publish([("", "", b"?", None, None)])
-    with suppress(TimeoutError):
+    await channel.call(channel.raw.tx_select)
+    channel.publish([(exchange, "", b"?", None, None)])
+    with suppress(TimeoutError, Denied):
         await asyncio.wait_for(channel.set_prefetch(1), BLOCK_SECONDS)
     return channel.connection.blocked

@@ -19,7 +19,7 @@ from fanline.dead_letters.arrivals import Arrival, arrival_of
 from fanline.event import MAX_INLINE_BYTES, Envelope, PayloadReference, encode_envelope
 from fanline.maintenance.failing.listing import Choice, Chosen, chosen, settled_at
 from fanline.outbox_relay.accounting.losses import RESENDING_LOCK
-from fanline.postgres.database import Connection, hint_relay
+from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, fetch
 from fanline.retry_state import (
     RETRY_STATE_HEADER,
@@ -207,8 +207,6 @@ async def _act(
             for event in part:
                 outcome.note(event, why_not[event.event_id])
             report(outcome.changed + outcome.skipped, outcome.matched)
-    if outcome.changed and not dry_run:
-        await hint_relay(db)
     return outcome
 
 

@@ -49,8 +49,8 @@ class Transaction(Protocol):
     async def call(self, function: Callable[..., Any], first: object, block: Block) -> None:
         """Runs `function(first, db)` inside `block(db)`."""
 
-    async def commit(self, query: str) -> bool:
-        """Runs statements that end in a query for one boolean, commits, and returns that."""
+    async def commit(self, query: str) -> None:
+        """Runs a last statement, and commits."""
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         """Undoes what is not committed.
@@ -75,13 +75,13 @@ class Blocking(Transaction):
     async def execute(self, statement: str, parameters: Parameters) -> Rows:
         return await self._run_own(lambda: drivers.execute(self.db, statement, parameters))
 
-    async def commit(self, query: str) -> bool:
+    async def commit(self, query: str) -> None:
         def finish() -> Rows:
-            *_, rows = (drivers.execute(self.db, each, {}) for each in query.split(";"))
+            rows = drivers.execute(self.db, query, {})
             self._commit()
             return rows
 
-        return bool((await self._run_own(finish))[0][0])
+        await self._run_own(finish)
 
     async def _run_own(self, function: Callable[[], Rows]) -> Rows:
         with raised_as_psycopg():

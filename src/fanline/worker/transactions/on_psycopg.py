@@ -50,11 +50,10 @@ class AsyncPsycopg(Transaction):
         with block(self._db):
             await function(first, self._db)
 
-    async def commit(self, query: str) -> bool:
+    async def commit(self, query: str) -> None:
         reset = cast(LendingPool, self._pool).reset_for(self._db).decode()
-        answers = await run_script(self._db, f"{query}; COMMIT; {reset}", {})
+        await run_script(self._db, f"{query}; COMMIT; {reset}", {})
         self._db.is_reset = True
-        return answers[query.count(";")] == [b"t"]
 
     async def close(self, *, in_use: bool = False, reconnect: bool = False) -> None:
         if (db := self._taken) is None:
