@@ -16,6 +16,8 @@ nav:
       - how-to/keys.md
       - how-to/middleware.md
       - how-to/jobs.md
+      - how-to/services.md
+      - how-to/rabbitmq.md
       - how-to/from-celery.md
       - how-to/running.md
       - how-to/embedded.md
@@ -23,6 +25,7 @@ nav:
       - how-to/deploying.md
       - how-to/topology.md
       - how-to/operations.md
+      - how-to/finding.md
       - how-to/dead-letters.md
       - how-to/observability.md
       - how-to/runbook.md
@@ -32,6 +35,7 @@ nav:
       - reference/settings.md
       - reference/admin-api.md
       - reference/console.md
+      - reference/service-messages.md
       - reference/glossary.md
   - Explanation:
       - explanation/guarantees.md

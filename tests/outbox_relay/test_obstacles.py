@@ -116,7 +116,7 @@ async def test_a_log_that_cannot_be_written_makes_no_storm_of_copies(two, pipeli
 
     async def fails_for_a_while(trigger):
         await db.execute(f"ALTER SEQUENCE tries RESTART; {trigger}")
-        await pipeline.emit("order.paid", *[{}] * 100)
+        await pipeline.emit("order.paid", *[{}] * 40)  # Too few for a pack.
         await pipeline.until("SELECT last_value >= 3 FROM tries", True)
         depth = await pipeline.depth("shop.worker")
         await db.execute("DROP TRIGGER broken ON fanline.event_log")
@@ -126,17 +126,17 @@ async def test_a_log_that_cannot_be_written_makes_no_storm_of_copies(two, pipeli
     full_disk = (
         "CREATE TRIGGER broken BEFORE INSERT ON fanline.event_log EXECUTE FUNCTION fail(53100)"
     )
-    assert await fails_for_a_while(full_disk) == 101
+    assert await fails_for_a_while(full_disk) == 41
     assert "cannot move events out of the outbox: could not extend file" in relay.log
     deferred = (
         "CREATE CONSTRAINT TRIGGER broken AFTER INSERT ON fanline.event_log INITIALLY DEFERRED "
         "FOR EACH ROW EXECUTE FUNCTION fail('P0001')"
     )
-    assert await fails_for_a_while(deferred) == 201
-    assert await pipeline.depth("shop.worker") == 301
+    assert await fails_for_a_while(deferred) == 81
+    assert await pipeline.depth("shop.worker") == 121
     # Nothing shows this one before the events are published.
     only_the_commit = (
         "CREATE TRIGGER broken AFTER INSERT ON fanline.event_log EXECUTE FUNCTION fail()"
     )
-    assert await fails_for_a_while(only_the_commit) <= 301 + 100 + 3
+    assert await fails_for_a_while(only_the_commit) <= 121 + 40 + 3
     assert await relay.terminate() == 0

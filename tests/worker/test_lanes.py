@@ -20,10 +20,7 @@ def test_the_lanes_are_served_four_to_one_whatever_the_batch_size():
 
 
 async def test_a_vip_event_overtakes_the_backlog(shop, pipeline):
-    await shop.declare()
-    app = pipeline.directory / "app.py"
-    app.write_text(app.read_text().replace('paid", ', 'paid", batch_size=10'))
-    await pipeline.declare()
+    await shop.declare("batch_size=10", only="order.paid")
     await shop.queue_up("order.paid", *[{"do": "await asyncio.sleep(0.05)"}] * 3000)
     pipeline.start("consume", "shop")
     await eventually(shop.effects)

@@ -25,10 +25,10 @@ async def lose(shop, count):
     return ids
 
 
-async def traffic(shop):
+async def traffic(shop, seconds_apart=0.03):
     while True:
         await shop.pipeline.emit("order.paid", {})
-        await asyncio.sleep(0.03)
+        await asyncio.sleep(seconds_apart)
 
 
 async def test_purged_events_are_reported_and_repaired(shop, pipeline):
@@ -111,7 +111,7 @@ async def test_a_loss_shows_while_the_queue_grows_behind_it(shop, pipeline):
         named.update(repaired.unaccounted_ids)
         return named
 
-    async with in_background(traffic(shop)):
+    async with in_background(traffic(shop, 0.4)):
         await eventually(lambda: pipeline.depth("shop.worker"))
         await eventually(named_so_far, set(lost))
 
