@@ -17,7 +17,7 @@ demo: $(PRODUCT)
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
-# Needs Chromium on PATH.
+# Needs Chromium, Firefox and nginx: apt-get install chromium firefox-esr nginx-light
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -q -m browser $(ARGS)
 

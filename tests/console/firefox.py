@@ -12,6 +12,8 @@ import signal
 import subprocess
 from contextlib import asynccontextmanager
 
+import aiohttp
+
 from tests.support.waiting import eventually
 
 _KEYS = {
@@ -40,8 +42,8 @@ class Firefox:
 
     async def _send(self, method, **parameters):
         asked = next(self._ids)
-        await self._socket.send(json.dumps({"id": asked, "method": method, "params": parameters}))
-        while (message := json.loads(await self._socket.recv())).get("id") != asked:
+        await self._socket.send_json({"id": asked, "method": method, "params": parameters})
+        while (message := await self._socket.receive_json()).get("id") != asked:
             if (entry := message.get("params", {})).get("level") == "error":
                 self._faults.append(entry["text"])
         assert message["type"] == "success", message
@@ -92,8 +94,6 @@ class Firefox:
 @asynccontextmanager
 async def launched(program, profile, faults):
     """`faults` gets each error that a page logs."""
-    from websockets.asyncio.client import connect
-
     profile.mkdir()
     lines = [f'user_pref("{name}", {json.dumps(value)});' for name, value in _PREFERENCES.items()]
     (profile / "user.js").write_text("\n".join(lines))
@@ -109,7 +109,7 @@ async def launched(program, profile, faults):
         note = profile / "WebDriverBiDiServer.json"
         port = json.loads(await eventually(lambda: note.exists() and note.read_text()))["ws_port"]
         url = f"ws://127.0.0.1:{port}/session"
-        async with connect(url, proxy=None, max_size=None, ping_interval=None) as socket:
+        async with aiohttp.ClientSession() as http, http.ws_connect(url, max_msg_size=0) as socket:
             await (page := Firefox(socket, faults)).begin()
             yield page
     finally:
