@@ -3,6 +3,7 @@ import json
 import socket
 
 from tests.dead_letters.archive import envelope
+from tests.maintenance.events.conftest import admin  # noqa: F401
 
 APP = """
     from fanline import Consumer
@@ -56,3 +57,19 @@ async def test_commands_go_on_without_the_broker_and_ask_before_destroying(pipel
         assert (await pipeline.cli("dlq", "discard", "a", "-y", "--json")).json["discarded"] == 1
         assert "--all" in (await pipeline.cli("dlq", "replay", code=2)).err
         assert json.loads((await pipeline.cli("dlq", "export")).out)["event_id"] == "b"
+
+
+async def test_a_replay_that_achieves_nothing_says_so(pipeline, admin):  # noqa: F811
+    pipeline.write_app(APP)
+    await pipeline.run("shop")
+    await pipeline.publish(b"junk", envelope("a", {"unit": "eur"}), exchange="shop.lanes")
+    await pipeline.until("SELECT count FROM fanline.outcome_counts WHERE outcome = 'dead'", 2)
+
+    for reason, verdict, summary, code in (
+        ("malformed", "nothing", "Nothing was replayed: 1 of 1 skipped.", 0),
+        ("exhausted", "failed", "Replayed 1 letter, and it died again.", 1),
+    ):
+        printed = await pipeline.cli("dlq", "replay", "--reason", reason, code=code)
+        assert printed.out == f"{summary}\n"
+        answer = (await admin.post("/retry/dead-letters/retry", params={"reason": reason})).json()
+        assert (answer["verdict"], answer["summary"]) == (verdict, summary)

@@ -142,3 +142,28 @@ async def test_a_trace_has_every_attempt_and_death_and_what_the_event_caused(pip
     cause = (await trace(db, "summary")).caused_by
     assert (cause.event_id, cause.among) == (packed[0], 3)
     assert (await admin.get("/retry/trace/key", params={"key": "nope"})).status_code == 404
+
+
+async def test_a_trace_keeps_the_failures_before_a_success_and_names_the_next_try(pipeline, admin):
+    pipeline.write_app("""
+        from fanline import Consumer
+        shop = Consumer("shop")
+
+        @shop.external("order.paid", retry=["50ms", "50ms", "1h"])
+        async def charge(event):
+            if event.attempt <= event.data["failures"]:
+                raise ValueError(f"declined {event.attempt}")
+    """)
+    await pipeline.run("shop")
+    recovered, waiting = await pipeline.emit("order.paid", {"failures": 2}, {"failures": 3})
+
+    async def steps(event_id):
+        traced = (await admin.get("/retry/trace", params={"event_id": event_id})).json()
+        return [step["what"] for step in traced["steps"][2:]]
+
+    await eventually(lambda: steps(recovered), ["failed", "failed", "done"])
+    await eventually(lambda: steps(waiting), ["failed", "failed", "failed", "next try"])
+    for event_id, ending in ((recovered, "done"), (waiting, "next try")):
+        printed = (await pipeline.cli("trace", event_id)).out
+        assert all(f"attempt {n}: ValueError: declined {n}" in printed for n in (1, 2))
+        assert ending in printed.splitlines()[-1]

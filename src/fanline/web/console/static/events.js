@@ -17,7 +17,7 @@ import {
   when,
 } from "./parts.js";
 import { go } from "./place.js";
-import { inWords, readings } from "./query.js";
+import { inWords, readings, term } from "./query.js";
 
 const PAGE = 50;
 const EXAMPLES = {
@@ -34,6 +34,7 @@ export function eventsPage(root, { query: { q = "" }, signal, status }) {
   );
   const events = new Map();
   let [candidates, page, running, error] = [[], {}, null, null];
+  let bareId;
 
   /** Goes on until it has a page of events more. A reading that finds none gives way to the next. */
   async function search() {
@@ -47,6 +48,7 @@ export function eventsPage(root, { query: { q = "" }, signal, status }) {
         page = await get("events", wanted, AbortSignal.any([signal, mine.signal]));
         for (const each of page.events) events.set(`${each.stored_id} ${each.event_type}`, each);
       } while (events.size < enough && !isFinished());
+      if (bareId && !events.size && (await hasTrace(bareId, signal))) return openTrace(bareId);
     } catch (cause) {
       if (cause instanceof ApiError) error = cause;
       else if (cause.name !== "AbortError") throw cause;
@@ -55,7 +57,7 @@ export function eventsPage(root, { query: { q = "" }, signal, status }) {
     if (signal.aborted) return;
     const [only] = events.values();
     if (events.size === 1 && isFinished() && candidates[0].id === q.trim())
-      go(address("#/trace", { event_id: only.stored_id }), { replace: true });
+      openTrace(only.stored_id);
     else draw();
   }
 
@@ -110,10 +112,23 @@ export function eventsPage(root, { query: { q = "" }, signal, status }) {
   try {
     const types = status.latest.data?.consumers?.flatMap((each) => each.event_types) ?? [];
     candidates = readings(q, types);
+    bareId = candidates.find(({ id }) => id && [id, term("id", id)].includes(q.trim()))?.id;
   } catch (cause) {
     return render(content, failure(cause), help());
   }
   search();
+}
+
+const openTrace = (event_id) => go(address("#/trace", { event_id }), { replace: true });
+
+/** An event that was erased, or published straight to the broker, is in no list but has a trace. */
+async function hasTrace(event_id, signal) {
+  try {
+    return Boolean(await get("trace", { event_id }, signal));
+  } catch (cause) {
+    if ([404, 422].includes(cause.status)) return false;
+    throw cause;
+  }
 }
 
 /** A field's value may be left in errors and notes when its events have gone. */
