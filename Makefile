@@ -19,7 +19,7 @@ test: $(INSTALLED)
 
 # Needs Chromium, Firefox and nginx: apt-get install chromium firefox-esr nginx-light
 test-browser: $(INSTALLED)
-	$(BIN)/pytest -q -m browser $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m browser tests/console $(ARGS)
 
 # Needs Node and PgBouncer on PATH.
 test-compatibility: $(INSTALLED)

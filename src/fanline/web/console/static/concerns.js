@@ -28,7 +28,7 @@ export function headline({ data, error, isLive, knownAt }) {
       h("h1", title),
       isLive &&
         !found.length &&
-        h("p", "The servers answer, every process runs, and nothing fails."),
+        h("p", "The servers answer, every process runs, and no failure lasts."),
     ),
     error && h("p.notice.bad", { role: "alert" }, sentence(error.message)),
     found.length > 0 && h("ul.concerns.card", { "aria-label": "Concerns" }, found.map(concern)),

@@ -127,9 +127,9 @@ export function historySection(status, signal) {
               ".card",
               empty(
                 "Nothing to plot yet",
-                "The monitor takes the samples. ",
-                h("code", "fanline up"),
-                " runs one.",
+                "The plots begin a few seconds after ",
+                h("code", "fanline scheduler"),
+                " does.",
               ),
             ),
         markList(shown),

@@ -69,7 +69,7 @@ function totals({ consumers, broker_error, shedding_level, shedding_effect, moni
     tile(
       "Backlog",
       count(total((each) => each.backlog)),
-      oldest ? `the oldest for ${span(oldest)}` : "ready in the lanes",
+      oldest ? `the oldest for ${span(oldest)}` : "in the lanes, or held",
     ),
     tile(
       "In retry queues",

@@ -20,7 +20,7 @@ function blocks(markdown) {
     .split(/^```.*\n?/m)
     .map((part, index) =>
       index % 2
-        ? h("pre", { tabindex: 0 }, part.trimEnd())
+        ? h("pre.commands", { tabindex: 0 }, part.trimEnd())
         : part.split(/\n\n+/).map((text) => text.trim() && block(text.trim())),
     );
 }
