@@ -152,5 +152,5 @@ async def test_a_person_is_found_and_erased_and_other_services_are_named(service
     assert await shop.pipeline.value(kept) == 0
     await search(page, paid)
     await look_again(page)
-    await expect(story(page)).to_contain_text(["sent", "erased"])
+    await expect(story(page)).to_contain_text(["emitted", "erased"])
     assert "ada@" not in await text_of(page)
