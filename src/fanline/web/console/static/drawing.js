@@ -22,7 +22,7 @@ export function drawing(status, refresh) {
       outbox.age_seconds >= 1 && h("p.note", `oldest ${span(outbox.age_seconds)}`),
       h("p.note", `${compact(outbox.deferred)} deferred`),
     ),
-    h(".node.exchange", { "data-node": "exchange" }, h("h2", "Exchange"), h("p.note", "fanout")),
+    h(".node.exchange", { "data-node": "exchange" }, h("h2", "Routing"), h("p.note", "by type")),
     h(
       ".consumers",
       consumers.map((each, index) => consumer(each, index, status, refresh)),
