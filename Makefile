@@ -8,7 +8,7 @@ RIVALS := .venv/.rivals
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --no-compile --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test test-containers test-browser test-compatibility test-slow test-soak test-versions lint docs chaos bench backlog constraints
+.PHONY: demo test test-containers test-browser test-compatibility test-slow test-soak test-versions lint docs chaos bench backlog soak constraints
 
 demo: $(PRODUCT)
 	$(BIN)/fanline demo $(ARGS)
@@ -58,6 +58,10 @@ bench: $(RIVALS)
 
 backlog: $(INSTALLED)
 	$(BIN)/python -m benchmarks.backlog $(ARGS)
+
+# An hour at half of the top rate. It needs about 30 GB of disk.
+soak: $(INSTALLED)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Pins what is installed. To upgrade, empty constraints.txt and remove .venv first.
 constraints: $(RIVALS)

@@ -66,7 +66,7 @@ async def watch_memory(peaks: Counter[str]) -> None:
 
 
 async def vip_latency(stage: Stage, number: int) -> float:
-    """From the commit until the effect can be read. The relay gets no hint."""
+    """From the commit until the effect can be read."""
     since = await stage.value("SELECT clock_timestamp()")
     async with stage.db.transaction():
         await emit_async(stage.db, "counted", {"n": -number}, vip=True)
@@ -113,7 +113,7 @@ async def drains(events: int) -> list[Figure]:
     figures = [f for rate, own in small for f in own if rate == base or f.missed]
     for size in sorted({LARGE, events} - {SMALL}):
         rate, own = await drain(size)
-        target = 0.8 if size == LARGE else None
+        target = 0.85 if size >= LARGE else None
         figures += [*own, Figure(f"  against {SMALL:,}", rate / base, "times", at_least=target)]
     return figures
 

@@ -1,5 +1,6 @@
 """A measured figure with its target, and the table that ends a benchmark."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +31,12 @@ class Figure:
     def __str__(self) -> str:
         whole = self.value >= 100 or self.value == int(self.value)
         return f"{self.value:,.{0 if whole else 3}f} {self.unit}"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 10_000_000:
+        raise argparse.ArgumentTypeError("give a whole number from 1 to 10000000")
+    return int(text)
 
 
 def print_figures(figures: Sequence[Figure]) -> None:

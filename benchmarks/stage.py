@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,9 +63,13 @@ class Stage:
 
 
 @asynccontextmanager
-async def new_stage(*app: str) -> AsyncIterator[Stage]:
+async def new_stage(*app: str, broker: Mapping[str, str] | None = None) -> AsyncIterator[Stage]:
+    """`broker` has the settings of another one, which takes the embedded one's place."""
     with Embedded.throwaway() as servers:
         settings = on_embedded(Settings.model_construct(app=app), servers)
+        if broker:
+            servers.stop("rabbitmq")
+            settings = settings.model_copy(update=broker)
         async with database.connection(settings) as db:
             await migrate(db)
             await declare_app(settings, load_consumers(app).values())

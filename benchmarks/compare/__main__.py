@@ -7,19 +7,20 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.compare import chart, cost, rounds
+from benchmarks.compare import chart, cost, rounds, silence
 from benchmarks.compare.arena import open_arena
 from benchmarks.compare.contenders import CONTENDERS
 from benchmarks.compare.measured import Measured
 from benchmarks.compare.results import Results
 from benchmarks.compare.run import ROOT, Disqualified
-from benchmarks.compare.workloads import WORKLOADS
-from benchmarks.figures import Figure, print_figures
+from benchmarks.compare.workloads import HEADLINE, WORKLOADS
+from benchmarks.figures import Figure, positive, print_figures
 from fanline.cli.output import note
 from fanline.errors import FanlineError
 
 SLASHDOT = ROOT.parent / "shared/data/soc-Slashdot0902.txt.gz"
 README_CHART = ROOT / "docs/images/benchmark.svg"
+EVERY_WORKLOAD = (*WORKLOADS, silence.NAME)
 
 
 async def compare(options: argparse.Namespace, whole: bool) -> tuple[Results, list[Figure]]:
@@ -29,30 +30,27 @@ async def compare(options: argparse.Namespace, whole: bool) -> tuple[Results, li
         async with arena.run(contender, workload.job) as run:
             return await workload.measure(run, size)
 
-    schedule = list(rounds.turns(options.workloads, options.contenders, options.rounds))
+    in_turns = [name for name in options.workloads if name in WORKLOADS]
+    schedule = list(rounds.turns(in_turns, options.contenders, options.rounds))
     async with open_arena(options.home, options.graph) as arena:
         results = await rounds.play(schedule, measure, 60 * options.repeat_minutes)
+        if silence.NAME in options.workloads:
+            await silence.measure(arena, results, options.contenders, options.rounds)
         figures = results.against_targets()
-        if whole or options.cost:
+        if options.cost or (whole and not options.quick):
             figures += await cost.figures(arena, results, quick=options.quick)
     return results, figures
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 10_000_000:
-        raise argparse.ArgumentTypeError("give a whole number from 1 to 10000000")
-    return int(text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     add = parser.add_argument
-    add("--quick", action="store_true", help="one round of small loads")
+    add("--quick", action="store_true", help=f"one round of {', '.join(HEADLINE)}")
     add("--json", action="store_true", help="end with {workload: {contender: median}}")
-    add("--rounds", type=positive, help="by default 5 of pipeline and light, and 3 of the others")
+    add("--rounds", type=positive, help="of every workload and contender; by default up to 3")
     add("--size", type=positive, help="events in each run, for every contender")
-    add("--repeat-minutes", type=positive, help="for disturbed runs; 20 in the full benchmark")
-    add("--workloads", nargs="+", choices=WORKLOADS)
+    add("--repeat-minutes", type=positive, help="for disturbed runs; 3 in the full benchmark")
+    add("--workloads", nargs="+", choices=EVERY_WORKLOAD)
     add("--contenders", nargs="+", choices=CONTENDERS)
     add("--cost", action="store_true", help="report the cost after a part of the benchmark too")
     add("--graph", type=Path, help="a file of follows; by default Slashdot, or a synthetic graph")
@@ -60,16 +58,17 @@ def main() -> None:
     options = parser.parse_args()
     whole = not (options.workloads or options.contenders or options.size)
     for_readme = whole and not (options.quick or options.rounds or options.graph)
-    options.workloads = options.workloads or list(WORKLOADS)
+    options.workloads = options.workloads or (HEADLINE if options.quick else EVERY_WORKLOAD)
     options.contenders = options.contenders or list(CONTENDERS)
     options.rounds = options.rounds or (1 if options.quick else None)
-    options.repeat_minutes = options.repeat_minutes or (20 if whole and not options.quick else 0)
+    options.repeat_minutes = options.repeat_minutes or (3 if whole and not options.quick else 0)
     options.graph = options.graph or (SLASHDOT if SLASHDOT.exists() else None)
     try:
         results, figures = uvloop.run(compare(options, whole))
     except (FanlineError, Disqualified) as error:
         sys.exit(str(error))
     results.print_table()
+    results.print_bytes()
     print_figures(figures)
     if whole and not results.faults:
         file = README_CHART if for_readme else ROOT / "build/benchmark.svg"

@@ -14,7 +14,7 @@ import redis
 
 from benchmarks.compare.contender import Contender, Job
 from benchmarks.compare.run import Run
-from benchmarks.compare.webhook import Webhook, listening
+from benchmarks.compare.webhook import listening
 from fanline.cli.output import note
 from fanline.embedded import Embedded
 from fanline.migrations.runner import migrate, script
@@ -24,7 +24,7 @@ from fanline.producers.demo.graph import power_law_pairs
 from fanline.producers.imports import import_file
 from fanline.settings import Settings
 
-_RUN, _SOURCE = "bench", "bench_source"
+_SOURCE = "bench_source"
 _COUNTERS = """
     CREATE TABLE counters (key integer PRIMARY KEY, events bigint NOT NULL, total bigint NOT NULL)
     WITH (fillfactor = 10);
@@ -46,7 +46,6 @@ _PEOPLE = """
 class Arena:
     servers: Embedded
     admin: database.Connection
-    webhook: Webhook
 
     def settings(self, name: str) -> Settings:
         settings = on_embedded(Settings.model_construct(), self.servers)
@@ -57,33 +56,38 @@ class Arena:
         return settings.model_copy(update=urls)
 
     @asynccontextmanager
-    async def run(self, contender: Contender, job: Job) -> AsyncIterator[Run]:
+    async def run(self, contender: Contender, job: Job, name: str = "bench") -> AsyncIterator[Run]:
+        """Runs with different names can stand side by side. Each empties Redis as it begins."""
         template = "with_graph" if job == "pipeline" else "without_graph"
-        await self._clear()
-        await self.admin.execute(f"CREATE DATABASE {_RUN} TEMPLATE {template} STRATEGY FILE_COPY")
-        await self._virtual_host("PUT")
-        self.webhook.requests, self.webhook.seconds = [], 0
-        source = settings = self.settings(_RUN)
+        await self._clear(name)  # A benchmark that was killed leaves its last run behind.
+        await asyncio.gather(
+            self.admin.execute(f"CREATE DATABASE {name} TEMPLATE {template} STRATEGY FILE_COPY"),
+            self._virtual_host("PUT", name),
+        )
+        source = settings = self.settings(name)
         if job == "between":
             await self.admin.execute(f"CREATE DATABASE {_SOURCE} TEMPLATE {template}")
             source = source.model_copy(update={"database_url": self.settings(_SOURCE).database_url})
-        async with database.connection(settings) as db:
-            run = Run(contender, job, self.servers, settings, source, db, self.webhook)
+        async with database.connection(settings) as db, listening() as webhook:
+            run = Run(contender, job, self.servers, settings, source, db, webhook)
             try:
+                if contender.name != "fanline":  # Its writers must not pay for fanline's trigger.
+                    await run.set_wake_up(False)
                 yield run
             finally:
                 run.kill()
+        await self._clear(name)
 
-    async def _clear(self) -> None:
-        for name in (_RUN, _SOURCE):
-            await self.admin.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
-        await self._virtual_host("DELETE")
+    async def _clear(self, name: str) -> None:
+        for each in (name, _SOURCE):
+            await self.admin.execute(f"DROP DATABASE IF EXISTS {each} WITH (FORCE)")
+        await self._virtual_host("DELETE", name)
         with redis.Redis.from_url(self.servers.urls.redis) as client:
             client.flushall()
 
-    async def _virtual_host(self, method: str) -> None:
+    async def _virtual_host(self, method: str, name: str) -> None:
         """Whoever creates one gets every permission on it."""
-        url = f"{self.servers.urls.management.rstrip('/')}/api/vhosts/{_RUN}"
+        url = f"{self.servers.urls.management.rstrip('/')}/api/vhosts/{name}"
         async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
             response = await client.request(method, url)
         if response.is_error and response.status_code != 404:
@@ -125,8 +129,8 @@ async def open_arena(home: Path | None, graph: Path | None) -> AsyncIterator[Are
             (servers := Embedded(home)).start(report=note)
         settings = on_embedded(Settings.model_construct(), servers)
         await _track_commit_times(servers, settings)
-        async with database.connection(settings) as admin, listening() as webhook:
-            arena = Arena(servers, admin, webhook)
+        async with database.connection(settings) as admin:
+            arena = Arena(servers, admin)
             await arena.keep_templates(graph)
             yield arena
 

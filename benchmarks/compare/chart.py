@@ -12,10 +12,8 @@ from benchmarks.compare.results import Results
 
 _PANELS = {
     "pipeline": "Timelines, pushes and analytics: posts a second",
-    "light": "An exactly-once counter: events a second",
-    "external": "A webhook that takes 20 ms: calls a second",
-    "retry": "The counter, 1 in 100 failing: events a second",
-    "latency_p50": "Commit to timeline row: median ms, less is better",
+    "end_to_end": "From commit to an exactly-once effect: events a second",
+    "latency_p50": "From commit to timeline row: median ms, less is better",
     "latency_p99": "The same: 99th percentile",
 }
 _COLOURS = {"fanline": "#1f6feb", "ceiling": "#d8dee4"}
@@ -26,9 +24,9 @@ _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "fanline", "font.size": 9}
 
 def draw(results: Results, file: Path) -> None:
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(9.6, 6), layout="constrained")
+        figure = Figure(figsize=(9.6, 4.8), layout="constrained")
         for axes, (workload, title) in zip(
-            figure.subplots(3, 2).flat, _PANELS.items(), strict=True
+            figure.subplots(2, 2).flat, _PANELS.items(), strict=True
         ):
             _draw_panel(axes, title, results.rounds[workload])
         file.parent.mkdir(exist_ok=True)

@@ -1,12 +1,26 @@
 """What the benchmark needs to know of a contender: the processes that do each job."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Job = Literal["pipeline", "light", "retry", "external", "http", "ordered", "limited", "between"]
-QUEUE_JOBS: tuple[Job, ...] = ("pipeline", "light", "retry", "external", "between")
-Load = Literal["small", "medium", "large"]
+from fanline import emit_many_async
+from fanline.postgres.database import Connection
+
+Job = Literal[
+    "pipeline",
+    "end_to_end",
+    "bystanders",
+    "light",
+    "retry",
+    "external",
+    "http",
+    "ordered",
+    "limited",
+    "between",
+]
+QUEUE_JOBS: tuple[Job, ...] = ("pipeline", "end_to_end", "light", "retry", "external", "between")
+Load = Literal["tiny", "small", "medium", "large"]
 
 Command = Sequence[str]
 """The arguments after `python`."""
@@ -31,3 +45,5 @@ class Contender:
     load: Load = "small"
     """A faster one gets more events, so that all runs last about as long."""
     jobs: Collection[Job] = QUEUE_JOBS
+    enqueue: Callable[[Connection, str, Sequence[object]], Awaitable[object]] = emit_many_async
+    """Adds events of a type to the writer's open transaction."""

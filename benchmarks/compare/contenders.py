@@ -6,11 +6,17 @@ from typing import get_args
 from benchmarks.compare.contender import Commands, Contender, Job
 from benchmarks.compare.peers import PEERS
 
+LIBRARIES = ("celery", "dramatiq", "faststream")
+ON_POSTGRES = ("pgqueuer", "dbos")
+BYSTANDERS = tuple(f"bystander{n}" for n in range(1, 10))
+
 
 def _workers(job: Job) -> tuple[str, ...]:
     """One for each consumer of the pipeline. A lone consumer has one for each of two cores."""
     if job == "limited":  # Four, to show that they share one rate.
         return (job,) * 4
+    if job in ("end_to_end", "bystanders"):
+        return ("light", "light", *(BYSTANDERS if job == "bystanders" else ()))
     return ("timeline", "push", "analytics") if job == "pipeline" else (job, job)
 
 
@@ -20,7 +26,8 @@ def _fanline(job: Job) -> Commands:
     if job == "http":
         return Commands(None, [(*cli, "serve", "--port", "{port}")], environment=environment)
     if job != "pipeline":
-        environment["FANLINE_APP"] = f"benchmarks.compare.apps.{job}"
+        app = "light" if job == "end_to_end" else job
+        environment["FANLINE_APP"] = f"benchmarks.compare.apps.{app}"
     workers = [(*cli, "consume", name) for name in _workers(job)]
     commands = Commands((*cli, "relay"), workers, (*cli, "topology", "declare"), environment)
     if job == "between":
@@ -44,7 +51,7 @@ CONTENDERS = {
     for each in (
         Contender("fanline", _fanline, load="large", jobs=get_args(Job)),
         *PEERS,
-        Contender("ceiling", _ceiling, load="large", jobs=("pipeline", "light")),
+        Contender("ceiling", _ceiling, load="large", jobs=("pipeline", "end_to_end", "light")),
         Contender("fastapi", _fastapi, jobs=("http",)),
     )
 }

@@ -15,9 +15,9 @@ from fanline.cli.output import note
 
 _FANLINE = CONTENDERS["fanline"]
 _SETTLING_SECONDS = 3
-# The three built-in consumers, and the scheduler as housekeeping's worker.
+# The ten consumers, and the scheduler as housekeeping's worker.
 _STARTED = "SELECT count(*) FROM fanline.workers"
-_HEARTBEATS = 4
+_HEARTBEATS = 11
 
 
 async def figures(arena: Arena, results: Results, *, quick: bool) -> list[Figure]:
@@ -53,11 +53,12 @@ async def _tenfold(arena: Arena) -> Figure:
 
 async def _idle(arena: Arena, seconds: float) -> Figure:
     note(f"Watching an idle `fanline up` for {seconds} s")
-    async with arena.run(_FANLINE, "http") as run:
+    async with arena.run(_FANLINE, "bystanders") as run:
         run.start("up", ("-m", "fanline", "up", "--port", "{port}"))
         await run.until("Heartbeats", _STARTED, _HEARTBEATS)
+        await run.until_quiet()
         await asyncio.sleep(_SETTLING_SECONDS)
         before, began = run.cpu_seconds(), time.monotonic()
         await asyncio.sleep(seconds)
         share = (run.cpu_seconds() - before)["up"] / (time.monotonic() - began)
-    return Figure("an idle `fanline up`", 100 * share, "% of a core", at_most=3)
+    return Figure("an idle `fanline up`, ten consumers", 100 * share, "% of a core", at_most=3)

@@ -13,6 +13,8 @@ class Measured:
     cpu_per_thousand: Mapping[str, float] = field(default_factory=dict)
     """CPU seconds for 1,000 events, by process and by server, and those `STOLEN`."""
     megabytes: Mapping[str, float] = field(default_factory=dict)
+    bytes_each: Mapping[str, float] = field(default_factory=dict)
+    """Written and kept for one event."""
 
     @property
     def stolen_share(self) -> float:
@@ -25,7 +27,8 @@ class Measured:
     def __str__(self) -> str:
         cpu = [(name, round(1000 * each)) for name, each in self.cpu_per_thousand.items()]
         spent = ", ".join(f"{name} {microseconds}" for name, microseconds in cpu if microseconds)
-        return f"{' and '.join(map(rounded, self.figures.values()))} (CPU µs each: {spent})"
+        figures = " and ".join(map(rounded, self.figures.values()))
+        return f"{figures} (CPU µs each: {spent})" if spent else figures
 
 
 def per_thousand(cpu_seconds: Mapping[str, float], events: int) -> dict[str, float]:

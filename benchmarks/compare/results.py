@@ -1,19 +1,26 @@
 """The figures of all rounds: their medians and spread, and how they stand against the targets."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import median
 
-from benchmarks.compare.contenders import CONTENDERS
+from benchmarks.compare.contenders import CONTENDERS, LIBRARIES, ON_POSTGRES
+from benchmarks.compare.footprint import KINDS
 from benchmarks.compare.measured import Measured, rounded
 from benchmarks.figures import Figure
 from fanline.cli.output import print_table
 
-LIBRARIES = ("celery", "dramatiq", "faststream")
 UNITS = {
     "pipeline": "posts/s",
     "light": "events/s",
     "latency_p50": "ms",
     "latency_p99": "ms",
+    "latency_sql_p50": "ms",
+    "latency_sql_p99": "ms",
+    "latency_silence": "ms",
+    "bystanders": "events/s",
+    "writers": "times",
+    "writers_commits": "commits/s",
     "external": "calls/s",
     "retry": "events/s",
     "http": "posts/s",
@@ -38,27 +45,37 @@ UNITS = {
 }
 # The workload, whose best figure fanline is held against, and the least ratio.
 _TARGETS = (
-    ("pipeline", LIBRARIES, 8),
-    ("pipeline", ("faststream_batched",), 1),
-    ("pipeline", ("ceiling",), 0.6),
+    ("pipeline", LIBRARIES, 15),
+    ("pipeline", ("faststream_batched",), 4),
+    ("pipeline", ("ceiling",), 0.75),
+    ("end_to_end", LIBRARIES, 15),
+    ("end_to_end", ON_POSTGRES, 5),
     ("light", LIBRARIES, 15),
     ("latency_p50", LIBRARIES, 1),
     ("latency_p99", LIBRARIES, 1),
-    ("external", LIBRARIES, 2),
+    ("latency_sql_p50", LIBRARIES, 1),
+    ("latency_sql_p99", LIBRARIES, 1),
+    ("latency_silence", LIBRARIES, 1),
+    ("external", LIBRARIES, 3),
     ("http", ("fastapi",), 1.5),
     ("between_services", LIBRARIES, 8),
 )
-# The same, against the figures of `light`.
+_IN_EVERY_ROUND = ("light", "latency_p50", "latency_p99", "latency_sql_p50", "latency_sql_p99")
+# A rival's latency does not depend on how its event was written, so it is measured once.
+_RIVALS_ROW = {"latency_sql_p50": "latency_p50", "latency_sql_p99": "latency_p99"}
+# As `_TARGETS`, against the figures of `light`.
 _AGAINST_LIGHT = (
     ("retry", ("fanline",), 0.2),
     ("ordered", ("fanline",), 0.5),
     ("ordered", LIBRARIES, 8),
 )
-_AT_LEAST = {"one_key": 2000, "keyed_emit": 0.7, "beside_held": 0.8, "rate_least": 95}
+_AT_LEAST = {"writers": 0.9, "one_key": 2000, "keyed_emit": 0.7, "beside_held": 0.8}
+_AT_LEAST |= {"rate_least": 95}
 _AT_MOST = {"timer_emit": 1.5, "timer_cancel": 1.5, "timer_late": 1000, "rate_most": 100}
 _AT_MOST |= {"receipts": 1, "receipts_slow": 1, "receipts_idle": 1}
 # Two of fanline's own figures, and the most and the least of their ratio.
 _OWN_RATIOS = (
+    ("bystanders", "end_to_end", None, 0.8),
     ("between_services", "end_to_end", None, 0.5),
     ("between_p50", "end_to_end_p50", 3, None),
 )
@@ -86,15 +103,8 @@ class Results:
 
     def against_targets(self) -> list[Figure]:
         """Leaves out a target for which a contender has no figure."""
-        medians, figures = self.medians(), []
-        for workload, rivals, least in _TARGETS:
-            known = medians.get(workload, {})
-            if {"fanline", *rivals} <= known.keys():
-                is_time = UNITS[workload] == "ms"
-                best = (min if is_time else max)(rivals, key=known.__getitem__)
-                ratio = (known["fanline"] / known[best]) ** (-1 if is_time else 1)
-                name = f"{workload} against {best}"
-                figures.append(Figure(name, ratio, "times as fast", at_least=least))
+        medians = self.medians()
+        figures = [figure for target in _TARGETS for figure in self._against_rivals(*target)]
         own = {name: known["fanline"] for name, known in medians.items() if "fanline" in known}
         light = medians.get("light", {})
         for workload, rivals, least in _AGAINST_LIGHT:
@@ -113,6 +123,29 @@ class Results:
             if name in own
         ]
         return figures
+
+    def _against_rivals(self, workload: str, rivals: Sequence[str], least: float) -> list[Figure]:
+        own = self.rounds.get(workload, {}).get("fanline")
+        theirs = self.rounds.get(_RIVALS_ROW.get(workload, workload), {})
+        if not own or not theirs.keys() >= set(rivals):
+            return []
+        best_of, power = (min, -1) if UNITS[workload] == "ms" else (max, 1)
+        best = best_of(rivals, key=lambda name: median(theirs[name]))
+        ratios = {f"{workload} against {best}": (median(own) / median(theirs[best])) ** power}
+        if workload in _IN_EVERY_ROUND and len(own) > 1:
+            rounds = zip(own, *(theirs[name] for name in rivals), strict=False)
+            worst = min((ours / best_of(others)) ** power for ours, *others in rounds)
+            ratios[f"{workload} in its worst round"] = worst
+        return [Figure(name, each, "times as fast", None, least) for name, each in ratios.items()]
+
+    def print_bytes(self) -> None:
+        rows = [
+            (name, *(f"{median(run.bytes_each.get(k, 0) for run in runs):,.0f}" for k in KINDS))
+            for name in CONTENDERS
+            if (runs := self.runs.get(("end_to_end", name)))
+        ]
+        if rows:
+            print_table(("bytes for an event of end_to_end", *KINDS), rows)
 
     def print_table(self) -> None:
         rows = [

@@ -30,11 +30,17 @@ def turns(
     for number in range(1, (rounds or max(each.rounds for each in WORKLOADS.values())) + 1):
         for name in workloads:
             workload = WORKLOADS[name]
-            if number <= (rounds or workload.rounds):
-                able = [each for each in contenders if workload.job in CONTENDERS[each].jobs]
-                able = [each for each in able if workload.has_rivals or each == "fanline"]
-                random.Random(f"{number} {name}").shuffle(able)
-                yield from (Turn(number, name, contender) for contender in able)
+            if number > (rounds or workload.rounds):
+                continue
+            able = [each for each in contenders if workload.job in CONTENDERS[each].jobs]
+            if not workload.has_rivals:
+                able = [each for each in able if each == "fanline"]
+            elif number > 1 and not rounds:
+                able = [each for each in able if each in ("fanline", *workload.held_against)]
+            random.Random(f"{number} {name}").shuffle(able)
+            yield from (Turn(number, name, contender) for contender in able)
+            if workload.baseline and workload.baseline not in workloads and "fanline" in able:
+                yield Turn(number, workload.baseline, "fanline")
 
 
 async def play(
@@ -45,6 +51,7 @@ async def play(
     kept: dict[Turn, Measured] = {}
 
     async def take(turn: Turn) -> None:
+        began = time.monotonic()
         try:
             measured = await measure(turn)
         except Disqualified as fault:
@@ -52,7 +59,7 @@ async def play(
             results.faults.append(f"{turn}: {fault}")
             note(f"{turn}: does not count, because {fault}")
         else:
-            note(f"{turn}: {measured}")
+            note(f"{turn}, in {time.monotonic() - began:.0f} s: {measured}")
             kept[turn] = min(kept.get(turn, measured), measured, key=lambda run: run.stolen_share)
 
     for turn in schedule:

@@ -27,6 +27,9 @@ from fanline.settings import Settings
 ROOT = Path(__file__).parents[2]
 SERVERS = {"postgres": "PostgreSQL", "rabbitmq": "RabbitMQ", "redis": "Redis"}
 _PATIENCE_SECONDS = 30
+_QUIET_SHARE, _QUIET_SECONDS = 0.2, 0.15
+# Settings of the caller's must not change a contender, or point one at another host.
+_SETTINGS = ("FANLINE_", "DBOS", "PGQUEUER_", "OTEL_")
 
 
 class Disqualified(Exception):
@@ -71,7 +74,7 @@ class Run:
             self.start(f"{name} {number}" if name in self.processes else name, command)
 
     def start(self, name: str, command: Command, **own: str) -> subprocess.Popen[bytes]:
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("FANLINE_")}
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
         environment |= as_environment(self.settings) | {
             "FANLINE_PUSH_ALLOW_HOSTS": self.webhook.address,
             "BENCH_JOB": self.job,
@@ -102,8 +105,26 @@ class Run:
 
     async def wake_relay(self, db: database.Connection) -> None:
         """What a rival's writer sends after its commit. fanline's writers send nothing."""
-        if self.contender.name != "fanline":
+        if self.commands.relay and self.contender.name != "fanline":
             await db.execute("NOTIFY fanline_outbox")
+
+    async def set_wake_up(self, enabled: bool) -> None:
+        """Switches the trigger by which a commit wakes fanline's relay."""
+        async with database.connection(self.source) as db:
+            verb = "ENABLE" if enabled else "DISABLE"
+            await db.execute(f"ALTER TABLE fanline.outbox {verb} TRIGGER wakes")
+
+    async def until_quiet(self) -> None:
+        """Waits until every process has finished starting, which a first event does not show."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            family = [each for process in self.processes.values() for each in _family(process.pid)]
+            before = _cpu_seconds(family)
+            await asyncio.sleep(_QUIET_SECONDS)
+            self._require_running()
+            if _cpu_seconds(family) - before < _QUIET_SHARE * _QUIET_SECONDS:
+                return
+        raise Disqualified("its processes stay busy with nothing to do")
 
     async def value(self, query: str, *parameters: object) -> Any:
         cursor = await self.db.execute(query, parameters or None, prepare=False)
@@ -133,9 +154,7 @@ class Run:
         spent: Counter[str] = Counter()
         spent[STOLEN] += psutil.cpu_times().steal
         for name, pid in roots.items():
-            for member in _family(pid):
-                with suppress(psutil.Error):
-                    spent[name] += sum(member.cpu_times()[:4])
+            spent[name] += family_cpu_seconds(pid)
         return spent
 
     def peak_megabytes(self) -> dict[str, float]:
@@ -152,6 +171,18 @@ class Run:
 
     def _log_of(self, name: str) -> Path:
         return self._logs / f"{self.contender.name}-{self.job}-{name.replace(' ', '-')}.log"
+
+
+def family_cpu_seconds(pid: int) -> float:
+    return _cpu_seconds(_family(pid))
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    seconds = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds
 
 
 def _family(pid: int) -> list[psutil.Process]:

@@ -17,7 +17,8 @@ from pika import spec
 from benchmarks.compare.ceiling import statements
 from benchmarks.compare.ceiling.amqp import Amqp
 
-_QUEUES = {"pipeline": ("timeline", "push", "analytics"), "light": ("light",)}
+_PIPELINE = ("timeline", "push", "analytics")
+_PACKS_IN_A_BATCH = 4
 # More than the latency workload sends while a batch gathers, or gathering would never stop.
 _STREAM = 50
 _REQUEST = (
@@ -26,13 +27,13 @@ _REQUEST = (
 )
 
 
-class Data(msgspec.Struct):
+class Data(msgspec.Struct, gc=False):
     post_id: str = "0"
     author_id: str = "0"
     n: int = 0
 
 
-class Message(msgspec.Struct):
+class Message(msgspec.Struct, gc=False):
     event_id: str
     data: Data
 
@@ -53,7 +54,7 @@ def relay(broker: Amqp) -> None:
     broker.call(spec.Confirm.Select())
     while True:
         with db.transaction():
-            bodies = [body.encode() for (body,) in db.execute(statements.TAKE)]
+            bodies = [body for (body,) in db.execute(statements.TAKE, binary=True)]
             broker.publish("posts", bodies)
             published += len(bodies)
             while confirmed < published:
@@ -64,23 +65,23 @@ def relay(broker: Amqp) -> None:
 
 def consume(broker: Amqp, name: str) -> None:
     db, delivered = connect(), 0
-    decode = msgspec.json.Decoder(Message).decode
+    decode = msgspec.json.Decoder(list[Message]).decode
     webhook = urlsplit(os.environ["BENCH_WEBHOOK_URL"])
     hook = socket.create_connection((webhook.hostname, webhook.port))
-    broker.call(spec.Basic.Qos(prefetch_count=2000))
+    broker.call(spec.Basic.Qos(prefetch_count=2 * _PACKS_IN_A_BATCH))
     broker.send(spec.Basic.Consume(queue=name))
     messages: list[Message] = []
     while True:
         streaming = len(messages) >= _STREAM
-        bodies = broker.deliveries(gather=1000 if streaming else 1, seconds=0.2)
-        messages = [decode(body) for body in bodies]
+        bodies = broker.deliveries(gather=_PACKS_IN_A_BATCH if streaming else 1, seconds=0.2)
+        messages = [message for body in bodies for message in decode(body)]
         columns = [
             array(message.event_id for message in messages),
             array(message.data.n or message.data.post_id for message in messages),
             array(message.data.author_id for message in messages),
         ]
         cursor = db.execute(statements.CONSUME[name], columns)
-        delivered += len(messages)
+        delivered += len(bodies)
         broker.send(spec.Basic.Ack(delivered, multiple=True))
         if name == "push" and (pushes := cursor.fetchall()):
             send(hook, pushes)
@@ -107,7 +108,7 @@ def send(hook: socket.socket, pushes: list[tuple[int, int, int, str, str]]) -> N
 def main(role: str) -> None:
     broker = Amqp(os.environ["FANLINE_AMQP_URL"])
     broker.call(spec.Exchange.Declare(exchange="posts", type="fanout", durable=True))
-    for queue in _QUEUES[os.environ["BENCH_JOB"]]:
+    for queue in _PIPELINE if os.environ["BENCH_JOB"] == "pipeline" else ("light",):
         quorum = {"x-queue-type": "quorum"}
         broker.call(spec.Queue.Declare(queue=queue, durable=True, arguments=quorum))
         broker.call(spec.Queue.Bind(queue=queue, exchange="posts"))

@@ -1,17 +1,19 @@
 """Each consumer's batch is one statement, which takes the events' ids, posts and authors."""
 
+# A pack is a JSON array, which PostgreSQL builds. It has to fit in one frame of 128 kB.
 TAKE = """
     WITH taken AS (
         DELETE FROM fanline.outbox WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM fanline.outbox ORDER BY vip, available_at, id LIMIT 1000))
+            SELECT ctid FROM fanline.outbox ORDER BY vip, available_at, id LIMIT 2000))
         RETURNING *
     ), logged AS (
         INSERT INTO fanline.event_log (id, event_id, event_type, payload, bytes, occurred_at, vip)
         SELECT id, event_id, event_type, payload, bytes, occurred_at, vip FROM taken
     )
-    SELECT '{"event_id":"' || event_id || '","event_type":"' || event_type || '","occurred_at":'
-           || to_json(occurred_at) || ',"data":' || payload || '}'
-    FROM taken
+    SELECT convert_to('[' || string_agg(
+               '{"event_id":"' || event_id || '","event_type":"' || event_type || '","occurred_at":'
+               || to_json(occurred_at) || ',"data":' || payload || '}', ',') || ']', 'UTF8')
+    FROM (SELECT *, (row_number() OVER () - 1) / 500 AS pack FROM taken) packed GROUP BY pack
 """
 # Nothing fails here, so nothing comes twice. If it did, the inbox's key would refuse it.
 _FRESH = """

@@ -4,6 +4,7 @@ docs/explanation/benchmark-peers.md says why.
 """
 
 from benchmarks.compare.contender import Command, Commands, Contender, Job
+from benchmarks.compare.peers import enqueuing
 
 _GEVENT = ("-m", "gevent.monkey", "--module")
 
@@ -101,10 +102,23 @@ def _faststream_batched(job: Job) -> Commands:
     return Commands(_module("on_faststream", "relay"), workers)
 
 
+def _pgqueuer(_: Job) -> Commands:
+    workers = [_module("on_pgqueuer", "250")] * 2
+    # The queue is as durable as ever. Only its log and statistics are not.
+    environment = {"PGQUEUER_DURABILITY": "balanced"}
+    return Commands(None, workers, _module("on_pgqueuer", "install"), environment)
+
+
+def _dbos(_: Job) -> Commands:
+    return Commands(None, [_module("on_dbos", "200")] * 2, _module("on_dbos", "install"))
+
+
 PEERS = [
     Contender("celery", _celery),
     Contender("dramatiq", _dramatiq),
     Contender("faststream", _faststream),
     Contender("textbook", _textbook),
     Contender("faststream_batched", _faststream_batched, load="medium"),
+    Contender("pgqueuer", _pgqueuer, "medium", ("end_to_end",), enqueuing.in_pgqueuer),
+    Contender("dbos", _dbos, "tiny", ("end_to_end",), enqueuing.in_dbos),
 ]

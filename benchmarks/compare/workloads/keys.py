@@ -1,8 +1,6 @@
 """Order, held keys, rates and timers. No rival has them, so each is held against fanline itself."""
 
 import asyncio
-import subprocess
-import sys
 import tempfile
 import time
 from bisect import bisect_left
@@ -15,7 +13,7 @@ from statistics import median
 import psycopg
 
 from benchmarks.compare.measured import Measured
-from benchmarks.compare.run import ROOT, Disqualified, Run
+from benchmarks.compare.run import Disqualified, Run
 from benchmarks.compare.workloads import drains
 from fanline import cancel, emit
 
@@ -24,7 +22,6 @@ MANY_KEYS = "'k' || abs(hashint4(n) %% 10000)"
 _ONE_KEY = "'k'"
 _RATE, _RATE_WINDOW_SECONDS = 1000, 10
 _PASSING_EVENTS = 150_000
-_WRITER_PROCESSES, _WRITER_PAIRS = 2, 3
 _TIMED_CALLS, _DUE_TIMERS = 1000, 200
 
 _TABLES = """
@@ -124,24 +121,6 @@ async def rate(run: Run, events: int) -> Measured:
         if start + _RATE_WINDOW_SECONDS <= starts[-1]
     ]
     return Measured({"rate_least": 100 * min(shares), "rate_most": 100 * max(shares)})
-
-
-async def keyed_emit(run: Run, commits: int) -> Measured:
-    """32 writers commit one event each time: in turns without a key, and each with a new one."""
-
-    def commits_per_second(mode: str) -> float:
-        command = [sys.executable, "-m", "benchmarks.compare.writers", mode]
-        command += [run.settings.database_url, str(commits // _WRITER_PROCESSES)]
-        writers = [
-            subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE)
-            for _ in range(_WRITER_PROCESSES)
-        ]
-        return sum(float(writer.communicate()[0]) for writer in writers)
-
-    ratios = [
-        commits_per_second("keyed") / commits_per_second("plain") for _ in range(_WRITER_PAIRS)
-    ]
-    return Measured({"keyed_emit": median(ratios)})
 
 
 async def timers(run: Run, pending: int) -> Measured:

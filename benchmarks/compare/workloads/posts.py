@@ -5,17 +5,21 @@ import base64
 import random
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from statistics import median, quantiles
 
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from benchmarks.compare.measured import Measured, per_thousand
 from benchmarks.compare.run import Disqualified, Run
+from fanline import emit_async, emit_many_async
 from fanline.lifecycle import task_group
 from fanline.postgres import database
+from fanline.postgres.queries import fetch
 
 POSTS_PER_SECOND = 100
 _WARM_UP_POSTS = 200
+_SETTLING_POSTS = 50
 _SECRET = "whsec_" + base64.b64encode(secrets.token_bytes(24)).decode()
 _ENTRIES_PER_PAGE = 185
 
@@ -24,17 +28,19 @@ _DEVICES = """
     SELECT id, 'webhook', %s, jsonb_build_object('secret', %s::text) FROM people
     WHERE place %% 100 = 0
 """
-# The rows of `fanline.create_post`, for many posts at once.
-_POST = """
-    WITH post AS (
-        INSERT INTO fanline.posts (id, author_id, body)
-        SELECT nextval('fanline.post_ids'), (SELECT id FROM people WHERE place = drawn),
-               'A post of about the usual length, which nobody will ever read.'
-        FROM unnest(%b::integer[]) drawn RETURNING id, author_id
+_POSTS = """
+    INSERT INTO fanline.posts (id, author_id, body)
+    SELECT nextval('fanline.post_ids'), (SELECT id FROM people WHERE place = drawn),
+           'A post of about the usual length, which nobody will ever read.'
+    FROM unnest(%b::integer[]) drawn RETURNING id, author_id
+"""
+_POST_AND_EVENT = f"""
+    WITH post AS ({_POSTS}), event AS (
+        INSERT INTO fanline.outbox (event_type, payload)
+        SELECT 'post.created', json_build_object('post_id', id::text, 'author_id', author_id::text)
+        FROM post
     )
-    INSERT INTO fanline.outbox (event_type, payload)
-    SELECT 'post.created', json_build_object('post_id', id::text, 'author_id', author_id::text)
-    FROM post
+    SELECT id FROM post
 """
 _ENTRIES = """
     SELECT author_id, id FROM fanline.posts
@@ -79,17 +85,19 @@ _LAST_COMMIT = """
 """
 _LATENCIES = """
     SELECT array_agg(1000 * extract(epoch FROM pg_xact_commit_timestamp(entry.xmin)
-                                               - pg_xact_commit_timestamp(post.xmin))::float)
+                                               - pg_xact_commit_timestamp(post.xmin))::float
+                     ORDER BY id)
     FROM fanline.posts post
-    JOIN fanline.timeline_entries entry ON (user_id, post_id) = (author_id, id) WHERE id > %s
+    JOIN fanline.timeline_entries entry ON (user_id, post_id) = (author_id, id)
+    WHERE id = ANY(%s)
 """
 
 
 async def pipeline(run: Run, posts: int) -> Measured:
     """Timed from the commit that fills the outbox to the last commit of any consumer."""
-    authors = await _warm_up(run, posts)
+    authors = await warm_up(run, posts)
     async with run.db.transaction():
-        await run.db.execute(_POST, [authors])
+        await emit_many_async(run.db, "post.created", await _store(run.db, authors))
         expected = await _expected(run)
         cpu = run.cpu_seconds()
     began = time.time()
@@ -102,38 +110,75 @@ async def pipeline(run: Run, posts: int) -> Measured:
 
 
 async def latency(run: Run, posts: int) -> Measured:
-    """Each post is written when its time comes, whatever has become of the earlier ones."""
-    settling = POSTS_PER_SECOND // 2
-    authors = await _warm_up(run, settling + posts)
-    async with database.pool(run.settings, size=8) as pool, task_group() as writing:
-
-        async def write(author: int) -> None:
-            async with pool.connection() as db:
-                await db.execute(_POST, [[author]])
-                await run.wake_relay(db)
-
-        began, cpu = time.monotonic(), run.cpu_seconds()
-        for number, author in enumerate(authors):
-            await asyncio.sleep(began + number / POSTS_PER_SECOND - time.monotonic())
-            writing.create_task(write(author))
+    """Only fanline is also written to from SQL: a rival's writer wakes its relay either way."""
+    ways = {"latency": post_with_emit}
+    if run.contender.name == "fanline":
+        ways["latency_sql"] = _post_from_sql
+    authors = await warm_up(run, _SETTLING_POSTS + posts)
+    cpu = run.cpu_seconds()
+    written = {name: await _at_a_steady_rate(run, write, authors) for name, write in ways.items()}
     cpu = run.cpu_seconds() - cpu
+    figures = {}
+    for name, ids in written.items():
+        ms = await latencies(run, ids[_SETTLING_POSTS:])
+        figures |= {f"{name}_p50": median(ms), f"{name}_p99": quantiles(ms, n=100)[-1]}
+    return Measured(figures, per_thousand(cpu, len(ways) * len(authors)))
+
+
+async def post_with_emit(run: Run, db: database.Connection, author: int) -> int:
+    async with db.transaction():
+        [data] = await _store(db, [author])
+        await emit_async(db, "post.created", data)
+    await run.wake_relay(db)
+    return int(data["post_id"])
+
+
+async def latencies(run: Run, ids: list[int]) -> list[float]:
+    """Waits for every effect and checks it. Returns these posts' ms to their timeline rows."""
     await _until_done(run, *await _expected(run))
     await _verify(run)
-    ms = await run.value(_LATENCIES, _WARM_UP_POSTS + settling)
-    figures = {"latency_p50": median(ms), "latency_p99": quantiles(ms, n=100)[-1]}
-    return Measured(figures, per_thousand(cpu, len(authors)))
+    return list(await run.value(_LATENCIES, ids))
 
 
-async def _warm_up(run: Run, posts: int) -> list[int]:
+async def _post_from_sql(_: Run, db: database.Connection, author: int) -> int:
+    [(post,)] = await fetch(db, _POST_AND_EVENT, [[author]])
+    return int(post)
+
+
+async def _store(db: database.Connection, authors: list[int]) -> list[dict[str, str]]:
+    """Returns the data of each post's event."""
+    rows = await fetch(db, _POSTS, [authors])
+    return [{"post_id": str(post), "author_id": str(author)} for post, author in rows]
+
+
+async def _at_a_steady_rate(
+    run: Run, write: Callable[[Run, database.Connection, int], Awaitable[int]], authors: list[int]
+) -> list[int]:
+    """Each post is written when its time comes, whatever has become of the earlier ones."""
+    async with database.pool(run.settings, size=8) as pool, task_group() as writing:
+
+        async def post(author: int) -> int:
+            async with pool.connection() as db:
+                return await write(run, db, author)
+
+        began, tasks = time.monotonic(), []
+        for number, author in enumerate(authors):
+            await asyncio.sleep(began + number / POSTS_PER_SECOND - time.monotonic())
+            tasks.append(writing.create_task(post(author)))
+    return [task.result() for task in tasks]
+
+
+async def warm_up(run: Run, posts: int) -> list[int]:
     """Starts the contender and sees some posts through. Returns the authors of the others."""
     await run.db.execute(_DEVICES, [run.webhook.url, _SECRET])
     await run.db.execute("VACUUM ANALYZE fanline.devices")
     people = await run.value("SELECT count(*) FROM people")
     authors = random.Random(1).choices(range(people), k=_WARM_UP_POSTS + posts)
-    await run.db.execute(_POST, [authors[:_WARM_UP_POSTS]])
+    await run.db.execute(_POST_AND_EVENT, [authors[:_WARM_UP_POSTS]])
     await run.start_relay()
     run.start_workers()
     await _until_done(run, *await _expected(run))
+    await run.until_quiet()
     return authors[_WARM_UP_POSTS:]
 
 

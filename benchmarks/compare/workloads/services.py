@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from statistics import median
 
+from benchmarks.compare.footprint import bytes_so_far
 from benchmarks.compare.measured import Measured, per_thousand
 from benchmarks.compare.run import Run
 from benchmarks.compare.workloads.drains import COUNTED, LAST_COMMIT, WRONG_COUNTERS
-from fanline import emit_async, emit_many_async
+from fanline import emit_async
 from fanline.amqp.connection import connected
 from fanline.amqp.entities import Binding, Queue
 from fanline.lifecycle import task_group
@@ -22,6 +23,7 @@ from fanline.postgres.queries import fetch
 EVENTS_PER_SECOND = 100
 _WARM_UP = 500
 _IDLE_SECONDS = 20
+_WORKERS = "SELECT count(*) FROM fanline.workers"
 _COMMITS = """
     SELECT split_part(event_id, ' ', 1), extract(epoch FROM pg_xact_commit_timestamp(xmin))::float
     FROM {}
@@ -35,18 +37,22 @@ async def _flowing(run: Run) -> AsyncIterator[database.Connection]:
         await run.start_relay()
         run.start_workers()
         async with db.transaction():
-            await emit_many_async(db, "counted", [{"n": n} for n in range(1, _WARM_UP + 1)])
+            await run.contender.enqueue(db, "counted", [{"n": n} for n in range(1, _WARM_UP + 1)])
         await run.until("Events", COUNTED, _WARM_UP)
+        await run.until_quiet()
         yield db
 
 
 async def throughput(run: Run, events: int) -> Measured:
     """Timed from the commit of all the events to the last commit of the consumer."""
     async with _flowing(run) as db:
+        if run.job == "bystanders":
+            await run.until("Workers", _WORKERS, len(run.commands.workers))
         receipts = await _Receipts.counted(run)
+        footprint = await bytes_so_far(run)
         async with db.transaction():
             numbers = range(_WARM_UP + 1, _WARM_UP + events + 1)
-            await emit_many_async(db, "counted", [{"n": n} for n in numbers])
+            await run.contender.enqueue(db, "counted", [{"n": n} for n in numbers])
             cpu = run.cpu_seconds()
         began = time.time()
         await run.wake_relay(db)
@@ -54,10 +60,11 @@ async def throughput(run: Run, events: int) -> Measured:
     cpu = run.cpu_seconds() - cpu
     seconds = await run.value(LAST_COMMIT.format(table="counters")) - began
     await run.require_none("counters are wrong", WRONG_COUNTERS, _WARM_UP + events)
-    figures = {"between_services" if run.job == "between" else "end_to_end": events / seconds}
+    figures = {"between_services" if run.job == "between" else run.job: events / seconds}
     if receipts:
         figures["receipts"] = 100 * await receipts.take() / events
-    return Measured(figures, per_thousand(cpu, events))
+    each = {kind: grown / events for kind, grown in (await bytes_so_far(run) - footprint).items()}
+    return Measured(figures, per_thousand(cpu, events), bytes_each=each)
 
 
 async def latency(run: Run, events: int) -> Measured:
