@@ -59,7 +59,7 @@ bench: $(RIVALS)
 backlog: $(INSTALLED)
 	$(BIN)/python -m benchmarks.backlog $(ARGS)
 
-# An hour at half of the top rate. It needs about 30 GB of disk.
+# An hour at half of the top rate. It needs tens of GB of disk.
 soak: $(INSTALLED)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
