@@ -20,7 +20,7 @@ class Unroutable(Exception):
     """No queue would get the message."""
 
 
-class Refused(Exception):
+class Rejected(Exception):
     """The broker does not take this message."""
 
 
@@ -42,7 +42,7 @@ class Forwarder:
             answers = await self.publisher.offer(list(map(self._message, events)))
         except transport.Refused as refused:
             if refused.text.startswith("PRECONDITION_FAILED"):  # It is too large, say.
-                raise Refused(refused.text) from None
+                raise Rejected(refused.text) from None
             raise Unavailable(refused.text) from None
         except (ServerAway, transport.Denied) as away:
             raise Unavailable(away) from None
@@ -69,6 +69,6 @@ class Forwarder:
             message_id=event.event_id,
             type=event.event_type,
             timestamp=max(int(event.occurred_at.timestamp()), 0),
-            headers={**(tracing.current_headers() | event.headers)},
+            headers={**tracing.current_headers(), **event.headers},
         )
         return Message(self.exchange, event.event_type, bytes(event.data), properties=properties)

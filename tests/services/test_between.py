@@ -4,7 +4,7 @@ import pytest
 
 from fanline.amqp.connection import connected
 from fanline.postgres import database
-from fanline.store import event_log
+from fanline.store import event_log, subscribers
 from tests.services.estate import TAKES_ORDERS
 from tests.support.waiting import eventually
 
@@ -103,6 +103,40 @@ async def test_a_key_keeps_its_order_when_a_later_event_is_published_first(shop,
         assert await billing.stored() == 1
 
     assert await billing.seen(4, "data") == ["other", 1, 3, 4]
+
+
+async def test_a_key_keeps_its_order_when_its_consumer_gains_a_type(shop, billing, linked):
+    ids = await shop.emit("order.paid", 0, key="a")
+    await billing.seen(1)
+    for process in billing.pipeline.processes:
+        await process.terminate()
+    billing.write(TAKES_ORDERS.replace('("', '("order.placed", "', 1))
+    await billing.pipeline.declare()
+    for event_type in ("order.placed", "order.paid"):
+        ids += await shop.emit(event_type, 1, key="a")
+    await shop.pipeline.until("SELECT count(*) FROM fanline.parcels", 2)
+    await billing.start("app")
+    assert await billing.seen(3) == ids
+    await shop.until_confirmed()
+    assert await billing.stored() == 3
+
+
+async def test_a_subscriber_that_is_away_or_busy_holds_up_no_other(shop, billing, linked, service):
+    mail = await service("mail", TAKES_ORDERS)
+    await mail.start("app")
+    await shop.pipeline.until("SELECT count(*) FROM fanline.subscriber_types WHERE flowing", 4)
+    await billing.relay.terminate()
+    await shop.relay.terminate()
+    async with shop.pipeline.channel() as channel:  # As after the loss of the broker's disk.
+        for exchange in ("shop.posts.to.billing", "billing.posts.to.shop"):
+            await channel.exchange_delete(exchange)
+    shop.start_relay()
+    await shop.emit("order.paid", 1)
+    await mail.seen(1)
+    async with database.connection(shop.pipeline.settings) as db, subscribers.locked(db, "billing"):
+        await shop.emit("order.paid", 2)
+        await mail.seen(2)
+    assert "Waiting for a server" not in shop.relay.log
 
 
 async def test_what_the_broker_loses_comes_again_and_is_stored_once(shop, billing, linked):

@@ -43,16 +43,16 @@ class Throttle:
                 self._change(fitting)
         return False
 
-    def resize(self, prefetch: int, *, refused: int | None = None) -> bool:
-        """Makes that the usual prefetch. Returns whether the caller is to drop a message."""
-        if refused is not None:
-            self._refused.append(refused)
-        if self._changing is None and not (
-            self.is_active and prefetch > self._subscription.prefetch
-        ):
+    def refuse(self, tag: int) -> None:
+        """The message goes back to its queue at the next change of the prefetch."""
+        self._refused.append(tag)
+
+    def resize(self, prefetch: int) -> None:
+        """Makes that the usual prefetch, unless it is to rise while large messages keep it low."""
+        is_held_down = self.is_active and prefetch > self._subscription.prefetch
+        if self._changing is None and not is_held_down:
             self._usual = prefetch
             self._change(prefetch)
-        return refused is not None
 
     def _change(self, prefetch: int) -> None:
         if self._changing is None:

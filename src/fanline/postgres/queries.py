@@ -8,6 +8,7 @@ from typing import Any, cast
 from psycopg import AsyncConnection
 from psycopg.abc import Params
 
+UNLESS_FROZEN = "SET LOCAL idle_in_transaction_session_timeout = '15s'"
 BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
 """Or the planner may trust statistics from when a table was empty, and read it whole."""
 

@@ -10,8 +10,8 @@ from fanline.event import Malformed
 from fanline.lifecycle import in_background, repeat, wait_any
 from fanline.logs import log
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import read_committed
-from fanline.services.link import UNLESS_FROZEN, Link, add_to_outbox
+from fanline.postgres.queries import UNLESS_FROZEN, read_committed
+from fanline.services.link import Link, add_to_outbox
 from fanline.services.plain_messages import event_of
 from fanline.store import sources
 from fanline.topology.neighbours import Neighbours, bind_exchange, declare_part, forget_source

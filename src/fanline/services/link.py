@@ -18,7 +18,6 @@ from fanline.store import outbox
 from fanline.text import one_line
 from fanline.topology.layout import Layout
 
-UNLESS_FROZEN = "SET LOCAL idle_in_transaction_session_timeout = '15s'"
 _STATEMENT_SECONDS = 60
 
 

@@ -18,10 +18,10 @@ from fanline.event import FROM, Envelope, encode_envelope
 from fanline.headers import of_the_app
 from fanline.logs import log
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import read_committed
+from fanline.postgres.queries import UNLESS_FROZEN, read_committed
 from fanline.services import messages
 from fanline.services.assembling import Assembly
-from fanline.services.link import UNLESS_FROZEN, Link, add_to_outbox
+from fanline.services.link import Link, add_to_outbox
 from fanline.services.messages import Answer, HistoryRequest, Knock, Receipt, Sent, Unreadable
 from fanline.store import parcels, sources
 from fanline.topology.neighbours import Neighbours, declare_part, forget_source
@@ -67,7 +67,7 @@ class Receiver:
                     self._assembly.add(messages.read_part(message), message.body)
                 elif message.key == Answer.key:
                     answers.append(messages.read(message, Answer))
-            while await self._store_next() or await self._is_misplaced():
+            while await self._store_next() or await self._catch_up():
                 pass
             for answer in answers[-1:]:
                 await self._take_answer(answer)
@@ -77,8 +77,8 @@ class Receiver:
                 await sources.note_problem(db, self._source, str(error))
         queue.ack(batch[-1].tag, multiple=True)
 
-    async def _is_misplaced(self) -> bool:
-        """Whether parcels wait only because another relay has stored the ones before them."""
+    async def _catch_up(self) -> bool:
+        """Returns whether parcels wait only because another relay has stored earlier ones."""
         before = self._last
         if self._assembly:
             async with self._link.connection() as db:

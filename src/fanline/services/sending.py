@@ -45,6 +45,8 @@ class Sender:
             # Before anything is sent, and also for one that is silent.
             async with link.connection() as db, subscribers.locked(db, name):
                 await subscribers.let_flow(db, name, self._may_leave)
+            # Even if it is away: a parcel for a missing exchange would end the channel.
+            await link.broker.declare(self._names.exchange_to(name))
             await self._open_way_to(name)
         async with (
             subscribed(link.broker, self._names.subscribers_queue, prefetch=20) as queue,

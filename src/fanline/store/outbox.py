@@ -40,8 +40,9 @@ INSERT_RECEIVED = """
     FROM json_to_recordset(convert_from(%b, 'UTF8')::json) AS event (
         id text, type text, at timestamptz, data text, key text, vip boolean, headers jsonb,
         consumer text)
+    WHERE NOT EXISTS (SELECT FROM fanline.erased WHERE event_id = event.id OFFSET 0)
 """
-"""Takes a JSON array of events from another service or an exchange."""
+"""Takes a JSON array of events from another service or an exchange, which may repeat any."""
 CANCEL = "SELECT fanline.cancel(%(timer)s)"
 # The timers first, as whoever replaces or cancels one locks them.
 DELETE_FOR_TARGET = """

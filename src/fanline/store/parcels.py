@@ -3,8 +3,11 @@
 The statements that are text take the subscriber as `%(name)s`, and run while its row is locked.
 """
 
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
+
+from psycopg.errors import LockNotAvailable
 
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
@@ -31,10 +34,16 @@ DROP_STOPPED = """
 UNSTORED = """fanline.parcels parcel WHERE subscriber = %(name)s
     AND cut_at > (SELECT stored_until FROM fanline.subscribers WHERE name = %(name)s)"""
 DROP_UNSTORED = f"DELETE FROM {UNSTORED}"
-RECHAIN = f"""
-    UPDATE fanline.parcels SET after = %(stored)s
-    WHERE subscriber = %(name)s AND cut_at = (SELECT min(cut_at) FROM {UNSTORED})
-"""
+TAKE_BACK = ADD.format(
+    rows=f"""SELECT log.*, coalesce(meant.target, '') AS consumer
+        FROM (SELECT * FROM {UNSTORED}) unstored,
+             unnest(times, ids, targets) AS meant (at, id, target), LATERAL (
+                 SELECT * FROM fanline.event_log WHERE (published_at, id) = (at, meant.id) OFFSET 0
+             ) log
+        WHERE event_type IN (SELECT event_type FROM fanline.subscriber_types
+                             WHERE subscriber = %(name)s AND flowing)"""
+)
+"""Has the events of unconfirmed parcels wait for new ones."""
 
 _CUT = "SELECT * FROM fanline.cut_parcel(%s, %s, %s, %s)"
 _AGAIN = f"""
@@ -61,8 +70,10 @@ class Parcel(NamedTuple):
 async def cut(db: Connection, name: str) -> tuple[Parcel | None, bool]:
     """The next parcel, which is committed, and whether more may be waiting."""
     values = [name, PARCEL_ROWS, PARCEL_BYTES, WINDOW_BYTES]
-    for *parcel, is_full in await fetch(db, _CUT, values, binary=True):
-        return Parcel(*parcel), is_full
+    # A long copy from the log must not hold up the other subscribers.
+    with suppress(LockNotAvailable):
+        for *parcel, is_full in await fetch(db, _CUT, values, binary=True):
+            return Parcel(*parcel), is_full
     return None, False
 
 

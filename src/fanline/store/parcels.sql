@@ -90,7 +90,7 @@ CREATE OR REPLACE FUNCTION fanline.cut_parcel(
     of_name text, most_rows integer, most_bytes integer, window_bytes bigint
 ) RETURNS TABLE (parcel_id text, follows text, body bytea, is_full boolean) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '200ms' AS $$
 DECLARE
     known fanline.subscribers;
     parcel fanline.parcels;

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from psycopg.rows import dict_row
 
+from fanline.event import FROM
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.sources import Source
@@ -14,12 +15,20 @@ from fanline.sources import Source
 MAX_REQUESTS = 100
 """Of history, in one receipt."""
 
+FRESH_START = "/"
+"""With a random text after it, it makes of `stored` an id that no parcel follows yet."""
+
 _SET = "UPDATE fanline.sources SET"
-_REGISTER = """
+# The parcels that are under way lack an ordered consumer's new type, and would overtake its events.
+_REGISTER = f"""
     INSERT INTO fanline.sources AS known (label, keys) VALUES (%s, %s)
     ON CONFLICT (label) DO UPDATE
     SET keys = ARRAY(SELECT DISTINCT unnest(known.keys || excluded.keys) ORDER BY 1),
-        has_news = true
+        has_news = true, stored = coalesce((
+            SELECT split_part(known.stored, '{FRESH_START}', 1) || '{FRESH_START}'
+                   || gen_random_uuid()
+            FROM fanline.sourced_subscriptions() own
+            WHERE own.label = known.label AND ordered AND own.since = now() LIMIT 1), known.stored)
 """
 _WANTED = """
     SELECT label, keys, ARRAY(SELECT DISTINCT plain_type FROM fanline.sourced_subscriptions() own
@@ -60,11 +69,11 @@ _ANSWERED = f"""
     WHERE label = %(label)s
 """
 # What came after the consumer subscribed was sent unasked, and its inbox may have forgotten that.
-_OF_HISTORY = """
+_OF_HISTORY = f"""
     SELECT label, consumer, plain_type, %(since)s::timestamptz, until
     FROM fanline.sourced_subscriptions(),
          least(%(until)s::timestamptz, CASE WHEN NOT %(reprocess)s THEN since END) AS until
-    WHERE consumer = %(name)s AND plain_type || ' from ' || label = ANY(%(types)s)
+    WHERE consumer = %(name)s AND plain_type || '{FROM}' || label = ANY(%(types)s)
       AND NOT starts_with(label, 'exchange ') AND %(since)s < until
 """
 _ASK_FOR_HISTORY = f"""

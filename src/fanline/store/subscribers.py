@@ -7,8 +7,9 @@ from datetime import datetime
 from typing import Any
 
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import clock, fetch, read_committed
+from fanline.postgres.queries import UNLESS_FROZEN, clock, fetch, read_committed
 from fanline.store import event_log, parcels, unsubscribed
+from fanline.store.sources import FRESH_START
 
 MAX_SUBSCRIBERS = 500
 # A parcel that is younger may still be on its way.
@@ -47,18 +48,23 @@ _LET_FLOW = """
     WHERE subscriber = %(name)s AND flowing <> (event_type = ANY(%(allowed)s))
 """
 _STORED_UNTIL = """
-    SELECT CASE WHEN last_parcel = %(stored)s THEN last_cut_at ELSE (
+    SELECT CASE WHEN {last_parcel} = %(stored)s THEN last_cut_at ELSE (
         SELECT cut_at - interval '1 microsecond' FROM fanline.parcels
-        WHERE subscriber = %(name)s AND after = %(stored)s ORDER BY cut_at DESC LIMIT 1) END
+        WHERE subscriber = %(name)s AND {after} = %(stored)s ORDER BY cut_at DESC LIMIT 1) END
     FROM fanline.subscribers WHERE name = %(name)s
 """
+_AS_NAMED = _STORED_UNTIL.format(last_parcel="last_parcel", after="after")
+_IN_ANY_START = _STORED_UNTIL.format(
+    **{column: f"split_part({column}, '{FRESH_START}', 1)" for column in ("last_parcel", "after")}
+)
 _MOVE = f"""
     {_SET} (stored_until, events_out, bytes_out) = (
         SELECT %(until)s::timestamptz, coalesce(sum(cardinality(ids)), 0), coalesce(sum(bytes), 0)
         FROM fanline.parcels WHERE subscriber = %(name)s AND cut_at > %(until)s)
     WHERE name = %(name)s AND (stored_until < %(until)s OR stored_until > %(until)s AND %(idle)s)
 """
-_FOLLOW = f"{_SET} last_parcel = %(stored)s WHERE name = %(name)s"
+_NOTHING_OUT = "stored_until = last_cut_at, events_out = 0, bytes_out = 0"
+_FOLLOW = f"{_SET} {_NOTHING_OUT}, last_parcel = %(stored)s WHERE name = %(name)s"
 _RESEND = f"""
     {_SET} resent_at = now() WHERE name = %(name)s AND resent_at < now() - 2 * {_IN_THE_POST}
     AND EXISTS (SELECT FROM {parcels.UNSTORED} AND cut_at < now() - {_IN_THE_POST})
@@ -82,11 +88,9 @@ _FILLED = """
     UPDATE fanline.subscriber_types SET fill_from = NULL
     WHERE subscriber = %(name)s AND flowing AND event_type = ANY(%(types)s)
 """
-_REMOVE = f"""
-    {_SET} removed_at = now(), stored_until = last_cut_at, events_out = 0, bytes_out = 0,
-        last_parcel = gen_random_uuid()
-    WHERE name = %s
-"""
+_REMOVE = (
+    f"{_SET} {_NOTHING_OUT}, removed_at = now(), last_parcel = gen_random_uuid() WHERE name = %s"
+)
 _WAITING = f"""
     SELECT events_out + (SELECT count(*) FROM (
         SELECT FROM fanline.unsent WHERE subscriber = name LIMIT {parcels.EXACT_ROWS}) counted)
@@ -102,7 +106,7 @@ async def active(db: Connection) -> list[str]:
 @asynccontextmanager
 async def locked(db: Connection, name: str) -> AsyncIterator[None]:
     """A transaction in which no parcel is cut for it. The timeout frees a frozen relay's lock."""
-    async with read_committed(db, "SET LOCAL idle_in_transaction_session_timeout = '15s'"):
+    async with read_committed(db, UNLESS_FROZEN):
         await db.execute("SELECT FROM fanline.subscribers WHERE name = %s FOR UPDATE", [name])
         yield
 
@@ -143,15 +147,25 @@ async def note_stored(
     """Takes a receipt. Returns between which times the parcels were cut that must go again.
 
     Only one of an idle subscriber can move it back, as after a restore, or name an unknown parcel.
-    The first that it has not confirmed then follows that one, and its inboxes skip what it has.
+    What it has not confirmed is then cut anew to follow that one, and its inboxes skip what it has.
+    The same happens at once when it has a fresh start.
     """
     where: dict[str, Any] = {"name": name, "stored": stored, "idle": idle}
-    for (until,) in await fetch(db, _STORED_UNTIL, where, prepare=False):
+    last, is_fresh_start, _ = stored.partition(FRESH_START)
+    if not await _confirm(db, _AS_NAMED, where) and (idle or is_fresh_start):
+        await _confirm(db, _IN_ANY_START, where | {"stored": last})
+        for statement in (parcels.TAKE_BACK, parcels.DROP_UNSTORED, _FOLLOW):
+            await db.execute(statement, where, prepare=False)
+    return next(iter(await fetch(db, _RESEND, where, prepare=False)), None) if idle else None
+
+
+async def _confirm(db: Connection, query: str, where: dict[str, Any]) -> bool:
+    """Returns whether the parcel is known."""
+    for (until,) in await fetch(db, query, where, prepare=False):
         if until is not None:
             await db.execute(_MOVE, where | {"until": until}, prepare=False)
-        elif idle and not (await db.execute(parcels.RECHAIN, where, prepare=False)).rowcount:
-            await db.execute(_FOLLOW, where)
-    return next(iter(await fetch(db, _RESEND, where, prepare=False)), None) if idle else None
+            return True
+    return False
 
 
 async def serve_history(db: Connection, name: str, requests: Sequence[Mapping[str, Any]]) -> None:

@@ -77,7 +77,10 @@ class Lane(Subscription):
         fitting = max(self.room // events, _LEAST_PREFETCH)
         if self.in_hand < 2 * self.room or self.prefetch <= fitting:
             return False
-        return self.throttle.resize(fitting, refused=tag if self.in_hand > 4 * self.room else None)
+        if is_refused := self.in_hand > 4 * self.room:
+            self.throttle.refuse(tag)
+        self.throttle.resize(fitting)
+        return is_refused
 
     def widen(self) -> None:
         """Raises a prefetch that small messages have filled, or the last members of packs."""
@@ -87,7 +90,7 @@ class Lane(Subscription):
 
     def acknowledge(self, tags: Collection[int], *, at_once: bool = False) -> None:
         if self._packs:
-            tags, at_once = self._whole_messages(tags), True
+            tags, at_once = self._settle_members(tags), True
         self._delayed.update(tags)
         if run := list(takewhile(self._delayed.__contains__, self.unacked)):
             self._forget(run)
@@ -107,7 +110,7 @@ class Lane(Subscription):
         """To the head of the queue, from where it comes again with a new consumer timeout."""
         if pack := self._packs.get(tag):
             pack.is_returning = True
-            self._whole_messages([tag])
+            self._settle_members([tag])
         else:
             del self.unacked[tag]
             self.requeue(tag)
@@ -123,7 +126,7 @@ class Lane(Subscription):
         passed = [at for at, needed in self._depths if needed <= self.first_deliveries]
         return LaneReport(self.vip, ready, attached, held, arrivals, max(passed, default=None))
 
-    def _whole_messages(self, tags: Collection[int]) -> list[int]:
+    def _settle_members(self, tags: Collection[int]) -> list[int]:
         """Takes a tag for each settled event, and returns those that are to be acknowledged."""
         whole = []
         for tag, events in Counter(tags).items():
@@ -133,8 +136,8 @@ class Lane(Subscription):
                 if pack.unsettled:
                     continue
                 if pack.is_returning:
-                    del self._packs[tag]
-                    self.give_back(tag)
+                    del self._packs[tag], self.unacked[tag]
+                    self.requeue(tag)
                     continue
             whole.append(tag)
         return whole

@@ -20,6 +20,7 @@ from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.pools import Pools
 from fanline.worker.runner import RunMode
 from fanline.worker.settle import Settler
+from fanline.worker.voiding import passed_on_among
 
 MOST_SIDE_BY_SIDE = 20
 """How many events of a batch that ran out of time may run at once. Each takes a connection."""
@@ -49,8 +50,12 @@ class Triage:
         handlers = self.consumer.handlers
         while await unusual.ready():
             results, unknown, known = Results(), [], []
-            for delivery in unusual.take(MAX_IN_FLIGHT):
-                if delivery.envelope.event_type in handlers:
+            batch = unusual.take(MAX_IN_FLIGHT)
+            passed_on = await passed_on_among(self.pools, self.consumer.name, batch)
+            for delivery in batch:
+                if delivery in passed_on:
+                    results.repeated.append(delivery)
+                elif delivery.envelope.event_type in handlers:
                     known.append(delivery)
                 elif delivery.event_id:
                     unknown.append(delivery)

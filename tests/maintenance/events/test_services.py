@@ -38,3 +38,23 @@ async def test_events_are_traced_and_erased_on_both_sides_of_a_service(service):
 
     assert "1 came from shop" in (await billing.cli("events", "erase", "--key", ADA, "--yes")).out
     assert traces_in_dump(billing.pipeline, ADA) == {"public.seen"}
+
+
+@pytest.mark.embedded
+async def test_a_source_that_still_has_an_erased_event_does_not_bring_it_back(service):  # noqa: F811
+    shop, billing = await service("shop"), await service("billing", TAKES_ORDERS)
+    await shop.start()
+    await billing.start("app")
+    await shop.until_subscribed()
+    await shop.emit("order.paid", {"email": ADA}, {"email": "other@example.com"})
+    await billing.seen(2)
+    await billing.rows("TRUNCATE seen")
+    await billing.cli("events", "erase", "--where", f"email={ADA}", "--yes")
+
+    late = 'late = Consumer("late")\nlate.transactional("order.paid", source="shop")(note)'
+    billing.write(f"{TAKES_ORDERS}\n{late}")
+    await billing.pipeline.declare()
+    billing.pipeline.start("consume", "late")
+    await billing.cli("rewind", "late", "--since", "1h")
+    assert await billing.seen(1, "data") == [{"email": "other@example.com"}]
+    assert traces_in_dump(billing.pipeline, ADA) == set()
