@@ -10,7 +10,7 @@ pytestmark = pytest.mark.browser
 
 
 @pytest.mark.parametrize("page", ["chromium", "firefox"], indirect=True)
-async def test_a_night_on_call(billing, nginx, page):
+async def test_a_night_on_call(billing, nginx, page, db):
     billing.work()
     for command in (["dlq", "archive"], ["scheduler"]):
         billing.pipeline.start(*command)
@@ -37,8 +37,10 @@ async def test_a_night_on_call(billing, nginx, page):
     await sees(page, "Replay 8 letters?")
     await tab_to(page, "Events per second", "Shift+Tab")
     await page.keyboard.type("5")
-    await page.keyboard.press("Enter")
-    await sees(page, "Replaying", "Sent 5 of 8")  # The proxy holds no progress back.
+    async with db.transaction():
+        await db.execute("LOCK ledger")  # The trial lasts until its progress has been seen.
+        await page.keyboard.press("Enter")
+        await sees(page, "Replaying", "Sent 5 of 8")  # The proxy holds no progress back.
     await sees(page, "Replay finished")
     await page.keyboard.press("Escape")
     await sees(page, "No letter matches")
