@@ -23,6 +23,9 @@ def test_each_table_has_one_module_that_writes_it():
         for table in WRITE.findall(text):
             writers[table].add(file.with_suffix("").as_posix())
     assert len(writers) > 30
+    # An erasure takes an event's data out of every table that has any.
+    for modules in writers.values():
+        modules.discard("src/fanline/store/erasing")
     # Moving a row to the log is one statement, which reads it once.
     moved = {"outbox": {"src/fanline/store/outbox", "src/fanline/store/event_log"}}
     assert {table: modules for table, modules in writers.items() if len(modules) > 1} == moved

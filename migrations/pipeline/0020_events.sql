@@ -19,8 +19,18 @@ CREATE TABLE fanline.recalls (
 CREATE TABLE fanline.erased (
     erased_at timestamptz NOT NULL DEFAULT now(),
     event_id  text COLLATE "C" PRIMARY KEY,
-    actor     text NOT NULL
+    actor     text NOT NULL,
+    -- Until then any erasure takes the event up again, with what the next two columns remember.
+    finished  boolean NOT NULL DEFAULT false,
+    -- The other services that have received it, and the consumers in which it has failed.
+    services  text[] NOT NULL DEFAULT '{}',
+    failed_in text[] NOT NULL DEFAULT '{}'
 );
+CREATE INDEX erased_unfinished ON fanline.erased (event_id) WHERE NOT finished;
+
+-- Only a retry that waits longer than any retry queue has an entry, and no timer or delayed event.
+CREATE INDEX outbox_retries ON fanline.outbox (target, available_at)
+    WHERE headers ? 'fanline-journey';
 
 -- Only an event that a handler emitted has an entry.
 CREATE INDEX event_log_by_cause ON fanline.event_log (((headers ->> 'fanline-cause') COLLATE "C"))

@@ -8,7 +8,7 @@ from fanline.app import load_consumers
 from fanline.jobs.graph import job_graph
 from fanline.maintenance.monitoring.charts import MAX_POINTS, plot_points
 from fanline.store import jobs
-from fanline.store.samples import Figures, Sample
+from fanline.store.samples import ConsumerSample, Sample
 from tests.support.feeds import api_client
 from tests.support.waiting import eventually
 
@@ -120,7 +120,12 @@ async def test_the_replay_of_a_failed_run_names_the_caller(billing, admin, db):
 def test_an_hour_is_thinned_without_losing_a_spike_or_hiding_a_gap():
     start = datetime(2030, 1, 1, tzinfo=UTC)
     samples = [
-        Sample(start + timedelta(seconds=n), 0, 0, {"c": Figures(900 * (n == 1234), 0, 7 * n, 0)})
+        Sample(
+            start + timedelta(seconds=n),
+            0,
+            0,
+            {"c": ConsumerSample(900 * (n == 1234), 0, 7 * n, 0)},
+        )
         for n in range(3600)
         if not 2000 < n < 2100
     ]

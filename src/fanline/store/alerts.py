@@ -17,7 +17,7 @@ _UPDATE = """
         WHERE NOT fired AND (name, subject) NOT IN (SELECT name, subject FROM found)
     ), ended AS (
         UPDATE fanline.alerts SET ended_at = now()
-        WHERE %(complete)s AND fired AND ended_at IS NULL
+        WHERE name <> ALL(%(unknown)s::text[]) AND fired AND ended_at IS NULL
           AND (name, subject) NOT IN (SELECT name, subject FROM found)
     )
     INSERT INTO fanline.alerts AS alert (name, subject, summary, error, fired)
@@ -51,9 +51,11 @@ class Notice:
     ended_at: datetime | None
 
 
-async def update(db: Connection, found: Iterable[Mapping[str, object]], *, complete: bool) -> None:
-    """Each condition fires once it has lasted for its wait. Only a `complete` list ends others."""
-    await db.execute(_UPDATE, {"found": Json(list(found)), "complete": complete})
+async def update(
+    db: Connection, found: Iterable[Mapping[str, object]], *, unknown: list[str]
+) -> None:
+    """Each condition fires once it has lasted for its wait. Others end, unless `unknown`."""
+    await db.execute(_UPDATE, {"found": Json(list(found)), "unknown": unknown})
 
 
 async def take_news(db: Connection, names: list[str]) -> list[Notice]:

@@ -23,7 +23,7 @@ NOBODY = "fanline.erased"
 # Without a consumer there is no inbox row to say that the lanes have passed the event.
 expire = old_rows(
     "erased",
-    """erased_at < %(cutoff)s AND NOT EXISTS (
+    """erased_at < %(cutoff)s AND finished AND NOT EXISTS (
         SELECT FROM fanline.event_log WHERE event_id = erased.event_id
         UNION ALL SELECT FROM fanline.inbox WHERE event_id = erased.event_id
         AND consumer = ANY(ARRAY(SELECT name FROM fanline.consumers)) OFFSET 0)""",
@@ -43,85 +43,95 @@ _NAMES = f"SELECT DISTINCT event_id, event_type, key FROM ({_COPIES}) copies"
 _MARK = f"""
     WITH marked AS (
         INSERT INTO fanline.erased (event_id, actor) SELECT unnest(%(ids)s::text[]), %(actor)s
-        ON CONFLICT (event_id) DO UPDATE SET erased_at = now(), actor = excluded.actor
+        ON CONFLICT (event_id) DO UPDATE
+        SET erased_at = now(), actor = excluded.actor, finished = false
     ), barred AS (
         SELECT DISTINCT ON (consumer, event_id) consumer, event_id, event_type
         FROM ({_COPIES}) copies JOIN fanline.subscriptions USING (event_type)
         WHERE coalesce(target = consumer, true)
     ) {inbox.DISCARD}
 """
-
-_DELETE = "DELETE FROM fanline.{table} WHERE {rows}"
-_UPDATE = "UPDATE fanline.{table} SET {changes} WHERE {rows}"
-_INSERT = "INSERT INTO fanline.{table} {rows}"
+_UNFINISHED = "SELECT event_id FROM fanline.erased WHERE NOT finished"
+_FINISH = f"UPDATE fanline.erased SET finished = true WHERE {_NAMED}"
+_RECEIVED = f"SELECT event_id, unnest(services) FROM fanline.erased WHERE {_NAMED}"
+_FAILED_IN = f"SELECT DISTINCT unnest(failed_in) FROM fanline.erased WHERE {_NAMED}"
+_NOTE_RECEIVED = """
+    UPDATE fanline.erased SET services = ARRAY(SELECT DISTINCT unnest(services || names))
+    FROM (SELECT id, array_agg(name) AS names
+          FROM unnest(%(ids)s::text[], %(names)s::text[]) AS given (id, name) GROUP BY id) received
+    WHERE event_id = id
+"""
 
 _DROP_FAILURES = f"""
-    WITH awaited AS ({_DELETE.format(table="expected", rows=_ITS_ROWS)}),
-    failed AS ({_DELETE.format(table="attempts", rows=_ITS_ROWS)} RETURNING consumer)
-    SELECT consumer FROM failed UNION SELECT consumer FROM fanline.dead_letters WHERE {_NAMED}
+    WITH awaited AS (DELETE FROM fanline.expected WHERE {_ITS_ROWS}),
+    failed AS (DELETE FROM fanline.attempts WHERE {_ITS_ROWS} RETURNING event_id, consumer)
+    UPDATE fanline.erased SET failed_in = ARRAY(SELECT DISTINCT unnest(failed_in || names))
+    FROM (SELECT event_id, array_agg(consumer COLLATE "default") AS names FROM (
+              TABLE failed UNION
+              SELECT event_id, consumer FROM fanline.dead_letters
+              WHERE {_NAMED} AND consumer IS NOT NULL) each GROUP BY event_id) failures
+    WHERE erased.event_id = failures.event_id
 """
 _DROP_OTHERS = (
-    _DELETE.format(table="orphans", rows=_NAMED),
-    _DELETE.format(table="task_results", rows="id = ANY(%(ids)s::text[])"),
+    f"DELETE FROM fanline.orphans WHERE {_NAMED}",
+    "DELETE FROM fanline.task_results WHERE id = ANY(%(ids)s::text[])",
     "SELECT fanline.lock_jobs()",
     # A run whose event never comes would hold up its job for ever.
-    _UPDATE.format(
-        table="job_runs",
-        changes=f"""checkpoint = NULL, error = CASE WHEN status <> 'succeeded' THEN '{ERASED}' END,
+    f"""UPDATE fanline.job_runs
+        SET checkpoint = NULL, error = CASE WHEN status <> 'succeeded' THEN '{ERASED}' END,
             status = CASE status WHEN 'succeeded' THEN status ELSE 'discarded' END,
-            has_turn = false, finished_at = coalesce(finished_at, now())""",
-        rows=_NAMED,
-    ),
+            has_turn = false, finished_at = coalesce(finished_at, now())
+        WHERE {_NAMED}""",
 )
 _DROP_HELD = """
     SELECT count(*) FROM (SELECT name FROM fanline.consumers ORDER BY name) known,
     fanline.remove_held(name, %(ids)s::text[], true)
 """
 # The timers first, as whoever replaces or cancels one locks them.
-_DROP_TIMERS = _DELETE.format(
-    table="timers", rows=f"name = ANY(ARRAY(SELECT timer FROM fanline.outbox WHERE {_NAMED}))"
-)
-_UNSENT = f"""
-    (id, event_id, event_type, occurred_at, vip, target, payload, bytes)
-    SELECT -id, event_id, event_type, occurred_at, vip, '{NOBODY}', 'null', 4 FROM unsent
+_DROP_TIMERS = f"""
+    DELETE FROM fanline.timers
+    WHERE name = ANY(ARRAY(SELECT timer FROM fanline.outbox WHERE {_NAMED}))
 """
-_WAITING = f"""
-    subscriber = ANY(ARRAY(SELECT name FROM fanline.subscribers)) AND is_normal IN (true, false)
-    AND (unsent.published_at, unsent.id) = (log.published_at, abs(log.id)) AND {_NAMED}
+_DROP_UNSENT = f"""
+    DELETE FROM fanline.unsent USING fanline.event_log log
+    WHERE subscriber = ANY(ARRAY(SELECT name FROM fanline.subscribers))
+      AND is_normal IN (true, false)
+      AND (unsent.published_at, unsent.id) = (log.published_at, abs(log.id)) AND {_NAMED}
+    RETURNING event_id, subscriber
 """
-_DROP_UNSENT = _DELETE.format(table="unsent USING fanline.event_log log", rows=_WAITING)
 # The audit counts by the log, so an emptied row stays there. It has another id, so that nothing
 # which refers to the row finds it: a large payload's message, or what waits for another service.
 _EMPTY_OUTBOX = f"""
-    WITH unsent AS ({_DELETE.format(table="outbox", rows=_NAMED)} RETURNING *)
-    {_INSERT.format(table="event_log", rows=_UNSENT)}
+    WITH unsent AS (DELETE FROM fanline.outbox WHERE {_NAMED} RETURNING *)
+    INSERT INTO fanline.event_log
+        (id, event_id, event_type, occurred_at, vip, target, payload, bytes)
+    SELECT -id, event_id, event_type, occurred_at, vip, '{NOBODY}', 'null', 4 FROM unsent
 """
-_EMPTY_LOG = _UPDATE.format(
-    table="event_log",
-    changes=f"""id = -id, target = '{NOBODY}', payload = 'null', bytes = 4, headers = NULL,
-                key = NULL, seq = NULL""",
-    rows=f"{_NAMED} AND target IS DISTINCT FROM '{NOBODY}'",
-)
+_EMPTY_LOG = f"""
+    UPDATE fanline.event_log
+    SET id = -id, target = '{NOBODY}', payload = 'null', bytes = 4, headers = NULL, key = NULL,
+        seq = NULL
+    WHERE {_NAMED} AND target IS DISTINCT FROM '{NOBODY}'
+"""
 _LOCK_KEYS = "SELECT key FROM fanline.keys WHERE key = ANY(%(keys)s) FOR UPDATE SKIP LOCKED"
 _STORED_KEYS = f"SELECT %(key)s || '{FROM}' || label FROM fanline.sources"
 _KEYS_IN_USE = "SELECT count(*) FROM fanline.keys WHERE key = ANY(%(keys)s)"
-_DROP_PLACES = _DELETE.format(
-    table="places",
-    rows="consumer = ANY(ARRAY(SELECT name FROM fanline.consumers)) AND key = ANY(%(keys)s)",
-)
+_DROP_PLACES = """
+    DELETE FROM fanline.places
+    WHERE consumer = ANY(ARRAY(SELECT name FROM fanline.consumers)) AND key = ANY(%(keys)s)
+"""
 _OPEN_KEYS = """
     SELECT FROM (SELECT name FROM fanline.consumers ORDER BY name) known,
     fanline.open_keys(name, to_json(%(keys)s::text[])::text)
 """
 # Which event a value of `per` came from is not known. But an idle gate is made anew when needed.
 _IS_IDLE = "(greatest(last_slot + spacing, paused_until) > now()) IS NOT TRUE"
-_DROP_EMPTY_GATES = _DELETE.format(
-    table="gates",
-    rows="""id = ANY(ARRAY(
+_DROP_EMPTY_GATES = """
+    DELETE FROM fanline.gates WHERE id = ANY(ARRAY(
         SELECT id FROM fanline.gates WHERE events = 0 AND value <> '' AND ({which})
         AND NOT EXISTS (SELECT FROM fanline.held WHERE gate = gates.id AND taken_by IS NOT NULL)
-        FOR UPDATE SKIP LOCKED))""",
-)
+        FOR UPDATE SKIP LOCKED))
+"""
 _DROP_IDLE_GATES = _DROP_EMPTY_GATES.format(which=f"value = ANY(%(values)s) OR {_IS_IDLE}")
 # One whose rate or pause still counts goes if any of the events has its value.
 _DROP_THEIR_GATES = _DROP_EMPTY_GATES.format(
@@ -131,23 +141,13 @@ _DROP_THEIR_GATES = _DROP_EMPTY_GATES.format(
 )
 _OF_CONSUMERS = "= ANY(%(names)s::text[])"
 _FORGET_ERRORS = (
-    _UPDATE.format(
-        table="breakers",
-        changes=f"""state = jsonb_set(
+    f"""UPDATE fanline.breakers SET state = jsonb_set(
             jsonb_set(state::jsonb, '{{error}}', '"{_ERASED_IN_BREAKER}"', false),
-            '{{opening,error}}', '"{_ERASED_IN_BREAKER}"', false)::json""",
-        rows=f"consumer {_OF_CONSUMERS}",
-    ),
-    _UPDATE.format(
-        table="consumers",
-        changes=f"breaker_error = '{ERASED}'",
-        rows=f"name {_OF_CONSUMERS} AND breaker_error IS NOT NULL",
-    ),
-    _UPDATE.format(
-        table="alerts",
-        changes=f"error = '{ERASED}'",
-        rows=f"subject {_OF_CONSUMERS} AND error <> ''",
-    ),
+            '{{opening,error}}', '"{_ERASED_IN_BREAKER}"', false)::json
+        WHERE consumer {_OF_CONSUMERS}""",
+    f"""UPDATE fanline.consumers SET breaker_error = '{ERASED}'
+        WHERE name {_OF_CONSUMERS} AND breaker_error IS NOT NULL""",
+    f"UPDATE fanline.alerts SET error = '{ERASED}' WHERE subject {_OF_CONSUMERS} AND error <> ''",
 )
 
 
@@ -162,10 +162,24 @@ async def mark(db: Connection, ids: Sequence[str], actor: str) -> None:
         await db.execute(_MARK, {"ids": ids, "actor": actor}, prepare=False)
 
 
+async def unfinished(db: Connection) -> set[str]:
+    """The events whose erasure was interrupted, gave up waiting, or is under way."""
+    return {event_id for (event_id,) in await _run(db, {}, _UNFINISHED)}
+
+
+async def finish(db: Connection, ids: Sequence[str]) -> None:
+    await _together(db, {"ids": ids}, _FINISH)
+
+
+async def received(db: Connection, ids: Sequence[str]) -> set[tuple[str, str]]:
+    """Erased ids, each with a service that has it."""
+    return set(await _run(db, {"ids": ids}, _RECEIVED))
+
+
 async def remove_from_consumers(db: Connection, ids: Sequence[str]) -> set[str]:
     """Returns the consumers in which any of them has failed."""
     values = {"ids": ids}
-    failed_in = {name for (name,) in await _together(db, values, _DROP_FAILURES) if name}
+    failed_in = {name for (name,) in await _together(db, values, _DROP_FAILURES, _FAILED_IN)}
     await forget_errors(db, failed_in)
     await _together(db, values, *_DROP_OTHERS)
     await _together(db, values, _DROP_HELD)
@@ -175,19 +189,25 @@ async def remove_from_consumers(db: Connection, ids: Sequence[str]) -> set[str]:
 
 
 async def remove_from_log(
-    db: Connection, ids: Sequence[str], keys: Sequence[str]
-) -> set[tuple[str, str]]:
-    """And from the outbox. Returns the ids that were still to be sent, each with its service.
+    db: Connection,
+    ids: Sequence[str],
+    keys: Sequence[str],
+    sent: set[tuple[str, str]],
+    owed: set[tuple[str, str]],
+) -> None:
+    """And from the outbox. Call it last, so that a search still finds what is not yet removed.
 
-    Call it last, so that a search still finds the events of an erasure that was interrupted.
+    `sent` and `owed` are ids, each with a service. The log cannot tell afterwards who has received
+    them, so that is noted.
     """
     values = {"ids": ids, "keys": keys}
     async with read_committed(db):
-        await _run(db, values, _DROP_TIMERS, _EMPTY_OUTBOX, _EMPTY_LOG)
-        withheld = await _run(db, values, f"{_DROP_UNSENT} RETURNING event_id, subscriber")
+        withheld = await _run(db, values, _DROP_TIMERS, _EMPTY_OUTBOX, _EMPTY_LOG, _DROP_UNSENT)
+        if abroad := sent | (owed - set(withheld)):
+            sent_ids, services = map(list, zip(*abroad, strict=True))
+            await _run(db, {"ids": sent_ids, "names": services}, _NOTE_RECEIVED)
         await _drop_keys(db, keys)
     await _together(db, values, _OPEN_KEYS)
-    return set(withheld)
 
 
 async def stored_keys(db: Connection, key: str) -> list[str]:
@@ -220,12 +240,12 @@ async def forget_errors(db: Connection, consumers: Collection[str]) -> None:
 
 
 async def delete_rows(db: Connection, table: str, column: str, values: Sequence[object]) -> None:
-    await _together(db, {"v": values}, _DELETE.format(table=table, rows=f"{column} = ANY(%(v)s)"))
+    await _together(db, {"v": values}, f"DELETE FROM fanline.{table} WHERE {column} = ANY(%(v)s)")
 
 
 async def rewrite(db: Connection, table: str, column: str, place: str, text: str) -> None:
     """Of a row that the caller has locked."""
-    statement = _UPDATE.format(table=table, changes=f"{column} = %s", rows="ctid = %s::tid")
+    statement = f"UPDATE fanline.{table} SET {column} = %s WHERE ctid = %s::tid"
     await db.execute(statement, [text, place], prepare=False)
 
 

@@ -37,7 +37,7 @@ _RECORD_POINT = f"""
 
 
 @dataclass(frozen=True)
-class Figures:
+class ConsumerSample:
     backlog: int
     retrying: int
     done: int
@@ -55,7 +55,7 @@ class Sample:
     outbox: int
     """Its due rows."""
     level: int
-    consumers: dict[str, Figures]
+    consumers: dict[str, ConsumerSample]
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, chec
         "VALUES ('report', now(), 'analytics', '{}', 'failed')"
     )
     [(now,)] = await pipeline.rows("SELECT now()")
-    figures = {"analytics": samples.Figures(10, 0, 0, 0)}
+    figures = {"analytics": samples.ConsumerSample(10, 0, 0, 0)}
     await samples.record(db, samples.Sample(now - timedelta(minutes=3), 0, 0, figures))
     await pipeline.publish(*[b"{}"] * 1001)
     await pipeline.publish(b"{}", exchange="posts.dlq")
@@ -104,6 +104,19 @@ async def test_alerts_come_together_and_once_and_then_resolve(pipeline, db, chec
     await db.execute("UPDATE fanline.alerts SET told_at = told_at - interval '5 hours'")
     [reminder] = await check()
     assert len(reminder["alerts"]) == 6
+
+
+async def test_what_only_the_broker_knows_does_not_resolve_without_it(pipeline, db, check, chat):
+    await pipeline.publish(b"{}", exchange="posts.dlq")
+    await db.execute(OPEN, ["Away"])
+    await check()
+    await db.execute(AGE)
+    assert [names(message) for message in await check()] == [["ArchiverBehind", "BreakerOpen"]]
+    await db.execute(CLOSE)
+    no_such_vhost = {"amqp_url": pipeline.settings.amqp_url + "-missing"}
+    await alert_once(pipeline.settings.model_copy(update=no_such_vhost), chat.url, db)
+    over = json.loads(chat.bodies[-1])
+    assert (over["status"], names(over)) == ("resolved", ["BreakerOpen"])
 
 
 async def test_a_passing_condition_is_not_told(db, check):

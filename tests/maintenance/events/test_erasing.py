@@ -117,12 +117,14 @@ async def test_an_erased_value_is_nowhere_and_never_comes_back(pipeline, admin, 
 
     assert "Say which" in (await pipeline.cli("events", "erase", "--yes", code=2)).err
     assert "pass --yes" in (await pipeline.cli("events", "erase", *option, code=2)).err
-    wanted = {"where": option[1]}
-    shown = (await admin.post("/retry/events/erase", params=wanted | {"dry_run": True})).json()
+    wanted = {"where": [option[1]]}
+    shown = (await admin.post("/retry/events/erase", json=wanted | {"dry_run": True})).json()
     assert (shown["events"], shown["notices"], shown["other_messages"]) == (9, 3, 3)
     assert (
-        await admin.post("/retry/events/erase", params=wanted | {"shown": "x"})
+        await admin.post("/retry/events/erase", json=wanted | {"shown": "x"})
     ).status_code == 409
+    for wrong in ({"params": wanted}, {"params": {"dry_run": True}, "json": wanted}):
+        assert (await admin.post("/retry/events/erase", **wrong)).status_code == 422
     assert traces_in_dump(pipeline, ADA, "Lovelace") == before
 
     printed = (await pipeline.cli("events", "erase", *option, "--yes")).out

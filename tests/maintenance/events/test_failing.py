@@ -104,14 +104,26 @@ async def test_a_retry_now_ends_a_long_retry_after_for_that_tenant_alone(pipelin
     printed = (await pipeline.cli("failing", "list")).out
     assert "Unavailable: Too many requests" in printed and "remind" in printed
 
+    [(behind,)] = await pipeline.rows("SELECT event_id FROM fanline.held")
+    await pipeline.emit("order.sent", *({"n": n, "tenant": "b"} for n in (4, 5)))
+    await until_totals(admin, parked=2, held=3)
+    plan = await post(admin, "retry", event_id=behind, dry_run=True)
+    assert (plan["changed"], plan["released"]) == (1, 2)
+    assert (await post(admin, "retry", state="parked", consumer="shop", dry_run=True))[
+        "released"
+    ] == 3
+    assert (await post(admin, "retry", consumer="shop", dry_run=True))["released"] == 0
+    asked = (await pipeline.cli("failing", "retry", behind, code=2)).err
+    assert "releases up to 2 other held events" in asked
+
     (pipeline.directory / "mended").touch()
     assert "pass --yes" in (await pipeline.cli("failing", "retry", acme, code=2)).err
     assert "Retried 1 event" in (await pipeline.cli("failing", "retry", acme, "--yes")).out
     await pipeline.until(DONE, 1)
-    await until_totals(admin, parked=1, held=1)
-    assert (await post(admin, "retry", consumer="shop"))["changed"] == 2
-    await pipeline.until(DONE, 3)
-    assert sorted(calls(pipeline)) == [(1, 1), (1, 1), (2, 1), (2, 1), (3, 1)]
+    await until_totals(admin, parked=1, held=3)
+    assert (await post(admin, "retry", consumer="shop"))["changed"] == 4
+    await pipeline.until(DONE, 5)
+    assert sorted(calls(pipeline)) == [(1, 1), (1, 1), (2, 1), (2, 1), (3, 1), (4, 1), (5, 1)]
     assert await pipeline.value("SELECT count(*) FROM fanline.outbox") == 1
 
     for wrong in ({}, {"group": ""}, {"consumer": "shop", "as_of": "soon"}):

@@ -1,5 +1,8 @@
 import pytest
 
+from fanline.errors import FanlineError
+from fanline.maintenance import events
+from fanline.postgres import database
 from tests.maintenance.events.test_erasing import ADA, traces_in_dump
 from tests.services.conftest import service  # noqa: F401
 from tests.services.estate import TAKES_ORDERS
@@ -32,8 +35,20 @@ async def test_events_are_traced_and_erased_on_both_sides_of_a_service(service):
     await shop.pipeline.relay_once()
     [waiting] = (await shop.cli("failing", "list", "--json")).json["subscribers"]
     assert (waiting["name"], waiting["waiting"]) == ("billing", 1)
+    asked = (await shop.cli("events", "erase", "--key", ADA, code=2)).err
+    assert "Erase 2 events" in asked and "The service billing has received 1 of them" in asked
+
+    def interrupt(done, total):
+        raise FanlineError("Interrupted.")
+
+    settings, search = shop.pipeline.settings, events.Search(key=ADA)
+    async with database.connection(settings) as db:
+        plan = await events.plan_erasure(settings, db, search, lambda *_: None)
+        with pytest.raises(FanlineError, match="Interrupted"):
+            await events.erase(db, plan, actor="me", report=interrupt)
     erased = (await shop.cli("events", "erase", "--key", ADA, "--yes")).out
-    assert "Erased 2 events" in erased and "The service billing has received 1 of them" in erased
+    assert "Erased 2 events of an unfinished erasure" in erased
+    assert "The service billing has received 1 of them" in erased
     assert traces_in_dump(shop.pipeline, ADA) == set()
 
     assert "1 came from shop" in (await billing.cli("events", "erase", "--key", ADA, "--yes")).out

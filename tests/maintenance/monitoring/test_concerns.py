@@ -269,7 +269,7 @@ async def test_only_retry_queues_that_are_used_or_hold_something_are_listed(shop
     assert await listed() == ["60m", "120m"]
 
 
-async def test_a_backlog_or_an_outbox_is_a_concern_only_while_it_does_not_shrink(
+async def test_a_backlog_or_an_outbox_is_a_concern_while_it_does_not_shrink_or_is_very_old(
     shop, pipeline, db
 ):
     await shop.declare()
@@ -289,6 +289,50 @@ async def test_a_backlog_or_an_outbox_is_a_concern_only_while_it_does_not_shrink
             "INSERT INTO fanline.samples VALUES (now(), %s, 1, %s)", [before, json.dumps(figures)]
         )
         assert await kinds(pipeline, {*UNATTENDED, "no_worker"}) == expected
+
+    figures["shop"]["backlog"] = 1002
+    await db.execute("UPDATE fanline.samples SET outbox = 2, consumers = %s", [json.dumps(figures)])
+    assert await kinds(pipeline, {*UNATTENDED, "no_worker"}) == set()
+    await db.execute("""
+        UPDATE fanline.event_log SET published_at = published_at - interval '3 hours';
+        UPDATE fanline.outbox SET available_at = available_at - interval '3 hours'
+    """)
+    assert await kinds(pipeline, {*UNATTENDED, "no_worker"}) == expected
+
+
+async def test_a_park_beyond_the_longest_retry_queue_is_named(pipeline, monkeypatch):
+    monkeypatch.setattr(verdict, "PARKED_SECONDS", 0)
+    pipeline.write_app(APP.replace('destination="acme.test"', 'destination="a", retry_after="3h"'))
+    await pipeline.run("hooks")
+    await pipeline.emit("order.paid", {"n": 1}, {"n": 3})
+    await pipeline.until("SELECT count(*) FROM fanline.outbox WHERE target = 'hooks'", 2)
+    assert await pipeline.value("SELECT count(*) FROM fanline.expected") == 0
+    assert (await concerns(pipeline))["parked", "hooks"].message == "hooks has 2 events parked."
+
+
+async def test_a_breakers_error_is_masked_by_todays_names(shop, pipeline, db):
+    await shop.declare()
+    await db.execute("""
+        UPDATE fanline.consumers SET sensitive = '{shoe}', breaker_error = 'No shoe=44712 here',
+            breaker_open_until = now() + '1h'
+    """)
+    error = (await concerns(pipeline))["breaker_open", "shop"].error
+    assert "shoe" in error and "44712" not in error
+
+
+@pytest.mark.parametrize("name", ["redis", "rabbitmq"])
+async def test_a_slow_reading_hides_no_outage(pipeline, db, faults, name):
+    watcher = Watcher(pipeline.settings)
+    async with db.transaction():
+        await db.execute("LOCK fanline.dead_letters")
+        assert [each.kind for each in (await watcher.verdict(1)).concerns] == ["unreadable"]
+        with frozen(faults, name):
+            began = time.monotonic()
+            found = (await watcher.verdict(60)).concerns  # The reading is given up after 30 s.
+            log.info("It was named after %.1f s", time.monotonic() - began)
+        assert [each.kind for each in found] == [AWAY[name], "unreadable"]
+        assert "takes long" in found[1].error
+        await watcher.close()
 
 
 async def test_the_webhook_tells_of_postgresql_without_it(pipeline, monkeypatch):

@@ -11,7 +11,7 @@ from fanline.cli.drawing import Picture, tables
 from fanline.maintenance.monitoring import depths, history, read_status
 from fanline.maintenance.monitoring.monitor import monitor_once
 from fanline.processes.autoscaler import Autoscaler
-from fanline.store.samples import Figures
+from fanline.store.samples import ConsumerSample
 from fanline.topology.layout import Layout
 from tests.support.held import hold
 
@@ -82,7 +82,7 @@ async def test_rates_and_time_to_drain_are_drawn_and_errors_stay_text(shop, pipe
     )
     now = (await read_status(pipeline.settings, db)).as_sample()
     earlier = replace(
-        now, at=now.at - timedelta(seconds=100), consumers={"shop": Figures(1050, 0, 0, 0)}
+        now, at=now.at - timedelta(seconds=100), consumers={"shop": ConsumerSample(1050, 0, 0, 0)}
     )
 
     status = await read_status(pipeline.settings, db, earlier)

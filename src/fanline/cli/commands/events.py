@@ -89,12 +89,17 @@ def erase(
         if dry_run:
             return plan.shown
         if found := _what(plan.shown):
+            # Before anything changes, so that an interruption cannot keep it from being said.
+            for line in (*_elsewhere(plan.shown), *plan.shown.incomplete):
+                note(line)
             confirm(f"Erase {found}? This cannot be undone.", yes)
         with progress("Erasing") as report:
             return await events.erase(db, plan, actor=current_user(), report=report)
 
     erasure = run_on_database(work)
     (print_json if as_json else _print_erasure)(erasure)
+    if erasure.incomplete:
+        raise typer.Exit(1)
 
 
 def _what(erasure: Erasure) -> str:
@@ -103,9 +108,18 @@ def _what(erasure: Erasure) -> str:
         f"event{'s' * (erasure.events != 1)} ({types})": erasure.events,
         "on_dead notices": erasure.notices,
         "other dead letters and orphans": erasure.other_messages,
+        "events of an unfinished erasure": erasure.resumed,
         **{f"mentions in {where}": count for where, count in erasure.mentions.items()},
     }
     return ", ".join(f"{count:,} {name}" for name, count in parts.items() if count)
+
+
+def _elsewhere(erasure: Erasure) -> list[str]:
+    places = [
+        f"The service {name} has received {n:,} of them" for name, n in erasure.services.items()
+    ]
+    places += [f"{n:,} came from {one_line(name)}" for name, n in erasure.sources.items()]
+    return [f"{place}. Erase them there too." for place in places]
 
 
 def _print_erasure(erasure: Erasure) -> None:
@@ -113,10 +127,8 @@ def _print_erasure(erasure: Erasure) -> None:
         say(f"{'Would erase' if erasure.dry_run else 'Erased'} {found}.", "bold")
     else:
         say("Nothing matches.", "bold")
-    for name, count in erasure.services.items():
-        say(f"The service {name} has received {count:,} of them. Erase them there too.", "yellow")
-    for name, count in erasure.sources.items():
-        say(f"{count:,} came from {one_line(name)}. Erase them there too.", "yellow")
+    for line in _elsewhere(erasure):
+        say(line, "yellow")
     if erasure.follow_ups:
         say(f"They caused {erasure.follow_ups:,} events that do not match, and stay.", "yellow")
     if erasure.keys_kept:
@@ -124,3 +136,5 @@ def _print_erasure(erasure: Erasure) -> None:
     say("fanline cannot reach:")
     for each in erasure.out_of_reach:
         say(f"- {each}")
+    for reason in erasure.incomplete:
+        say(f"This is incomplete, so run it again. {reason}", "red")

@@ -104,7 +104,7 @@ def _act(
             return await run(db, choice, dry_run)
         if not (shown := await run(db, choice, True)).changed:
             return shown
-        confirm(f"{verbs[0]} {_counted(shown)}?", yes)
+        confirm(f"{verbs[0]} {_counted(shown)}?{_released(shown)}", yes)
         return await run(db, replace(choice, as_of=shown.as_of), False)
 
     outcome = run_on_database(lambda _, db: work(db))
@@ -114,6 +114,8 @@ def _act(
         say("No such event is retrying, parked or held. See `fanline failing list`.")
     else:
         say(f"{f'Would {verbs[0].lower()}' if dry_run else verbs[1]} {_counted(outcome)}.")
+        if outcome.released:
+            say(_released(outcome).strip(), "yellow")
         for skip in outcome.skips:
             say(f"Left {skip.count:,}, such as {one_line(skip.event_ids[0], 140)}. {skip.why}")
 
@@ -121,6 +123,11 @@ def _act(
 def _counted(outcome: Outcome) -> str:
     each = ", ".join(f"{count:,} of {name}" for name, count in outcome.by_consumer.items())
     return f"{outcome.changed:,} event{'s' * (outcome.changed != 1)}" + f" ({each})" * bool(each)
+
+
+def _released(outcome: Outcome) -> str:
+    others = f"{outcome.released:,} other held event{'s' * (outcome.released != 1)}"
+    return f" Ending a Retry-After releases up to {others} too." * bool(outcome.released)
 
 
 def _print_failing(found: Failing) -> None:

@@ -9,18 +9,12 @@ import msgspec
 
 from fanline.dead_letters import Details
 from fanline.maintenance.monitoring.consumers import ConsumerState
+from fanline.maintenance.monitoring.holds import HELD_FOR
 from fanline.maintenance.monitoring.services import Whereabouts
 from fanline.store.attempts import GIVEN_UP_BY
 from fanline.store.erasing import NOBODY
 from fanline.text import one_line
 
-_HELD_FOR = {
-    None: "held until a worker has room for it",
-    "key": "held behind earlier events of its key",
-    "rate": "held by its handler's rate",
-    "max_running": "held by its handler's max_running",
-    "retry_after": "held because the other side asked for a wait",
-}
 _AFTER_ITS_ATTEMPT = timedelta(microseconds=1)
 _ABROAD = {
     "waiting": "it has yet to be sent",
@@ -96,7 +90,7 @@ def _evidence(
         if row.what == "next try":
             yield row.consumer, None, "waiting", f"next try at {_clock(row.at)}"
         elif row.what == "held":
-            yield row.consumer, row.event_type, "waiting", _HELD_FOR[row.why]
+            yield row.consumer, row.event_type, "waiting", _held(row.why)
         elif row.what == "withdrawn":
             yield row.consumer, row.event_type, "discarded", ""
     for copy in rows.copies:
@@ -133,9 +127,7 @@ def steps(rows: Rows) -> Iterator[Step]:
     ended = {row.consumer for row in rows.states if row.what in ("done", "discarded")}
     for row in rows.states:
         if row.what == "held":
-            yield Step(
-                row.at, row.consumer, "held", rows.detail(row.event_type, _HELD_FOR[row.why])
-            )
+            yield Step(row.at, row.consumer, "held", rows.detail(row.event_type, _held(row.why)))
         elif row.what == "waited":
             why = f"waited behind {one_line(row.why, 140)}, an earlier event of its key that failed"
             yield Step(row.at, row.consumer, "held", why)
@@ -207,3 +199,7 @@ def _steps_of_letter(letter: Details, rows: Rows) -> Iterator[Step]:
 
 def _clock(at: datetime) -> str:
     return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def _held(why: str | None) -> str:
+    return "held behind earlier events of its key" if why == "key" else f"held for {HELD_FOR[why]}"

@@ -24,7 +24,7 @@ from fanline.maintenance.monitoring import servers
 from fanline.maintenance.monitoring.concerns import KINDS, Concern
 from fanline.maintenance.monitoring.monitor import take_turn
 from fanline.maintenance.monitoring.reading import Reading, take_reading
-from fanline.maintenance.monitoring.verdict import concerns_of
+from fanline.maintenance.monitoring.verdict import concerns_of, unknown_kinds
 from fanline.postgres import database
 from fanline.settings import EnvironmentSettings, Settings
 from fanline.store import alerts
@@ -105,7 +105,8 @@ async def alert_once(settings: Settings, url: str, db: database.Connection) -> f
         reading = await take_reading(settings)
         if reading.database_error:
             raise ServerAway(reading.database_error)
-        await alerts.update(db, map(_row, concerns_of(reading)), complete=bool(reading.figures))
+        unknown = [KINDS[kind].alert for kind in unknown_kinds(reading)]
+        await alerts.update(db, map(_row, concerns_of(reading)), unknown=unknown)
         notices = await alerts.take_news(turn, list(_BY_ALERT))
         if not notices or await _tell(url, notices, settings.namespace):
             return None

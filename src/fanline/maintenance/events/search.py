@@ -99,6 +99,21 @@ class Search:
             until=None if until is None else moment(until),
         )
 
+    @property
+    def values(self) -> list[str]:
+        return [*filter(None, [self.key]), *(each.value for each in self.fields)]
+
+    @property
+    def identifying_value(self) -> str | None:
+        """The only key or field's value. Of several, each alone may be anybody's, as `paid` is."""
+        values = set(self.values)
+        return values.pop() if len(values) == 1 and not self.event_ids else None
+
+    @property
+    def is_bounded(self) -> bool:
+        """By a type or a time."""
+        return bool(self.event_type or self.since or self.until)
+
     def has_fields(self, body: bytes, *documents: Any) -> bool:
         """Whether one of the documents, which were read from that body, has them all."""
         return any(

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from fanline.dead_letters.arrivals import Arrival, arrival_of
 from fanline.event import MAX_INLINE_BYTES, Envelope, PayloadReference, encode_envelope
 from fanline.maintenance.failing.listing import Choice, Chosen, chosen, settled_at
+from fanline.maintenance.monitoring.consumers import find_consumer
 from fanline.outbox_relay.accounting.losses import RESENDING_LOCK
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, fetch
@@ -75,6 +76,10 @@ _EXPECT_NOW = f"""
                                                    %(journeys)s::text[]) AS given (id, vip, journey)
     ) {expected.SET_DUE}
 """
+_PAUSED = """
+    SELECT id, handler, value, events FROM fanline.gates
+    WHERE consumer = %s AND NOT for_key AND events > 0 AND paused_until > now()
+"""
 
 _MOVED_ON = "It has moved on meanwhile."
 _NOT_LOGGED = "It was published straight to the broker, so fanline has no copy until it is back."
@@ -105,6 +110,8 @@ class Outcome:
     by_consumer: dict[str, int] = field(default_factory=dict)
     """Of those changed."""
     example_ids: list[str] = field(default_factory=list)
+    released: int = 0
+    """At most how many other held events go on too, since a retry ends their `Retry-After`."""
     skipped: int = 0
     skips: list[LeftAlone] = field(default_factory=list)
 
@@ -151,6 +158,8 @@ class _Batch:
     now: datetime
     why_not: dict[str, str | None]
     """By id. None once the event is dealt with."""
+    lines: dict[int, int]
+    """How many events each gate has whose pause may end. An action's batches share it."""
 
     async def copies(self, *, bodies: bool) -> list[_Copy]:
         retries = [each for each in self.events if each.due_at]
@@ -196,6 +205,7 @@ async def _act(
     as_of, actor = choice.as_of or await settled_at(db), one_line(actor, 200)
     events = await chosen(db, choice, as_of)
     outcome = Outcome(as_of, dry_run, len(events))
+    lines = dict[int, int]()
     for name, group in groupby(events, lambda event: event.consumer):
         its = list(group)
         for start in range(0, len(its), _AT_ONCE):
@@ -203,10 +213,13 @@ async def _act(
             why_not: dict[str, str | None] = {event.event_id: _MOVED_ON for event in part}
             async with dead_letters.locked(db):
                 await db.execute(f"SELECT pg_advisory_xact_lock({RESENDING_LOCK})", {"name": name})
-                await action(_Batch(db, name, part, actor, dry_run, await clock(db), why_not))
+                now = await clock(db)
+                await action(_Batch(db, name, part, actor, dry_run, now, why_not, lines))
             for event in part:
                 outcome.note(event, why_not[event.event_id])
             report(outcome.changed + outcome.skipped, outcome.matched)
+    in_those_lines = sum(event.held_by == "retry_after" for event in events)
+    outcome.released = max(sum(lines.values()) - in_those_lines, 0)
     return outcome
 
 
@@ -222,9 +235,11 @@ async def _retry(batch: _Batch) -> None:
             sent.append((copy, headers))
         else:
             batch.why_not[copy.event_id] = "Its headers leave no room for its retry state."
+    gates = {(e.handler, e.per) for e in batch.events if e.held_by == "retry_after"}
+    await _note_lines(batch, gates, {copy.event_type for copy, _ in sent})
     if batch.dry_run:
         return
-    for gate in sorted({(e.handler, e.per) for e in batch.events if e.held_by == "retry_after"}):
+    for gate in sorted(gates):
         await held.end_pause(db, name, *gate)
     for table in {copy.table for copy, _ in sent}:
         rows = [(c.place, c.event_id, json.dumps(h)) for c, h in sent if c.table == table]
@@ -232,6 +247,17 @@ async def _retry(batch: _Batch) -> None:
     if due := [(copy.event_id, copy.vip, headers[RETRY_STATE_HEADER]) for copy, headers in sent]:
         await db.execute(_EXPECT_NOW, _columns(name, "ids vips journeys", due))
         await batch.recall("retry now", [copy for copy, _ in sent])
+
+
+async def _note_lines(batch: _Batch, gates: set[tuple[str, str]], types: set[str]) -> None:
+    """An event that is sent early ends its gate's pause too. Only a worker knows which that is."""
+    if not (paused := await fetch(batch.db, _PAUSED, [batch.consumer], prepare=False)):
+        return
+    limits = (await find_consumer(batch.db, batch.consumer)).limits
+    handlers = {each.event_types[0] for each in limits if types.intersection(each.event_types)}
+    for gate, handler, value, events in paused:
+        if handler in handlers or gates & {(handler, value), (handler, "")}:
+            batch.lines.setdefault(gate, events)
 
 
 def _columns(consumer: str, names: str, rows: list[Any]) -> dict[str, object]:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 from fanline.errors import UsageError
-from fanline.event import is_name
+from fanline.event import FROM, is_name
 from fanline.maintenance.control.limits import list_limits
 from fanline.maintenance.control.timers import Timer, list_timers
 from fanline.maintenance.monitoring import holds
@@ -101,17 +101,11 @@ _CHOSEN = f"""
     ) events
     WHERE coalesce(name = %(group)s, true) AND state = coalesce(%(state)s, state)
       AND (%(ids)s::text[] = '{{}}' OR event_id = ANY(%(ids)s::text[])
-           OR strpos(event_id, ' from ') > 0 AND EXISTS (
+           OR strpos(event_id, '{FROM}') > 0 AND EXISTS (
                SELECT FROM unnest(%(ids)s::text[]) AS id WHERE {is_or_is_from("event_id", "id")}))
     ORDER BY consumer, event_id
 """
 _TIMERS = "SELECT count(*) FROM fanline.timers"
-_HELD_FOR = {
-    None: "room in a worker",
-    "rate": "its handler's rate",
-    "max_running": "its handler's max_running",
-    "retry_after": "the wait that the other side asked for",
-}
 
 
 @dataclass(frozen=True)
@@ -202,7 +196,7 @@ async def failing(db: Connection, consumer: str | None = None, limit: int = 100)
         groups.append(FailingGroup(group, name, state, label, count, since, due_at, ids, True))
     for group, name, handler, for_key, reasons, *figures in await _read(db, _HELD_GROUPS, where):
         count, since, paused_until, ids = figures
-        why = ["an earlier event of its key"] if for_key else [_HELD_FOR[each] for each in reasons]
+        why = ["an earlier event of its key"] if for_key else [holds.HELD_FOR[r] for r in reasons]
         label, is_paused = f"Held for {' or '.join(why)} ({handler})", "retry_after" in reasons
         groups.append(
             FailingGroup(group, name, "held", label, count, since, paused_until, ids, is_paused)

@@ -1,6 +1,6 @@
 """What PostgreSQL knows of each consumer: its holds, its breaker, its workers and its counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -9,6 +9,7 @@ from psycopg.rows import dict_row
 
 from fanline.errors import FanlineError
 from fanline.postgres.database import Connection
+from fanline.store.consumers import masks
 from fanline.store.limit_overrides import Declared
 from fanline.store.workers import LIVE
 from fanline.text import one_line
@@ -90,6 +91,10 @@ class ConsumerState:
 async def list_consumers(db: Connection, *, retired: bool = False) -> list[ConsumerState]:
     cursor = await db.cursor(row_factory=dict_row).execute(_CONSUMERS)
     known = msgspec.convert(await cursor.fetchall(), list[ConsumerState])
+    if any(each.breaker_error for each in known):
+        # A worker has masked it, but by the names that were known then.
+        hide = (await masks(db)).in_text
+        known = [replace(c, breaker_error=c.breaker_error and hide(c.breaker_error)) for c in known]
     return [consumer for consumer in known if retired or consumer.state != "retired"]
 
 

@@ -12,7 +12,7 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_by_index
 from fanline.settings import Settings
 from fanline.store import packs
-from fanline.store.samples import Figures
+from fanline.store.samples import ConsumerSample
 from fanline.topology.layout import Layout
 
 Servers = tuple[Connection, Broker]
@@ -116,10 +116,10 @@ async def read_depths(
     return depths
 
 
-def figures_of(consumers: Iterable[ConsumerDepths]) -> dict[str, Figures]:
+def figures_of(consumers: Iterable[ConsumerDepths]) -> dict[str, ConsumerSample]:
     """What a sample keeps of them."""
     return {
-        c.name: Figures(
+        c.name: ConsumerSample(
             c.backlog or 0,
             c.queues.retrying,
             c.outcomes.get("done", 0),

@@ -5,10 +5,13 @@ from datetime import datetime
 
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch_by_index
+from fanline.retry_state import RETRY_STATE_HEADER
 
 MOST_READ = 2500
 """From each end of a consumer's events that are due back."""
 
+# A wait that is longer than any retry queue's is a row in the outbox. An index has only those.
+_DEFERRED = f"fanline.outbox WHERE headers ? '{RETRY_STATE_HEADER}'"
 # `unanswered`: its handler has had no success since. A success in its own batch may be noted a
 # moment before it, so the event must be younger than the success, or have failed well after it.
 # An event that is overdue while others succeed only waits behind them in its lane.
@@ -16,12 +19,17 @@ _FAILURES = f"""
     WITH successes AS MATERIALIZED (
         SELECT handler, to_timestamp((state ->> 'succeeded_at')::float) AS at
         FROM fanline.breakers WHERE consumer = %(name)s
-    ), due AS (
+    ), copies AS (
         (SELECT event_id, due_at FROM fanline.expected WHERE consumer = %(name)s
          ORDER BY due_at LIMIT {MOST_READ})
         UNION
         (SELECT event_id, due_at FROM fanline.expected WHERE consumer = %(name)s
          ORDER BY due_at DESC LIMIT {MOST_READ})
+        UNION
+        (SELECT event_id, available_at FROM {_DEFERRED} AND target = %(name)s
+         ORDER BY available_at LIMIT {2 * MOST_READ})
+    ), due AS (
+        SELECT event_id, max(due_at) AS due_at FROM copies GROUP BY event_id
     ), pending AS (
         SELECT latest.*, due_at, published_at, (
             SELECT handlers ->> event_type FROM fanline.workers WHERE consumer = %(name)s
@@ -55,12 +63,13 @@ _FAILURES = f"""
                 WHEN starts_with(error, 'RetryAfter:') THEN 'asked' ELSE 'parked' END,
            unanswered, count(*), sum(times)::bigint, max(times), min(first_at), max(last_at),
            (array_agg(error ORDER BY last_at DESC))[1],
-           (SELECT count(*) FROM due) < 2 * {MOST_READ}
+           (SELECT count(*) FROM copies) < 2 * {MOST_READ}
     FROM judged GROUP BY 1, 2, handler
 """
-_WITH_ANY = """
+_WITH_ANY = f"""
     SELECT name FROM fanline.consumers WHERE retired_at IS NULL
-    AND (SELECT min(due_at) FROM fanline.expected WHERE consumer = name) IS NOT NULL
+    AND coalesce((SELECT min(due_at) FROM fanline.expected WHERE consumer = name),
+                 (SELECT min(available_at) FROM {_DEFERRED} AND target = name)) IS NOT NULL
 """
 
 
@@ -86,5 +95,5 @@ async def read_failures(db: Connection) -> dict[str, list[Failures]]:
     """By consumer."""
     return {
         name: [Failures(*row) for row in await fetch_by_index(db, _FAILURES, {"name": name})]
-        async for (name,) in await db.execute(_WITH_ANY, prepare=False)
+        for (name,) in await fetch_by_index(db, _WITH_ANY, {})
     }

@@ -8,6 +8,14 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
 from fanline.store.dead_letters import IS_OPEN
 
+HELD_FOR = {
+    None: "room in a worker",
+    "rate": "its handler's rate",
+    "max_running": "its handler's max_running",
+    "retry_after": "the wait that the other side asked for",
+}
+"""By the `reason` of a gate that is not a key's."""
+
 _TOTALS = """
     SELECT consumer, sum(events)::bigint,
            coalesce(sum(events) FILTER (WHERE reason IS NOT NULL), 0)::bigint,

@@ -1,7 +1,7 @@
 """All that the verdict is made from. What cannot be read is noted, and is no error."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
@@ -118,15 +118,30 @@ class Reading:
     redis_error: str | None = None
 
 
-async def take_reading(settings: Settings, earlier: Sample | None = None) -> Reading:
+@dataclass(frozen=True)
+class Lookouts:
+    """What is known of the other servers while a reading is being taken."""
+
+    broker: servers.Lookout = field(default_factory=lambda: servers.Lookout(servers.ping_broker))
+    redis: servers.Lookout = field(default_factory=lambda: servers.Lookout(servers.ping_redis))
+
+    def added_to(self, reading: Reading) -> Reading:
+        return replace(
+            reading,
+            broker_error=reading.broker_error or self.broker.error,
+            redis_error=reading.redis_error or self.redis.error,
+        )
+
+
+async def take_reading(
+    settings: Settings, earlier: Sample | None = None, lookouts: Lookouts | None = None
+) -> Reading:
     """A silent server delays it by about 3 s. Rates count from `earlier`, if that is given."""
-    at = datetime.now(UTC)
+    at, lookouts = datetime.now(UTC), lookouts or Lookouts()
     async with (
-        servers.started(servers.error_of(servers.ping_redis, settings)) as redis,
-        # The figures tell of the broker, unless PostgreSQL keeps them from being read.
-        servers.started(
-            servers.error_of(servers.ping_broker, settings, after=servers.SLOW_SECONDS)
-        ) as broker,
+        servers.started(lookouts.redis.watch(settings)) as redis,
+        # The figures tell of the broker, unless they are slow or cannot be read.
+        servers.started(lookouts.broker.watch(settings, after=servers.SLOW_SECONDS)) as broker,
     ):
         try:
             ping = partial(servers.ping_database, settings)
@@ -135,10 +150,19 @@ async def take_reading(settings: Settings, earlier: Sample | None = None) -> Rea
         except UsageError:
             raise
         except (FanlineError, psycopg.Error) as error:
-            is_away = isinstance(error, ServerAway) and str(error).startswith("Cannot reach")
-            cause = {"database_error" if is_away else "reading_error": one_line(error, 500)}
-            reading = Reading(at, None, broker_error=await broker, **cause)
-        return replace(reading, redis_error=await redis)
+            cause = {
+                "database_error" if _is_outage(error) else "reading_error": one_line(error, 500)
+            }
+            reading = Reading(at, None, broker_error=await lookouts.broker.answer(broker), **cause)
+        await lookouts.redis.answer(redis)
+        return lookouts.added_to(reading)
+
+
+def _is_outage(error: Exception) -> bool:
+    """A statement that PostgreSQL gave up is a `ServerAway` too, but it is an answer."""
+    cause = error.__cause__
+    has_answered = isinstance(cause, psycopg.Error) and not database.is_away(cause)
+    return isinstance(error, ServerAway) and not has_answered
 
 
 async def _read(settings: Settings, earlier: Sample | None) -> Figures:

@@ -88,6 +88,30 @@ async def error_of(
     return None
 
 
+class Lookout:
+    """Asks a server again and again, so that slow work does not hide its outage."""
+
+    def __init__(self, ping: Callable[[Settings], Work[None]]) -> None:
+        self._ping, self._has_asked = ping, asyncio.Event()
+        self.error: str | None = None
+        """The latest answer's."""
+
+    async def watch(self, settings: Settings, after: float = 0) -> None:
+        try:
+            while True:
+                self.error, after = await error_of(self._ping, settings, after), SLOW_SECONDS
+                self._has_asked.set()
+        finally:
+            self._has_asked.set()
+
+    async def answer(self, watching: asyncio.Task[None]) -> str | None:
+        """Waits for the first one."""
+        await self._has_asked.wait()
+        if watching.done():
+            watching.result()
+        return self.error
+
+
 async def ping_database(settings: Settings) -> None:
     async def ask() -> None:
         async with database.connection(settings):

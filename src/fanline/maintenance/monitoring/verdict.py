@@ -21,12 +21,19 @@ FAILING_SECONDS = 20
 PARKED_SECONDS = 30
 KEY_HELD_SECONDS = 900
 FAR_BEHIND_SECONDS = 300
+TOO_OLD_SECONDS = 900
+"""A backlog or an outbox that is older is a concern even while it shrinks."""
 LARGE_BACKLOG = 1000
 _ASKED_SECONDS = 900
 _TRIES_OF_A_HANDLER = 3
 _TRIES_OF_AN_EVENT = 5
 _MANY_EVENTS = 10
 _HOUSEKEEPING = "housekeeping"
+# The monitor takes no samples without the broker either, and the last two are judged by those.
+_NEED_THE_BROKER = {
+    *("queue_missing", "unarchived", "undecodable", "backlog_growing"),
+    *("shedding", "failing"),
+}
 _WITHOUT = {
     "relay": "Events wait in the outbox.",
     "archiver": "New dead letters stay in the broker, where nobody sees them.",
@@ -46,6 +53,13 @@ def concerns_of(reading: Reading) -> list[Concern]:
             found += _of_consumer(now, consumer)
     order = list(KINDS)
     return sorted(found, key=lambda each: (each.severity != "critical", order.index(each.kind)))
+
+
+def unknown_kinds(reading: Reading) -> set[str]:
+    """Those that may hold although `concerns_of` does not name them."""
+    if not reading.figures:
+        return KINDS.keys() - {"database_away", "broker_away", "redis_away"}
+    return _NEED_THE_BROKER if reading.broker_error else set()
 
 
 def _of_servers(now: Reading) -> Concerns:
@@ -87,7 +101,8 @@ def _of_the_flow(now: Figures) -> Concerns:
     # A long transaction commits events that are old already, and a burst takes a while to drain.
     lately = [sample.outbox for sample in now.samples_of_last(STUCK_SECONDS)]
     age, patience = outbox.age_seconds or 0, STUCK_SECONDS * (4 if now.is_publishing else 1)
-    if age > patience and all(lately) and outbox.due >= max(lately, default=0):
+    is_shrinking = not all(lately) or outbox.due < max(lately, default=0)
+    if age > (TOO_OLD_SECONDS if is_shrinking else patience):
         message = f"The oldest event in the outbox has waited {span(age)}."
         yield concern("outbox_stuck", message, _ago(now, age))
     # The first levels are how a large backlog drains, unless they last.
@@ -106,10 +121,11 @@ def _of_dead_letters(now: Figures) -> Concerns:
         whose = f"{each.consumer} has {letters}" if each.consumer else f"{letters} of no consumer"
         older = "" if each.is_new else " from over 15 minutes ago"
         yield concern(kind, f"{whose}{older}.", each.since, each.consumer, each.error)
-    if queues := now.status.queues:
+    if now.status.queues:
+        *_, dead, undecodable = now.status.queues
         for kind, queue, why in (
-            ("unarchived", queues[-2], "that no archiver has taken yet"),
-            ("undecodable", queues[-1], "that cannot be decoded"),
+            ("unarchived", dead, "that no archiver has taken yet"),
+            ("undecodable", undecodable, "that cannot be decoded"),
         ):
             if queue.ready:
                 message = f"{queue.name} has {_counted(queue.ready, 'dead letter')} {why}."
@@ -220,7 +236,7 @@ def _about(kind: str, message: str, name: str, groups: list[Failures]) -> Concer
 
 
 def _behind(now: Figures, each: ConsumerStatus) -> Concerns:
-    """Its backlog is old, and is not shrinking."""
+    """Its backlog is old and is not shrinking, or is very old with no limit to explain that."""
     if not (backlog := each.backlog) or each.state == "shed":
         return
     is_limited = 2 * each.blocked > backlog
@@ -234,8 +250,9 @@ def _behind(now: Figures, each: ConsumerStatus) -> Concerns:
     # What the relay moves from the outbox is no growth.
     lately = [s.consumers[each.name].backlog + s.outbox for s in known if _age(now, s.at) < 60]
     is_shrinking = backlog + now.status.outbox.due < max(lately, default=0)
-    if age > patience and not is_shrinking and not (each.rates and each.rates.growth < 0):
-        trend = ", and is not shrinking" * bool(lately)
+    is_shrinking |= bool(each.rates and each.rates.growth < 0)
+    if age > patience and (not is_shrinking or (age > TOO_OLD_SECONDS and not is_limited)):
+        trend = ", and is not shrinking" * (bool(lately) and not is_shrinking)
         message = f"The backlog of {each.name}, {backlog:,}, is {span(age)} old{trend}."
         yield concern("backlog_growing", message, _ago(now, age), each.name)
 

@@ -8,13 +8,16 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fanline.maintenance.monitoring.concerns import Concern
-from fanline.maintenance.monitoring.reading import Reading, take_reading
+from fanline.maintenance.monitoring.reading import Lookouts, Reading, take_reading
 from fanline.maintenance.monitoring.status import Status
 from fanline.maintenance.monitoring.verdict import concerns_of
 from fanline.settings import Settings
 
 _FRESH_SECONDS = 0.5
 _RATE_SECONDS = 6
+_TICK_SECONDS = 0.25
+_OVERDUE_SECONDS = 4
+"""A reading that only a silent server delays has ended by then."""
 _TRUSTED_SECONDS = 15
 """For how long a reading speaks for the present, while the next one is slow."""
 
@@ -45,20 +48,31 @@ class Watcher:
         self.settings = settings
         self._task: asyncio.Task[None] | None = None
         self._reading: Reading | None = None
-        self._read_at = 0.0
+        self._read_at = self._asked_at = 0.0
+        self._lookouts = Lookouts()
         self._statuses: deque[tuple[float, Status]] = deque()
         self._began: dict[tuple[str, str | None], datetime] = {}
 
     async def verdict(self, within: float | None = None) -> Verdict:
-        """A reading that takes longer than `within` goes on, for the next caller."""
+        """A reading that takes longer than `within` goes on, for the next caller.
+
+        With `within` it does not wait for a slow one once RabbitMQ or Redis has gone away.
+        """
         if not self._task or (self._task.done() and self._silence > _FRESH_SECONDS):
+            self._asked_at, self._lookouts = time.monotonic(), Lookouts()
             self._task = asyncio.create_task(self._read())
-        if (await asyncio.wait([task := self._task], timeout=within))[0]:
+        task, began = self._task, time.monotonic()
+        tick = None if within is None else min(within, _TICK_SECONDS)
+        while not (await asyncio.wait([task], timeout=tick))[0]:
+            if time.monotonic() - began >= (within or 0) or self._has_new_outage:
+                break
+        else:
             task.result()
         reading = self._reading
         if not reading or self._silence > _TRUSTED_SECONDS:
             slow = "PostgreSQL answers, but reading the figures takes long."
             reading = Reading(datetime.now(UTC), reading_error=slow)
+        reading = self._lookouts.added_to(reading)
         read_at, status = self._statuses[-1] if self._statuses else (None, None)
         age = None if read_at is None else round(time.monotonic() - read_at, 1)
         return Verdict(self._dated(concerns_of(reading)), reading, status, age)
@@ -71,13 +85,19 @@ class Watcher:
     def _silence(self) -> float:
         return time.monotonic() - self._read_at
 
+    @property
+    def _has_new_outage(self) -> bool:
+        away = {"broker_away": self._lookouts.broker, "redis_away": self._lookouts.redis}
+        is_new = any(each.error and (kind, None) not in self._began for kind, each in away.items())
+        return is_new and time.monotonic() - self._asked_at > _OVERDUE_SECONDS
+
     async def _read(self) -> None:
         now, statuses = time.monotonic(), self._statuses
         while len(statuses) > 1 and now - statuses[0][0] > _RATE_SECONDS:
             statuses.popleft()
         has_rates = statuses and 1 < now - statuses[0][0] <= _RATE_SECONDS
         reading = await take_reading(
-            self.settings, statuses[0][1].as_sample() if has_rates else None
+            self.settings, statuses[0][1].as_sample() if has_rates else None, self._lookouts
         )
         if self._silence > 4 * _TRUSTED_SECONDS:  # A concern may have ended and begun again.
             self._began.clear()

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from fanline.dead_letters import moment
-from fanline.errors import FanlineError
+from fanline.errors import FanlineError, UsageError
 from fanline.maintenance import events, failing
 from fanline.maintenance.accounting.tracing import MAX_KEY_EVENTS, KeyTrace, trace_key
 from fanline.maintenance.events import Erasure, Page, Search
@@ -115,14 +115,19 @@ async def list_events(call: Call, wanted: Annotated[EventListing, Query()]) -> R
 
 
 @router.post("/events/erase", response_model=Erasure)
-async def erase_events(call: Call, wanted: Annotated[EventErasure, Query()]) -> Response:
+async def erase_events(call: Call, wanted: EventErasure) -> Response:
     """Removes the matching events' data from every table, for good. It needs a filter."""
+    # A proxy logs the query. And a `dry_run` there must not be overlooked.
+    if call.request.query_params:
+        raise UsageError("An erasure takes no query string. Put everything in its JSON body.")
     search = wanted.search()
 
     async def work() -> Erasure:
         plan = await events.plan_erasure(call.settings, call.db, search, _reporter(call))
         if wanted.shown not in (None, plan.shown.digest):
-            raise FanlineError("Other events match now than were shown. Make a new dry run.")
+            raise FanlineError(
+                "Other events or texts match now than were shown. Make a new dry run."
+            )
         if wanted.dry_run:
             return plan.shown
 

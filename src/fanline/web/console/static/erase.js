@@ -12,10 +12,11 @@ import { inWords } from "./query.js";
 const PATH = "events/erase";
 
 export async function erase(filters) {
+  const wanted = { ...filters, id: [filters.id ?? []].flat() };
   let plan;
   async function look(signal, meanwhile) {
-    const query = { ...filters, dry_run: true };
-    plan = await follow("POST", PATH, { query, signal }, ({ done, total }) =>
+    const body = JSON.stringify({ ...wanted, dry_run: true });
+    plan = await follow("POST", PATH, { body, signal }, ({ done, total }) =>
       meanwhile([
         h("progress", { value: done / total || 0, "aria-label": "Progress" }),
         total > 0 && h("p.note", `${compact(done)} of about ${compact(total)} rows`),
@@ -24,7 +25,7 @@ export async function erase(filters) {
     const nothing = !touched(plan).length;
     return {
       question: `Erase ${counted(plan.events, "event")}?`,
-      touched: [h("p", `${inWords(filters)}.`), tally(touched(plan)), elsewhere(plan)],
+      touched: [h("p", `${inWords(filters)}.`), tally(touched(plan)), warnings(plan)],
       consequence: nothing
         ? "There is nothing to erase."
         : "Their data is removed wherever fanline keeps it, and those that still wait are never handled. This cannot be undone.",
@@ -32,9 +33,15 @@ export async function erase(filters) {
     };
   }
   if (!(await askAfter("Looking for every copy", look, { verb: "Erase", tone: "danger" }))) return;
-  const outcome = await watch("Erase", PATH, { ...filters, shown: plan.digest }, describe);
-  // The address has the value that was to be forgotten.
-  if (outcome === "finished") go("#/events", { replace: true });
+  let isComplete = false;
+  const body = JSON.stringify({ ...wanted, shown: plan.digest });
+  function follower(so, outcome) {
+    isComplete = outcome === "finished" && !so.incomplete.length;
+    return describe(so, outcome);
+  }
+  await watch("Erase", PATH, {}, follower, body);
+  // The address has the value that was to be forgotten. An incomplete erasure needs it again.
+  if (isComplete) go("#/events", { replace: true });
 }
 
 function describe(so, outcome) {
@@ -48,10 +55,11 @@ function describe(so, outcome) {
     };
   const kept = so.keys_kept > 0 && `${counted(so.keys_kept, "key")} that other events have too.`;
   return {
-    title: `Erased ${counted(so.events, "event")}`,
+    title: `Erased ${counted(so.events, "event")}${so.incomplete.length ? ", but not all is done" : ""}`,
+    tone: so.incomplete.length ? "bad" : undefined,
     share: 1,
     lines: [
-      elsewhere(so),
+      warnings(so),
       h("h3", "What this could not reach"),
       h(
         "ul.listed",
@@ -61,16 +69,18 @@ function describe(so, outcome) {
   };
 }
 
-const touched = ({ by_type, notices, other_messages, mentions }) =>
+const touched = ({ by_type, notices, other_messages, resumed, mentions }) =>
   [
     ...Object.entries(by_type).map(([type, number]) => [number, h("strong", type)]),
     [notices, "notices of their deaths"],
     [other_messages, "other messages that match"],
+    [resumed, "events of an unfinished erasure"],
     ...Object.entries(mentions).map(([what, number]) => [number, `mentions in ${what}`]),
   ].filter(([number]) => number);
 
-function elsewhere({ services, sources, follow_ups }) {
-  const warnings = [
+function warnings({ incomplete, services, sources, follow_ups }) {
+  const texts = [
+    ...incomplete.map((reason) => `This is incomplete, so run it again. ${reason}`),
     ...Object.entries(services).map(
       ([name, number]) =>
         `${name} has received ${counted(number, "event")} of these. Erase there too.`,
@@ -81,5 +91,5 @@ function elsewhere({ services, sources, follow_ups }) {
     follow_ups > 0 &&
       `These caused ${counted(follow_ups, "other event")}, which the search does not match and this leaves.`,
   ];
-  return warnings.map((text) => text && h("p.notice.warn", text));
+  return texts.map((text) => text && h("p.notice.warn", text));
 }

@@ -131,9 +131,10 @@ async function hasTrace(event_id, signal) {
   }
 }
 
-/** A field's value may be left in errors and notes when its events have gone. */
+/** When the events have gone, a value may be left in errors, and an erasure unfinished. */
 const erasing = (filters, hasEvents) =>
-  (hasEvents || filters.where.length > 0) && button("Erase…", () => erase(filters));
+  (hasEvents || filters.key || filters.where.length > 0) &&
+  button("Erase…", () => erase(filters));
 
 const row = ({ event_id, stored_id, event_type, source, key, occurred_at, found_in }) => [
   h(".wide", eventLink(stored_id, event_id)),

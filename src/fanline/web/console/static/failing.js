@@ -101,6 +101,13 @@ export function failingPage(root, { query: { consumer }, signal, status }) {
   }
 }
 
+const released = ({ released: others }) =>
+  others > 0 &&
+  h(
+    "p.notice.warn",
+    `Ending a Retry-After releases up to ${counted(others, "other held event")} too.`,
+  );
+
 /** `as_of` leaves alone what has joined the cause since the page counted it. */
 async function act(verb, { group, consumer, label }, as_of) {
   const { path, tone, question, consequence, ending } = ACTIONS[verb];
@@ -110,7 +117,7 @@ async function act(verb, { group, consumer, label }, as_of) {
     const what = [h("span.clamped", label), h("span.note", consumer)];
     return {
       question: question(counted(plan.changed, "event")),
-      touched: [tally([[plan.changed, what]]), skips(plan, "event", "It will skip")],
+      touched: [tally([[plan.changed, what]]), released(plan), skips(plan, "event", "It will skip")],
       consequence: plan.matched ? consequence : "They have all moved on meanwhile.",
       nothing: !plan.changed,
     };

@@ -9,9 +9,10 @@ import { button, failure, sentence } from "./parts.js";
 /**
  * The work lasts as long as its request, so closing the dialog or the tab cancels it.
  * `describe(report, outcome)` gives a `title`, a `tone`, the `share` that is done, and `lines`.
+ * `sent` is the request's body, if it has one.
  * Resolves, once the dialog is closed, to finished, cancelled or failed.
  */
-export async function watch(name, path, query, describe) {
+export async function watch(name, path, query, describe, sent) {
   const request = new AbortController();
   const body = h(".stack");
   const control = button("Cancel", () =>
@@ -36,7 +37,8 @@ export async function watch(name, path, query, describe) {
 
   draw();
   try {
-    const result = await follow("POST", path, { query, signal: request.signal }, (progress) => {
+    const options = { query, body: sent, signal: request.signal };
+    const result = await follow("POST", path, options, (progress) => {
       known = progress;
       draw();
     });
