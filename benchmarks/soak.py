@@ -2,7 +2,8 @@
 
 make soak [ARGS="--minutes 2 --rate 500 --burst 20000"]
 
-The retention is a twelfth of the time, and another session holds a snapshot for the last sixth.
+The retention is a twelfth of the time, so the scheduler starts expiry every minute. Another session
+holds a snapshot for the last sixth.
 """
 
 import argparse
@@ -39,8 +40,7 @@ _PROCESSES = {
     "archiver": ("dlq", "archive"),
 }
 _COMMITS_PER_SECOND = 20
-_SAMPLE_SECONDS, _EXPIRY_PAUSE_SECONDS = 5, 10
-_EXPIRY_PATIENCE_SECONDS = 900
+_SAMPLE_SECONDS = 5
 _BURSTS = 3
 # What counts as no growth. The sizes rise and fall with each expiry and vacuum.
 _MOST_GROWTH, _MOST_ADDED_LAG_SECONDS = 1.1, 0.25
@@ -69,12 +69,9 @@ class Sample:
 class Soak:
     stage: Stage
     processes: dict[str, Child]
-    retention: str
     log: TextIO
     ledger: Ledger = field(default_factory=Ledger)
     samples: list[Sample] = field(default_factory=list)
-    expiries: list[bool] = field(default_factory=list)
-    """Whether each run of the job succeeded in time."""
 
     async def top_rate(self, when: str, events: int) -> float:
         rates = []
@@ -92,14 +89,6 @@ class Soak:
                 if (due := round(first + rate * elapsed) - self.ledger.emitted) > 0:
                     await self.ledger.emit(db, min(due, round(rate) + 1))
                 await asyncio.sleep(began + elapsed + 1 / _COMMITS_PER_SECOND - time.monotonic())
-
-    async def expire(self, until: float) -> None:
-        """The scheduler asks for it only once an hour, so this asks as an operator would."""
-        command = ("jobs", "run", "housekeeping.expire", "--wait", "--yes")
-        while time.monotonic() < until:
-            asking = self.stage.start(*command, FANLINE_RETENTION=self.retention)
-            self.expiries.append(await asking.wait(_EXPIRY_PATIENCE_SECONDS) == 0)
-            await asyncio.sleep(min(_EXPIRY_PAUSE_SECONDS, until - time.monotonic()))
 
     async def watch(self, began: float, seconds: float) -> None:
         watcher, db = Watcher(self.stage.settings), self.stage.db
@@ -173,8 +162,6 @@ def findings(soak: Soak, steady_from: float, snapshot_at: float) -> list[Figure]
         Figure("longest lag under it", max(each.lag for each in held), "s"),
         Figure("all tables before it", sum(steady[-1].tables.values()), "MB"),
         Figure("all tables at its end", sum(held[-1].tables.values()), "MB"),
-        Figure("runs of expiry", len(soak.expiries), at_least=1),
-        Figure("  that failed", soak.expiries.count(False), at_most=0),
     ]
     for kind in sorted({kind for each in soak.samples for kind in each.concerns}):
         times = [each.seconds for each in soak.samples if kind in each.concerns]
@@ -189,7 +176,7 @@ async def measure(seconds: int, rate: float | None, burst: int, log: TextIO) -> 
     async with new_stage(tally_app.__file__) as stage, database.connection(stage.settings) as old:
         await stage.db.execute(tally_app.SCHEMA)
         processes = {n: stage.start(*c, FANLINE_RETENTION=setting) for n, c in _PROCESSES.items()}
-        soak = Soak(stage, processes, setting, log)
+        soak = Soak(stage, processes, log)
         # The two workers, and the scheduler as housekeeping's.
         await stage.until("Workers", "SELECT count(*) FROM fanline.workers", 3)
         await soak.ledger.emit(stage.db, burst // 10 + 1)
@@ -200,7 +187,6 @@ async def measure(seconds: int, rate: float | None, burst: int, log: TextIO) -> 
         began, emitted = time.monotonic(), soak.ledger.emitted
         async with task_group() as tasks:
             tasks.create_task(soak.write(rate, began, seconds))
-            tasks.create_task(soak.expire(began + seconds))
             tasks.create_task(soak.watch(began, seconds))
             await asyncio.sleep(snapshot_at)
             await old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")

@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -146,7 +147,8 @@ async def publish_batch(
 
     rows = [row for row in claimed if row.target_subscribes and not _flaw_in_payload(row)]
     # The accounting relies on it: a lane gets a pass's rows in the order that they have in the log.
-    rows.sort(key=lambda row: (not row.vip, row.id))
+    rows.sort(key=attrgetter("id"))
+    rows.sort(key=attrgetter("vip"), reverse=True)
     if len(rows) < len(claimed):
         async with _writing(settings):
             await _set_aside_unsendable(db, claimed)
@@ -156,7 +158,8 @@ async def publish_batch(
 
     # Publish, and wait for the broker's answer to each message.
     layout = Layout(settings.prefix)
-    messages = [_message(layout, row) for row in rows]
+    exchanges = {to: layout.lanes(to) if to else layout.events for to in {r.target for r in rows}}
+    messages = [_message(exchanges[row.target], row) for row in rows]
     spans = telemetry.start_spans(rows, messages)
     if routes and not routes.suit_fanout(rows):
         placement = await packing.publish(layout, publisher, routes.subscriptions, rows, messages)
@@ -176,18 +179,14 @@ async def publish_batch(
         await (event_log.move_and_commit(db, sent, placement.packs) if sent else db.commit())
 
     telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
-    cursors.at.update((row.vip, row.available_at) for row in claimed)
+    cursors.at |= {row.vip: row.available_at for row in claimed}
     cursors.skipped_until |= placement.blocked_until
     full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
     return Pass(len(claimed), len(rows) - len(sent), sweeping, full, placement.met_full_queue)
 
 
-def _message(layout: Layout, row: Row) -> Message:
-    envelope = Envelope(
-        row.event_id,
-        row.event_type,
-        row.occurred_at,
-    )
+def _message(exchange: str, row: Row) -> Message:
+    envelope = Envelope(row.event_id, row.event_type, row.occurred_at)
     if row.key is not None:
         envelope.key, envelope.seq, envelope.previous = row.key, row.seq, row.previous
     if row.payload is None:
@@ -200,7 +199,6 @@ def _message(layout: Layout, row: Row) -> Message:
         # RabbitMQ routes by CC and BCC, and AMQP gives a name 255 bytes.
         if name not in ("CC", "BCC") and len(name.encode()) <= 255
     }
-    exchange = layout.events if row.target is None else layout.lanes(row.target)
     return Message(exchange, VIP_KEY if row.vip else "", encode_envelope(envelope), headers)
 
 

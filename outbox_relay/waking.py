@@ -6,8 +6,9 @@ One sleeping relay holds a lock. The trigger `wakes`, in `store/outbox.sql`, not
 import asyncio
 import time
 from collections import deque
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
+from fanline.lifecycle import wait_any
 from fanline.logs import log
 from fanline.postgres import database
 from fanline.postgres.database import Connection
@@ -36,10 +37,7 @@ class Waking:
         """Whether events are being committed with no notification."""
 
     async def until_hinted(self, seconds: float) -> bool:
-        """Not `wait_any`, whose tasks would add to every event's latency."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.hinted.wait()
+        await wait_any(self.hinted, timeout=seconds)
         return self.hinted.is_set()
 
     async def listen(self) -> None:

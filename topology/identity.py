@@ -18,7 +18,7 @@ from fanline.store import installation
 from fanline.store.installation import Identity
 from fanline.topology.layout import Layout
 
-WATCH_SECONDS = 2
+WATCH_SECONDS = 5
 
 _TAKE_OVER = "`fanline topology take-over`"
 _RUNBOOK = 'See "Restoring or moving the database" in docs/how-to/runbook.md.'

@@ -6,6 +6,7 @@ Any number of relays may run it. They share the watermarks, and take turns to re
 import asyncio
 import time
 from collections import deque
+from datetime import datetime
 from functools import partial
 from typing import Literal
 
@@ -22,6 +23,7 @@ from fanline.settings import Settings
 from fanline.store import consumers, event_log, packs
 
 ROUND_SECONDS = 15
+_IDLE_SECONDS = 120
 _FIRST_ROUND_SECONDS = 5
 _CATCH_UP_SECONDS = 10
 _CATCH_UP_SHARE = 0.1
@@ -29,6 +31,11 @@ _SURPLUS_ROWS = 50_000
 # What a round has done stays done, so a longer one may begin anew.
 _DEADLINE_SECONDS = 300
 
+# No pass is open for that long.
+_LATEST_ROW = """
+    SELECT max(published_at), (max(published_at) > now() - interval '2 minutes') IS NOT TRUE
+    FROM fanline.event_log
+"""
 _EXPECTING = """
     SELECT name FROM fanline.consumers WHERE retired_at IS NULL
     AND (SELECT min(due_at) FROM fanline.expected WHERE consumer = name) IS NOT NULL
@@ -44,6 +51,9 @@ class Check:
         self._settings = settings
         self._observed: dict[str, Observation] = {}
         self._behind = False
+        self._rest_until = 0.0
+        self._done_until: datetime | None = None
+        """With all of the log accounted for, the lanes need no look until it grows."""
 
     async def run(self) -> None:
         await asyncio.sleep(_FIRST_ROUND_SECONDS)
@@ -58,8 +68,14 @@ class Check:
 
     async def round(self, db: Connection) -> int:
         """Returns how many events it resent."""
-        lanes = await self._catch_up(db)
-        await packs.drop_passed(db)
+        lanes: set[tuple[str, bool]] = set()
+        latest_row, is_old = (await fetch(db, _LATEST_ROW, prepare=False))[0]
+        if not (is_old and latest_row == self._done_until and time.monotonic() < self._rest_until):
+            lanes = await self._catch_up(db)
+            await packs.drop_passed(db)
+            is_done = is_old and not (lanes or self._behind)
+            self._done_until = latest_row
+            self._rest_until = time.monotonic() + _IDLE_SECONDS * is_done
         expecting = await fetch(db, _EXPECTING, prepare=False)
         if not (names := sorted({name for name, *_ in [*lanes, *expecting]})):
             return 0

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from fanline.errors import ServerAway
@@ -18,6 +18,11 @@ _CANCEL_AGAIN_SECONDS = 5.0
 async def wait_any(*events: asyncio.Event, timeout: float | None = None) -> None:
     """Returns when one of the events is set, or after the timeout."""
     if any(event.is_set() for event in events):
+        return
+    if len(events) == 1:  # Without a task, which costs more than most that is waited for.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await events[0].wait()
         return
     waiters = [asyncio.ensure_future(event.wait()) for event in events]
     try:

@@ -200,6 +200,9 @@ async def test_large_payloads_arrive_whole(shop, pipeline, kind):
 async def test_an_older_worker_parks_a_type_that_a_newer_one_has_subscribed(shop, pipeline):
     old = await shop.open()
     early = await pipeline.emit("order.returned", {})
+    await pipeline.until("SELECT count(*) FROM fanline.event_log", 1)
+    # Only what another publisher sends reaches a consumer that does not subscribe.
+    await pipeline.publish({"event_id": "theirs", "event_type": "order.returned", "data": {}})
     await eventually(lambda: pipeline.counts("shop"), {"ignored": 1})
 
     app = pipeline.directory / "app.py"

@@ -41,7 +41,7 @@ _BATCH_ROWS = 500
 _BATCH_BYTES = 4 * 1024 * 1024
 _STATEMENT_SECONDS = 120
 _SWEEP_SECONDS = 1
-_WAIT_SECONDS = 0.5
+_WAIT_SECONDS = 1
 _QUIET_SECONDS = 0.1
 _OTHER_ARCHIVER_SECONDS = 3
 # Storing draws an id for each message, also for one that turns out to be a copy.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from fanline.postgres.database import Connection
+from fanline.postgres.scripts import run_script
 from fanline.store.expiry import old_rows
 
 SILENT_SECONDS = 5
@@ -25,39 +26,6 @@ MAY_BE_AT_WORK = f"""{LIVE} OR seen_at > now() - interval '{LONGEST_SILENCE.seco
 _LONG_DEAD = "seen_at < now() - interval '1 hour'"
 expire = old_rows("workers", _LONG_DEAD)
 
-# The last column: a lost heartbeat is not worth a flush to disk.
-_BEAT = """
-    WITH seen AS (
-        INSERT INTO fanline.workers
-            (id, consumer, host, pid, version, handlers, delays_ms, in_flight, backend)
-        VALUES (%(id)s, %(name)s, %(host)s, %(pid)s, %(version)s, %(handlers)s::json,
-                %(delays_ms)s::bigint[], %(in_flight)s, pg_backend_pid())
-        ON CONFLICT (id) DO UPDATE
-        SET seen_at = now(), in_flight = excluded.in_flight, backend = excluded.backend
-    ), counted AS (
-        INSERT INTO fanline.outcome_counts AS total (consumer, outcome, count, calls, seconds)
-        SELECT %(name)s, outcome, count, (n = 1)::int * %(calls)s::bigint,
-               (n = 1)::int * %(seconds)s::float
-        FROM unnest(%(outcomes)s::text[], %(counts)s::bigint[])
-            WITH ORDINALITY AS counts (outcome, count, n) ORDER BY 2
-        ON CONFLICT (consumer, outcome) DO UPDATE SET count = total.count + excluded.count,
-            calls = total.calls + excluded.calls, seconds = total.seconds + excluded.seconds
-    )
-    SELECT retired_at IS NOT NULL,
-           paused_at IS NOT NULL OR (greatest(shed_until, drill_until) > now()) IS TRUE,
-           concat_ws(':', current_database(), extract(epoch FROM pg_postmaster_start_time()),
-                     (SELECT oid FROM pg_database WHERE datname = current_database()),
-                     pg_relation_filenode('fanline.inbox'), generation),
-           coalesce(id_scope, name), scoped_ids_since, roll_call_at,
-           fanline.next_gates(name)::text, fanline.has_taken(name),
-           extract(epoch FROM clock_timestamp())::float,
-           (SELECT coalesce(json_object_agg(handler, state), '{}')::text FROM fanline.breakers
-            WHERE consumer = name),
-           coalesce(extract(epoch FROM breaker_reset_at), 0)::float,
-           coalesce(extract(epoch FROM breaker_open_until), 0)::float,
-           set_config('synchronous_commit', 'off', true)
-    FROM fanline.consumers WHERE name = %(name)s
-"""
 _REPORT = """
     UPDATE fanline.workers SET answered_call = %s, answer = %s::json WHERE id = %s
     RETURNING set_config('synchronous_commit', 'off', true)
@@ -91,6 +59,9 @@ class ConsumerRow(NamedTuple):
     """Each handler's state, as a JSON object."""
     breaker_reset_at: float
     breaker_open_until: float
+
+
+_decode_row = msgspec.json.Decoder(ConsumerRow).decode
 
 
 class Arrival(msgspec.Struct, frozen=True, array_like=True):
@@ -128,11 +99,11 @@ async def beat(
     seconds: float,
 ) -> ConsumerRow | None:
     """Marks the worker as live, and adds its counts by outcome. None if the consumer is gone."""
-    values = {"id": worker, "name": consumer, "host": gethostname(), "pid": getpid()}
-    counted = {"in_flight": in_flight, "outcomes": list(counts), "counts": list(counts.values())}
-    counted |= {"calls": calls, "seconds": seconds}
-    row = await (await db.execute(_BEAT, values | counted | code._asdict())).fetchone()
-    return None if row is None else ConsumerRow(*row[:-1])
+    who = {"id": worker, "consumer": consumer, "host": gethostname(), "pid": getpid()}
+    counted = {"in_flight": in_flight, "counts": dict(counts), "calls": calls, "seconds": seconds}
+    given = msgspec.json.encode(who | counted | code._asdict()).decode()
+    [rows] = await run_script(db, "SELECT fanline.beat(%(given)s)", {"given": given})
+    return next(map(_decode_row, rows), None)
 
 
 async def versions(db: Connection, consumer: str) -> set[str]:

@@ -18,7 +18,7 @@ from fanline.worker.delivery import Delivery, Held, acknowledge
 from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.holding import Holding
 
-_TICK_SECONDS = 1
+_TICK_SECONDS, _IDLE_TICK_SECONDS = 1, 10
 # Holding is far quicker than this, so it adds little to the cost of a handler that is slower.
 _QUICK_PER_TICK = 1000
 _SLOW_TICKS = 2
@@ -46,6 +46,9 @@ class Crowding:
         next_tick = time.monotonic() + _TICK_SECONDS
         while not ending.is_set():
             self.lane_is_full.clear()
+            if self._is_idle():
+                await wait_any(ending, self.lane_is_full, timeout=_IDLE_TICK_SECONDS)
+                next_tick = time.monotonic() + _TICK_SECONDS * self.lane_is_full.is_set()
             slow = [h for h, each in self.backlogs.items() if each.clogged_ticks >= _SLOW_TICKS]
             for handler in slow:
                 await self._hold_surplus(handler)
@@ -54,6 +57,10 @@ class Crowding:
             if time.monotonic() >= next_tick:
                 next_tick = time.monotonic() + _TICK_SECONDS
                 self._tick()
+
+    def _is_idle(self) -> bool:
+        in_hand = any(lane.unacked for lane in self._heartbeat.lanes)
+        return not (in_hand or any(each.clogged_ticks for each in self.backlogs.values()))
 
     def _tick(self) -> None:
         clogged, self._held_lately = self._held_lately, False

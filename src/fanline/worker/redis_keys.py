@@ -22,7 +22,8 @@ LEASE_MS = 5000
 _RENEW_SECONDS = 1
 _GATHER_SECONDS = 0.1
 _KEYS_AT_ONCE = 3000  # Lua passes at most 8,000 arguments.
-_MOST_UNWRITTEN = 100_000
+# A key takes 150 bytes for an hour. Beyond this rate the inbox, which decides anyway, is cheaper.
+_KEYS_PER_SECOND, _KEYS_IN_A_BURST = 500, 5000
 _REST_AFTER_FAILURE_SECONDS = 5
 
 # Each script takes a whole batch.
@@ -74,16 +75,20 @@ class ProcessedKeys:
         self._unwritten: dict[str, list[str]] = {}
         """By their value: the stamp that the inbox had when they were added, and their type."""
         self._wanted = asyncio.Event()
+        self._allowed, self._allowed_at = float(_KEYS_IN_A_BURST), time.monotonic()
 
     async def known(self, event_type: str, ids: Sequence[str]) -> set[str]:
         """Which of the events are known to be done, by a key that names today's inbox."""
         return {ids[n - 1] for n in await self._try(_MATCHING, ids, self._value(event_type)) or ()}
 
     def remember(self, ids_by_type: Mapping[str, Sequence[str]]) -> None:
-        """The keys are only a shortcut: no batch waits for them, and a slow Redis misses some."""
-        if sum(map(len, self._unwritten.values())) < _MOST_UNWRITTEN:
-            for event_type, ids in ids_by_type.items():
-                self._unwritten.setdefault(self._value(event_type), []).extend(ids)
+        """The keys are only a shortcut: no batch waits for them, and a flood misses most."""
+        earned = _KEYS_PER_SECOND * ((now := time.monotonic()) - self._allowed_at)
+        self._allowed, self._allowed_at = min(self._allowed + earned, _KEYS_IN_A_BURST), now
+        for event_type, ids in ids_by_type.items():
+            if some := ids[: int(self._allowed)]:
+                self._allowed -= len(some)
+                self._unwritten.setdefault(self._value(event_type), []).extend(some)
                 self._wanted.set()
 
     async def keep_written(self) -> None:

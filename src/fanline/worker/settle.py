@@ -77,6 +77,7 @@ class Settler:
         self._layout = Layout(settings.prefix)
         self._tiers_ms = sorted(self.consumer.retry_tiers_ms(settings.default_retry))
         self._unrecorded: deque[attempts.Attempt] = deque(maxlen=_MOST_UNRECORDED)
+        self._is_behind = asyncio.Event()
         self._latency = meters.LATENCY.labels(self.consumer.name)
 
     async def settle(self, results: Results, handler: Handler | None = None) -> None:
@@ -104,12 +105,20 @@ class Settler:
         await self.catch_up()
 
     async def catch_up(self) -> None:
-        """Records failures and clears crash marks. In an outage they wait for the next call."""
+        """Records failures and clears crash marks. In an outage they wait for its end."""
         if self.heartbeat.connected:
             with suppress(ServerAway):
                 if self._unrecorded:
                     await self._record()
                 await self.marks.clear()
+                return
+        self._is_behind.set()
+
+    async def keep_caught_up(self) -> None:
+        while await self._is_behind.wait():
+            self._is_behind.clear()
+            await asyncio.sleep(1)
+            await self.catch_up()
 
     async def _record(self) -> None:
         async with self.pools.connection() as db:

@@ -18,11 +18,13 @@ from dataclasses import dataclass
 from types import FrameType, TracebackType
 
 from fanline.errors import TimeLimitExceeded
+from fanline.lifecycle import wait_any
 from fanline.worker import signals
 
 LONGEST_BLOCK_SECONDS = 60
 """However long the handler's limit: beyond this the broker would miss the heartbeats."""
 _TICK_SECONDS = 0.25
+_IDLE_TICK_SECONDS = 5  # Well within the last resort.
 # psycopg takes up to 5 s to cancel a query.
 _CANCEL_SECONDS = 7
 _LAST_RESORT_SECONDS = 15
@@ -87,6 +89,8 @@ class TimeLimit:
         self._stalled = 0.0
         self._blocker: _Call | None = None
         self._next_tick = math.inf
+        self._calls = 0
+        self._is_idle, self._called = False, asyncio.Event()
         self._abandoned: set[asyncio.Task[BaseException | None]] = set()
 
     async def watch(self) -> None:
@@ -100,20 +104,33 @@ class TimeLimit:
                         self._charge_stall(self._blocker)
                         self._blocker = None
                     restore_signals()
-                    self._last_resort.put_off()
-                    self._loop_seen = self._accounted = time.monotonic()
-                    self._next_tick = self._loop_seen + _TICK_SECONDS
-                    signal.setitimer(signal.ITIMER_REAL, 2 * _TICK_SECONDS, _TICK_SECONDS)
-                    await asyncio.sleep(_TICK_SECONDS)
+                    self._is_idle = not (self._calls or self._abandoned or self._called.is_set())
+                    self._called.clear()
+                    if self._is_idle:
+                        self._put_off(_IDLE_TICK_SECONDS)
+                        await wait_any(self._called, timeout=_IDLE_TICK_SECONDS)
+                    else:
+                        self._put_off(_TICK_SECONDS)
+                        await asyncio.sleep(_TICK_SECONDS)
         finally:
-            self._next_tick = math.inf
+            self._next_tick, self._is_idle = math.inf, False
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, previous)
+
+    def _put_off(self, seconds: float) -> None:
+        self._last_resort.put_off()
+        self._loop_seen = self._accounted = time.monotonic()
+        self._next_tick = self._loop_seen + seconds
+        signal.setitimer(signal.ITIMER_REAL, seconds + _TICK_SECONDS, _TICK_SECONDS)
 
     async def call(
         self, timeout: float, function: Callable[..., Awaitable[object]], *arguments: object
     ) -> BaseException | None:
         """Returns what the handler raised, or None."""
+        self._called.set()
+        if self._is_idle:  # The handler may block before `watch` has its turn.
+            self._is_idle = False
+            self._put_off(_TICK_SECONDS)
         call = _Call()
         loop = asyncio.get_running_loop()
         ended: asyncio.Future[None] = loop.create_future()
@@ -146,9 +163,11 @@ class TimeLimit:
             return None
 
         task = loop.create_task(run())
+        self._calls += 1
         try:
             await ended
         finally:
+            self._calls -= 1
             if timer:
                 timer.cancel()
             overdue = task.cancel()

@@ -15,7 +15,7 @@ from fanline.amqp.publisher import Publisher
 from fanline.amqp.transport import open_connection
 from fanline.errors import FanlineError
 from fanline.handler import Handler
-from fanline.lifecycle import in_background, keep_running, repeat, wait_any
+from fanline.lifecycle import in_background, keep_running, wait_any
 from fanline.logs import log
 from fanline.postgres import database
 from fanline.settings import Settings
@@ -129,7 +129,7 @@ async def run_worker(
             time_limit.watch(),
             processed.keep_written(),
             identity.watch(settings, lambda: not heartbeat.connected),
-            repeat(settler.catch_up, 1),
+            settler.keep_caught_up(),
             *([leases.keep_renewed()] if leases else []),
         ):
             await keep_running(consume, stop)

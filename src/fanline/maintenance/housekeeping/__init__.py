@@ -11,6 +11,13 @@ from fanline.settings import Settings
 from fanline.store.expiry import retention_period
 
 HOUSEKEEPING = "housekeeping"
+# By the retention. Each run reads the whole inbox, which a long one makes large.
+_EXPIRY_SCHEDULES = (
+    (timedelta(hours=1), "* * * * *"),
+    (timedelta(days=1), "7-59/10 * * * *"),
+    (timedelta(days=7), "17 * * * *"),
+    (timedelta.max, "17 */6 * * *"),
+)
 
 
 def with_housekeeping(settings: Settings, consumers: Mapping[str, Consumer]) -> dict[str, Consumer]:
@@ -20,8 +27,7 @@ def with_housekeeping(settings: Settings, consumers: Mapping[str, Consumer]) -> 
     housekeeping = Consumer(HOUSEKEEPING, database_defaults=False)
     cron = partial(housekeeping.cron, timeout="10m")
     retention = retention_period()
-    # Each run reads the whole inbox, which a long retention makes large.
-    often = "17 * * * *" if retention < timedelta(days=7) else "17 */6 * * *"
+    often = next(cron for below, cron in _EXPIRY_SCHEDULES if retention < below)
     of_apps = {app.title: app.expiries(consumers) for app in apps.available()}
     cron(often, name="housekeeping.expire")(partial(expire, settings, of_apps, retention))
     for app in apps.available():
