@@ -14,6 +14,7 @@ from fanline.errors import FanlineError, ServerAway
 from fanline.lifecycle import repeat
 from fanline.postgres.database import Connection, connection
 from fanline.settings import Settings
+from fanline.sources import service_name
 from fanline.store import installation
 from fanline.store.installation import Identity
 from fanline.topology.layout import Layout
@@ -43,6 +44,11 @@ _REWOUND = (
     "beside the original, give it a broker of its own in FANLINE_AMQP_URL. If it replaces the "
     f"original, run {_TAKE_OVER}. {_RUNBOOK}"
 )
+_RENAMED = (
+    "This database runs as {name}, so set FANLINE_NAMESPACE={name}. To give it another name or "
+    f"none, stop its processes and run {_TAKE_OVER} with that. Other services then take it for a "
+    "new one."
+)
 _UNFINISHED = f"A take-over of the broker has not finished. Wait for it, or run {_TAKE_OVER} again."
 
 
@@ -69,6 +75,8 @@ async def claim(db: Connection, broker: Broker, layout: Layout) -> None:
         for marker in _markers(layout, own):
             await _require(broker, layout, own, marker)
         await broker.bind(_proof(layout, own))
+    if own.prefix != layout.prefix:
+        await installation.set_prefix(db, layout.prefix)
     if own.copied:
         await installation.adopt(db)
     # The broker gets a stamp only when it is old enough to have reached any healthy standby.
@@ -107,6 +115,7 @@ async def begin_take_over(db: Connection, broker: Broker, layout: Layout) -> Non
     """From now on the former owner is refused, and so is this one until the take-over ends."""
     own = await installation.read_or_create(db)
     await installation.set_taking_over(db, True)
+    await installation.set_prefix(db, layout.prefix)
     for marker in (layout.marker("stamp", 0), *_markers(layout, own)):
         # The former owner may claim the broker again between these two steps.
         while await broker.declare(marker):
@@ -125,6 +134,8 @@ async def _compare(db: Connection, broker: Broker, layout: Layout) -> Identity |
         return None
     if own.taking_over:
         raise NotTheOwner(_UNFINISHED)
+    if own.prefix not in ("", layout.prefix) and not own.copied:
+        raise NotTheOwner(_RENAMED.format(name=service_name(own.prefix)))
     for marker, there in zip(_markers(layout, own), claimed, strict=True):
         if there:
             await _require(broker, layout, own, marker)

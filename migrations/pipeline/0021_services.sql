@@ -109,3 +109,6 @@ CREATE TABLE fanline.parcels (
     targets    text[],
     PRIMARY KEY (subscriber, cut_at)
 );
+
+-- The start of its names on the broker, once it has used one. A mistyped one would be a new service.
+ALTER TABLE fanline.installation ADD prefix text NOT NULL DEFAULT '';

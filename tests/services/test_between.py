@@ -5,6 +5,7 @@ import pytest
 from fanline.amqp.connection import connected
 from fanline.postgres import database
 from fanline.store import event_log, subscribers
+from fanline.topology.identity import NotTheOwner
 from tests.services.estate import TAKES_ORDERS
 from tests.support.waiting import eventually
 
@@ -211,9 +212,27 @@ async def test_a_late_subscriber_gets_history_when_it_asks(service):
     assert await billing.stored() == 6
 
 
+async def test_history_is_in_order_though_another_consumer_had_part_of_it(shop, billing, linked):
+    ids = []
+    for event_type in ("order.placed", "order.paid") * 2:
+        ids += await shop.emit(event_type, 0, key="a")
+    await billing.seen(2)
+    await billing.rows("TRUNCATE seen")
+    late = 'late.transactional("order.placed", "order.paid", source="shop")(note)'
+    billing.write(f'{TAKES_ORDERS}\nlate = Consumer("late", ordered=True)\n{late}')
+    await billing.relay.terminate()
+    await billing.pipeline.declare()
+    await billing.cli("rewind", "late", "--since", "1h")
+    await billing.start("late")
+    await billing.pipeline.until("SELECT count(*) FROM fanline.inbox WHERE consumer = 'late'", 4)
+    assert await billing.rows("SELECT id FROM seen ORDER BY n") == [(each,) for each in ids]
+
+
 async def test_only_exported_types_leave(shop, billing):
     shop.pipeline.extra_environment["FANLINE_EXPORTS"] = "*.paid, cart.*"
     await shop.start()
+    early = await shop.emit("order.shipped", 0)
+    await shop.pipeline.until("SELECT count(*) FROM fanline.event_log", 1)
     await billing.start("app")
     await shop.until_subscribed()
     kept, sent = await shop.emit("order.shipped", 1), await shop.emit("order.paid", 2)
@@ -226,7 +245,8 @@ async def test_only_exported_types_leave(shop, billing):
     await shop.relay.terminate()
     shop.start_relay(FANLINE_EXPORTS="order.*")
     await billing.rows("UPDATE fanline.sources SET has_news = true")
-    assert await billing.seen(2) == sent + kept
+    assert await billing.seen(3) == sent + early + kept
+    assert await shop.rows("TABLE fanline.unsubscribed") == []
 
 
 async def test_a_silent_subscriber_keeps_the_log_until_it_is_removed(shop, billing, linked):
@@ -305,6 +325,22 @@ async def test_failures_and_deaths_show_the_names_that_the_source_gave(shop, ser
         "order.paid",
         "shop",
     )
+
+
+@pytest.mark.parametrize("slip", ["shpo", ""])
+async def test_a_service_keeps_its_name_unless_it_takes_another(shop, slip):
+    await shop.pipeline.declare()
+    shop.pipeline.configure(namespace=slip)
+    with pytest.raises(NotTheOwner, match="FANLINE_NAMESPACE=shop"):
+        await shop.pipeline.declare()
+    await shop.cli("topology", "take-over", "--yes")
+    await shop.pipeline.declare()
+
+
+async def test_no_service_archives_the_queue_of_another(shop, billing):
+    await shop.pipeline.declare()
+    refused = await billing.cli("dlq", "archive", "--queue", "shop.app.worker", "--once", code=2)
+    assert "fanline's own" in refused.err
 
 
 async def test_a_source_that_does_not_answer_is_named_and_a_subscriber_needs_a_name(billing):

@@ -141,7 +141,7 @@ async def _foreign_intake(
 ) -> AsyncIterator[_Intake]:
     layout = Layout(settings.prefix)
     await identity.check(db, broker, layout)
-    if await require_foreign(db, broker, layout, name) and not quietly:
+    if await require_foreign(broker, layout, name) and not quietly:
         log.warning("Another consumer reads this queue. Is it a dead-letter queue?", queue=name)
     queue = Subscription(await broker.channel(), name, prefetch=_PREFETCH)
     intake = _ForeignIntake(settings, db, queue)

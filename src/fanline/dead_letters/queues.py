@@ -4,17 +4,17 @@ import re
 from contextlib import suppress
 
 from fanline.amqp.connection import Broker
+from fanline.amqp.entities import Exchange
 from fanline.amqp.transport import Denied
 from fanline.dead_letters.clues import MAX_QUEUE_BYTES
 from fanline.errors import UsageError
 from fanline.event import is_name
-from fanline.postgres.database import Connection
-from fanline.postgres.queries import fetch
 from fanline.topology.layout import Layout
 
 _SHARED = re.compile(
     r"(.{0,65})posts\.(?:dlq(?:\.undecodable)?|subscribers|from(?:-exchange)?\..+)"
 )
+_OF_A_CONSUMER = re.compile(r"(.{1,130})\.(?:vip|worker|retry\.\w+)")
 
 
 class UnknownQueue(UsageError):
@@ -25,26 +25,25 @@ class UnknownQueue(UsageError):
         )
 
 
-async def is_fanlines(db: Connection, broker: Broker, layout: Layout, queue: str) -> bool:
-    """Of this installation, or a dead-letter queue or an intake of another on the virtual host."""
+async def is_fanlines(broker: Broker, layout: Layout, queue: str) -> bool:
+    """Of this installation, or of another on the virtual host."""
     name = queue.removesuffix(".migrating")
-    if shared := _SHARED.fullmatch(name):
-        owner = Layout(shared[1])
-        with suppress(Denied):
+    with suppress(Denied):
+        if shared := _SHARED.fullmatch(name):
+            owner = Layout(shared[1])
             return owner == layout or await broker.inspect(owner.undecodable) is not None
-    lane = re.fullmatch(rf"{re.escape(layout.prefix)}([^.]+)\.(vip|worker|retry\.\w+)", name)
-    return bool(
-        lane and await fetch(db, "SELECT 1 FROM fanline.consumers WHERE name = %s", [lane[1]])
-    )
+        if lane := _OF_A_CONSUMER.fullmatch(name):
+            return await broker.exists(Exchange(f"{lane[1]}.lanes.normal"))
+    return False
 
 
-async def require_foreign(db: Connection, broker: Broker, layout: Layout, queue: str) -> int:
+async def require_foreign(broker: Broker, layout: Layout, queue: str) -> int:
     """Of a queue that a user has named. Returns how many consumers it has."""
     if not is_name(queue, MAX_QUEUE_BYTES):
         raise UsageError(
             f"{queue!r:.60} names no queue. Give 1 to {MAX_QUEUE_BYTES} bytes of text."
         )
-    if await is_fanlines(db, broker, layout, queue):
+    if await is_fanlines(broker, layout, queue):
         raise UsageError(
             f"The queue {queue} is fanline's own. Name another program's: fanline's letters need "
             "neither --queue nor --to."

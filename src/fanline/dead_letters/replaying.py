@@ -120,7 +120,7 @@ async def _return(
     async with connected(settings) as broker, Publisher(settings) as publisher:
         await identity.check(db, broker, layout)
         if options.to is not None:
-            await require_foreign(db, broker, layout, options.to)
+            await require_foreign(broker, layout, options.to)
         shared = db, run.action, options, run.result, pacer, run.progress, watching
         async with archiving(settings, origins if watching else []):
             return await Returning(*shared, layout, broker, publisher, origins).send_all(selection)

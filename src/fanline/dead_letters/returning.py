@@ -105,7 +105,7 @@ class Returning(Run):
     async def _bar(self, queue: str, is_intake: bool) -> str:
         """Why nothing may go to this queue. If something may, it is among the targets after."""
         if not is_intake and queue not in self._barred:
-            is_ours = await is_fanlines(self.db, self.broker, self.layout, queue)
+            is_ours = await is_fanlines(self.broker, self.layout, queue)
             why = f"It names fanline's own queue {queue}. Emit it as an event, and discard it."
             self._barred[queue] = why if is_ours else ""
         if not is_intake and self._barred[queue]:

@@ -75,7 +75,9 @@ class Autoscaler:
 
     async def plan(self, servers: Servers) -> list[Scaling]:
         async with database.deadline(self._settings, _DEADLINE_SECONDS):
-            read = await read_depths(*servers, Layout(self._settings.prefix), retired=True)
+            read = await read_depths(
+                *servers, Layout(self._settings.prefix), retired=True, quick=True
+            )
             room, _ = await capacity.connection_room(servers[0])
         known, floor = {each.name: each for each in read}, self._tuning.min_workers
         retired = {each.name for each in read if each.state == "retired"}

@@ -123,9 +123,7 @@ class Sender:
             requests = list(map(msgspec.structs.asdict, receipt.history))
             async with subscribers.locked(db, name):
                 stored, ordered = receipt.stored, receipt.ordered
-                if not await subscribers.subscribe(
-                    db, name, types, allowed, ordered=ordered, stored=stored
-                ):
+                if not await subscribers.subscribe(db, name, types, ordered=ordered, stored=stored):
                     raise Unreadable(
                         f"There are {subscribers.MAX_SUBSCRIBERS} subscribers already."
                     )

@@ -8,7 +8,7 @@ from fanline.postgres.database import Connection
 
 _READ = """
     SELECT id::text AS installation, fanline.database_identity() AS database, stamp, taking_over,
-           database <> fanline.database_identity() AS copied,
+           prefix, database <> fanline.database_identity() AS copied,
            stamp < extract(epoch FROM now()) - 60 AS stamp_is_old
     FROM fanline.installation
 """
@@ -28,6 +28,8 @@ class Identity:
     """Different in each copy."""
     stamp: int
     taking_over: bool
+    prefix: str
+    """Of its names on the broker."""
     copied: bool
     stamp_is_old: bool
 
@@ -45,6 +47,10 @@ async def read_or_create(db: Connection) -> Identity:
 async def adopt(db: Connection) -> None:
     """From now on this database is no longer a copy."""
     await db.execute(_ADOPT)
+
+
+async def set_prefix(db: Connection, prefix: str) -> None:
+    await db.execute("UPDATE fanline.installation SET prefix = %s", [prefix])
 
 
 async def restamp(db: Connection, stamp: int) -> bool:

@@ -82,6 +82,12 @@ _ASK_FOR_HISTORY = f"""
         {_OF_HISTORY} RETURNING source)
     {_SET} has_news = true WHERE label IN (TABLE asked)
 """
+_ORDERED_HISTORY = f"""
+    SELECT coalesce(json_object_agg(plain_type || '{FROM}' || label, since), '{{}}')::text
+    FROM fanline.sourced_subscriptions()
+    WHERE consumer = %(name)s AND ordered AND NOT %(reprocess)s
+      AND NOT starts_with(label, 'exchange ')
+"""
 _FORGET = """
     DELETE FROM fanline.sources
     WHERE label = %s AND label NOT IN (SELECT label FROM fanline.sourced_subscriptions())
@@ -180,6 +186,14 @@ async def ask_for_history(db: Connection, rewind: Mapping[str, Any], *, dry_run:
     if services and not dry_run:
         await db.execute(_ASK_FOR_HISTORY, rewind)
     return services
+
+
+async def ordered_history(db: Connection, rewind: Mapping[str, Any]) -> str:
+    """By type, as JSON, until when a rewind must leave events to their source.
+
+    The local log has only the types that other consumers took, and those would overtake the rest.
+    """
+    return str(await fetch_value(db, _ORDERED_HISTORY, rewind))
 
 
 async def forget(db: Connection, source: Source) -> bool:

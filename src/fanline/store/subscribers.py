@@ -23,16 +23,16 @@ _HEARD = f"""
     ON CONFLICT (name) DO UPDATE SET heard_at = now(), ordered = excluded.ordered, removed_at = NULL
 """
 # Like a consumer, a type's first subscriber is owed the last hour of what nobody subscribed to.
-_SUBSCRIBE = f"""
+_SUBSCRIBE = """
     WITH new AS (
         SELECT *
         FROM unnest(%(types)s::text[], %(times)s::timestamptz[]) AS given (event_type, since)
         WHERE event_type NOT IN (
             SELECT event_type FROM fanline.subscriber_types WHERE subscriber = %(name)s)
-    ), ended AS ({unsubscribed.END_NEW})
+    )
     INSERT INTO fanline.subscriber_types (subscriber, event_type, since, flowing, fill_from)
     SELECT %(name)s, event_type, owed_since, false, owed_since
-    FROM new LEFT JOIN ended USING (event_type),
+    FROM new LEFT JOIN fanline.unsubscribed USING (event_type),
     least(since, CASE WHEN first_at < since THEN greatest(first_at, since - '1 hour'::interval) END)
         AS owed_since
 """
@@ -115,13 +115,12 @@ async def subscribe(
     db: Connection,
     name: str,
     types: Mapping[str, datetime],
-    allowed: list[str],
     *,
     ordered: bool,
     stored: str,
 ) -> bool:
     """Makes these its types, each owed from that time if it is new. False if there are too many."""
-    where = {"name": name, "types": [*types], "times": [*types.values()], "allowed": allowed}
+    where = {"name": name, "types": [*types], "times": [*types.values()]}
     if not (await db.execute(_HEARD, where | {"ordered": ordered, "stored": stored})).rowcount:
         return False
     await db.execute(_SUBSCRIBE, where)
@@ -139,6 +138,7 @@ async def let_flow(db: Connection, name: str, may_leave: Callable[[str], bool]) 
         where: dict[str, Any] = {"name": name, "allowed": list(filter(may_leave, flowing))}
         await db.execute(_LET_FLOW, where | {"logged_until": await event_log.logged_until(db)})
         await db.execute(parcels.DROP_STOPPED, where, prepare=False)
+        await db.execute(unsubscribed.END, where)
 
 
 async def note_stored(

@@ -16,11 +16,8 @@ END_SUBSCRIBED = """
         WHERE event_type IN (SELECT event_type FROM fanline.subscriptions) FOR UPDATE SKIP LOCKED)
     RETURNING *
 """
-END_NEW = """
-    DELETE FROM fanline.unsubscribed WHERE event_type IN (
-        SELECT event_type FROM new WHERE event_type = ANY(%(allowed)s)) RETURNING *
-"""
-"""For a statement that has `new (event_type)`."""
+END = "DELETE FROM fanline.unsubscribed WHERE event_type = ANY(%(allowed)s)"
+"""For types that have begun to flow to another service."""
 expire = old_rows("unsubscribed", "last_at < %(cutoff)s", keep_at_least=timedelta(hours=1))
 _TRIM = """
     DELETE FROM fanline.unsubscribed WHERE event_type IN (

@@ -55,5 +55,5 @@ def remove(name: str, yes: Yes = False, as_json: AsJson = False) -> None:
     run_on_database(lambda _, db: subscribers.remove(db, name))
     if as_json:
         return print_json({"subscriber": name, "dropped": found.waiting})
-    say(f"Removed {name}.")
+    say(f"Removed {name}. Events that waited for it, and may now expire: {waiting}.")
     return note("If it runs again, it subscribes again and gets what the log still has.")

@@ -46,6 +46,8 @@ _AHEAD = "(published_at, id) > (%(after_at)s, %(after_id)s) AND published_at <= 
 _WANTED = f"""
     fanline.event_log log WHERE {_AHEAD}
     AND log.event_type = ANY(%(types)s) AND coalesce(log.target, %(name)s) = %(name)s
+    AND (log.target IS NULL AND log.published_at
+         < (%(left_to_source)s::jsonb ->> log.event_type)::timestamptz) IS NOT TRUE
     AND NOT EXISTS (
         SELECT FROM fanline.inbox WHERE consumer = %(name)s AND event_id = log.event_id
         AND (discarded OR NOT %(reprocess)s OR done_at >= %(started_at)s))
@@ -202,6 +204,7 @@ async def _position(db: Connection, request: Rewind) -> dict[str, Any]:
     stored = await db.cursor(row_factory=dict_row).execute(rewinds.READ, position)
     fresh = {"started_at": now, "until": until, "after_at": since, "after_id": 0, "sent": 0}
     position |= {"types": types or consumer.event_types} | (await stored.fetchone() or fresh)
+    position["left_to_source"] = await sources.ordered_history(db, position)
     [(remaining,)] = await fetch(db, f"SELECT count(*) FROM {_WANTED}", position, prepare=False)
     return position | {"remaining": remaining, "since": since}
 

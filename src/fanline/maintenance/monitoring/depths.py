@@ -44,6 +44,13 @@ _ESTIMATE = """
     SELECT available_at <= now(), (count(*) / (TABLE share))::bigint
     FROM fanline.outbox TABLESAMPLE SYSTEM (100 * (TABLE share)) REPEATABLE (0) GROUP BY 1
 """
+_MAY_BE_OWED = """
+    SELECT name FROM fanline.consumers
+    WHERE (SELECT min(due_at) FROM fanline.expected WHERE consumer = name) IS NOT NULL
+       OR (SELECT max(published_at) FROM fanline.event_log) >= (
+           SELECT coalesce(min(published_at), '-infinity') FROM fanline.watermarks
+           WHERE consumer = name)
+"""
 
 
 @dataclass(frozen=True)
@@ -104,16 +111,33 @@ async def both_servers(settings: Settings) -> AsyncIterator[Servers]:
 
 
 async def read_depths(
-    db: Connection, broker: Broker | None, layout: Layout, *, retired: bool = False
+    db: Connection,
+    broker: Broker | None,
+    layout: Layout,
+    *,
+    retired: bool = False,
+    quick: bool = False,
 ) -> list[ConsumerDepths]:
+    """`quick` is for a caller that polls. It takes an idle consumer's queues to be empty."""
+    owed = {name for (name,) in await fetch(db, _MAY_BE_OWED, prepare=False)} if quick else ()
     totals, depths = await holds.totals(db), []
     for each in await list_consumers(db, retired=retired):
         held, queues, backlog = totals.get(each.name, holds.Totals(0, 0, 0)), None, None
         if broker and each.state != "retired":
-            queues = await read_queues(db, broker, layout, each.name, each.retry_tiers_ms)
+            if quick and _has_idle_worker(each) and each.name not in owed:
+                lanes = (QueueDepth(layout.lane(each.name, vip=vip), 0, 1) for vip in (True, False))
+                queues = ConsumerQueues(next(lanes), next(lanes), [])
+            else:
+                queues = await read_queues(db, broker, layout, each.name, each.retry_tiers_ms)
             backlog = queues.backlog + held.held
         depths.append(ConsumerDepths(**vars(each), **vars(held), queues=queues, backlog=backlog))
     return depths
+
+
+def _has_idle_worker(consumer: ConsumerState) -> bool:
+    """It would have something in hand if another publisher had sent anything."""
+    takes_events = consumer.state == "active" and consumer.breaker == "closed"
+    return takes_events and bool(consumer.workers) and not consumer.in_flight
 
 
 def figures_of(consumers: Iterable[ConsumerDepths]) -> dict[str, ConsumerSample]:

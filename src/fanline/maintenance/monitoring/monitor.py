@@ -47,7 +47,7 @@ async def monitor_once(servers: depths.Servers, layout: Layout, thresholds: Sequ
     db, broker = servers
     if await samples.history(db, 0.9 * _BUSY_SECONDS):
         return False
-    figures = depths.figures_of(known := await depths.read_depths(db, broker, layout))
+    figures = depths.figures_of(known := await depths.read_depths(db, broker, layout, quick=True))
     for each in known:
         lag = await backlog_age(db, each) if each.backlog else 0
         figures[each.name] = replace(figures[each.name], lag=lag and round(lag, 2))
