@@ -128,7 +128,7 @@ def measure(api: httpx.Client, id_of: Callable[[int], str], logged: int, unsent:
     timed("search by a short number", [7], lambda _, id_: search(api, where="order=7") == [id_])
 
     def erased(n: int, _: str) -> bool:
-        answer = api.post("/retry/events/erase", params={"key": f"order:{n // EVENTS_OF_A_KEY}"})
+        answer = api.post("/retry/events/erase", json={"key": f"order:{n // EVENTS_OF_A_KEY}"})
         return bool(answer.json()["events"] == EVENTS_OF_A_KEY)
 
     timed("erasure by key", [logged // 2], erased)

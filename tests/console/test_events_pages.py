@@ -57,6 +57,8 @@ async def test_failing_events_are_named_traced_retried_and_given_up(pipeline, se
     await page.goto(f"{url}/console")
     concern = page.get_by_role("listitem").filter(has_text="orders is failing")
     await expect(concern).to_contain_text(re.compile("KeyError|ValueError"))
+    states = page.get_by_role("article", name="orders").locator(".states .state")
+    await expect(states).to_have_text(["failing", "breaker closed"])
     await concern.get_by_role("link", name="Failing now").click()
     await sees(
         page, "Retrying 2", "Held 1", "KeyError", "no address", "remind:7", "to be retried at"

@@ -79,7 +79,7 @@ async def test_a_letter_returns_as_it_was_to_its_own_queue_alone(pipeline, outsi
     ]  # fmt: skip
     shown = (await cli("dlq", "show", "--source", "queue bills")).out
     assert "died in    bills" in shown and "hunter22" not in shown
-    exported = json.loads((await cli("dlq", "export", "--source", "queue mail")).out)
+    exported = json.loads((await cli("dlq", "export", "--source", "mail")).out)
     assert Verbatim().decode(base64.b64decode(exported["properties_base64"])).priority == 3
     await dlq.edit(db, named[0]["id"], b"no JSON", actor="ada")
 

@@ -266,6 +266,9 @@ async def test_a_silent_subscriber_keeps_the_log_until_it_is_removed(shop, billi
     assert "These do: billing" in (await shop.cli("services", "remove", "biling", code=1)).err
     await shop.cli("services", "remove", "billing", "--yes")
     assert (await shop.services())["subscribers"] == []
+    dropped = await shop.pipeline.value("SELECT event_id FROM fanline.event_log")
+    assert "it was removed before it had confirmed" in (await shop.cli("trace", dropped)).out
+    assert "still at the source (shop)" in (await billing.cli("trace", dropped, code=1)).err
     await shop.emit("order.paid", 3)
     await shop.pipeline.until("SELECT count(*) FROM fanline.event_log", 2)
     async with (

@@ -44,6 +44,10 @@ async def test_what_is_wrong_between_services_is_a_concern_on_the_side_that_can_
     """)
     assert await about_others(shop) == {("subscriber_behind", "billing")}
     await shop.rows("UPDATE fanline.subscribers SET heard_at = now() - interval '1 minute'")
+    assert await about_others(shop) == set()
+    assert "nothing can be heard" in (await shop.cli("services", "list")).out
+    shop.start_relay()
+    await eventually(lambda: about_others(shop), {("subscriber_silent", "billing")})
     status = (await shop.cli("status", "--json")).json
     [silent] = [each for each in status["concerns"] if each["subject"] == "billing"]
     assert "`fanline services remove billing`" in silent["remedy"]

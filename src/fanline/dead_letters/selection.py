@@ -36,8 +36,10 @@ _STATES = {
 _FILTERS = {
     "consumer": "letter.consumer = %(consumer)s",
     "event_type": is_or_is_from("letter.event_type", "%(event_type)s::text"),
-    "source": f"""right(letter.event_type, length(%(source)s::text) + {len(FROM)})
-                  = '{FROM}' || %(source)s""",
+    "source": f"""EXISTS (
+        SELECT FROM unnest(ARRAY['', 'queue ', 'exchange ']) AS kind,
+                    concat('{FROM}', kind, %(source)s::text) AS ending
+        WHERE right(letter.event_type, length(ending)) = ending)""",
     "reason": "letter.reason = %(reason)s",
     "error": """strpos(lower(letter.error_type COLLATE "default" || ': ' || letter.error),
                        lower(%(error)s)) > 0""",
@@ -76,7 +78,7 @@ class Selection:
     consumer: str | None = None
     event_type: str | None = None
     source: str | None = None
-    """Such as `shop`, `exchange warehouse` or `queue celery`."""
+    """Such as `shop`, `exchange warehouse` or `queue celery`. A plain name is of any kind."""
     reason: str | None = None
     error: str | None = None
     """Part of `ErrorType: message`, in any case."""

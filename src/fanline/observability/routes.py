@@ -9,11 +9,11 @@ from fastapi.telemetry import TelemetryConfig
 from prometheus_client import REGISTRY, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from fanline.maintenance.monitoring.concerns import KINDS
+from fanline.maintenance.monitoring.concerns import EVERY_KIND
 from fanline.maintenance.monitoring.reading import Figures, Job
 from fanline.maintenance.monitoring.services import SourceStatus, SubscriberStatus
 from fanline.maintenance.monitoring.status import ConsumerStatus
-from fanline.maintenance.monitoring.verdict import source_name
+from fanline.maintenance.monitoring.verdict import source_name, unknown_kinds
 from fanline.maintenance.monitoring.watching import Verdict, Watcher
 from fanline.observability.process import MetricsSettings, reported
 from fanline.settings import Settings
@@ -28,6 +28,7 @@ TELEMETRY: TelemetryConfig = {
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _DEADLINE_SECONDS = 9  # Prometheus waits for 10.
 _BREAKER_STATES = {"closed": 0, "half-open": 1, "open": 2}
+_SUBSCRIBER_UP = {"connected": 1, "silent": 0}
 
 _OF_CONSUMERS: list[tuple[str, str, Callable[[ConsumerStatus], float | None]]] = [
     ("backlog", "Events in the two lanes, and held.", lambda c: c.backlog),
@@ -54,7 +55,7 @@ _OF_SOURCES: list[tuple[str, str, Callable[[SourceStatus], float | None]]] = [
     ("source_waiting", "Events that it has yet to see confirmed.", lambda s: s.waiting),
 ]
 _OF_SUBSCRIBERS: list[tuple[str, str, Callable[[SubscriberStatus], float | None]]] = [
-    ("subscriber_up", "Whether it sends receipts.", lambda s: s.state == "connected"),
+    ("subscriber_up", "Whether it sends receipts.", lambda s: _SUBSCRIBER_UP.get(s.state)),
     ("subscriber_waiting", "Events that it has not confirmed.", lambda s: s.waiting),
     ("subscriber_behind_seconds", "Of the oldest of them.", lambda s: s.behind_seconds or 0),
 ]
@@ -81,13 +82,14 @@ async def scrape(watcher: Watcher | None, children: Path | None) -> Response:
 
 
 def _concerns(verdict: Verdict) -> Metric:
-    found, labels = verdict.concerns, ["kind", "severity", "consumer", "subject"]
+    # Prometheus resolves an alert whose series is gone, as it does one that reads 0.
+    found = verdict.concerns + verdict.unresolved
+    labels, unknown = ["kind", "severity", "consumer", "subject"], unknown_kinds(verdict.reading)
     gauge = GaugeMetricFamily("fanline_concern", "1 for each that holds.", labels=labels)
     for each in found:
         gauge.add_metric([each.kind, each.severity, each.consumer or "", each.subject or ""], 1)
-    for kind in sorted(KINDS.keys() - {each.kind for each in found}):
-        if verdict.reading.figures or kind.endswith("_away"):  # Or else it is not known.
-            gauge.add_metric([kind, KINDS[kind].severity, "", ""], 0)
+    for kind in sorted(EVERY_KIND.keys() - unknown - {each.kind for each in found}):
+        gauge.add_metric([kind, EVERY_KIND[kind].severity, "", ""], 0)
     return gauge
 
 

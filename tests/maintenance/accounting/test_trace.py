@@ -34,6 +34,9 @@ async def test_one_event_is_followed_into_every_consumer(pipeline, db):
     await pipeline.relay_once()
     pipeline.start("consume", "books")
     pipeline.start("consume", "mail")
+    await pipeline.until("SELECT count(*) FROM fanline.attempts WHERE outcome = 'dead'", 1)
+    unarchived = Standing("mail", "dead", "no archiver has stored its letter yet")
+    assert unarchived in (await trace(db, event_id)).consumers
     await eventually(lambda: dead_letters.catch_up(pipeline.settings, db))
     await pipeline.until("SELECT count(*) FROM fanline.inbox", 1)
     printed = (await pipeline.cli("trace", event_id)).out

@@ -117,6 +117,9 @@ async def test_an_erased_value_is_nowhere_and_never_comes_back(pipeline, admin, 
 
     assert "Say which" in (await pipeline.cli("events", "erase", "--yes", code=2)).err
     assert "pass --yes" in (await pipeline.cli("events", "erase", *option, code=2)).err
+    missed = (await pipeline.cli("events", "erase", "--where", f"no={ADA}", "--dry-run")).out
+    assert "Would erase 0 events, " in missed and "No event matches. A nested field" in missed
+    assert " 1 mentions" not in missed
     wanted = {"where": [option[1]]}
     shown = (await admin.post("/retry/events/erase", json=wanted | {"dry_run": True})).json()
     assert (shown["events"], shown["notices"], shown["other_messages"]) == (9, 3, 3)

@@ -73,6 +73,7 @@ async def test_a_retry_now_runs_what_was_shown_and_spends_each_attempt_once(pipe
     assert (retrying["label"], retrying["count"]) == ("ValueError: no price for item …", 2)
     assert first in retrying["example_ids"] and retrying["next_try_at"] > retrying["since"]
     assert (held["state"], held["can_retry"]) == ("held", False)
+    assert held["label"].startswith("Events for the order.paid handler, held for an earlier")
 
     await pipeline.emit("order.paid", {"n": 4, "error": "no price for item 4"})
     await until_totals(admin, retrying=3, held=1)
@@ -118,7 +119,9 @@ async def test_a_retry_now_ends_a_long_retry_after_for_that_tenant_alone(pipelin
 
     (pipeline.directory / "mended").touch()
     assert "pass --yes" in (await pipeline.cli("failing", "retry", acme, code=2)).err
-    assert "Retried 1 event" in (await pipeline.cli("failing", "retry", acme, "--yes")).out
+    partly = await pipeline.cli("failing", "retry", acme, "nosuch", "--yes", code=1)
+    assert "Retried 1 event" in partly.out and "matches nosuch." in partly.err
+    assert (await post(admin, "give-up", event_id="nosuch"))["unmatched_ids"] == ["nosuch"]
     await pipeline.until(DONE, 1)
     await until_totals(admin, parked=1, held=3)
     assert (await post(admin, "retry", consumer="shop"))["changed"] == 4
@@ -157,6 +160,16 @@ async def test_what_is_given_up_runs_only_when_replayed_and_then_in_order(pipeli
         await pipeline.cli("dlq", "replay", letter.id, "--no-wait", "--yes")
     await pipeline.until(DONE, 3)
     assert calls(pipeline)[2:] == [(1, 1), (2, 1), (3, 1)]
+
+
+async def test_what_waits_for_a_paused_consumer_is_told(pipeline, admin, db):
+    pipeline.write_app(APP)
+    await pipeline.declare()
+    await pipeline.emit("order.paid", {}, {})
+    await pipeline.relay_once()
+    await db.execute("UPDATE fanline.consumers SET paused_at = now()")
+    assert "2 events wait in the lanes of shop" in (await pipeline.cli("failing", "list")).out
+    assert (await post(admin, "retry", consumer="shop"))["paused"] == ["shop"]
 
 
 async def test_a_second_copy_of_a_held_event_is_not_counted(pipeline):

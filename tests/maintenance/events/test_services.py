@@ -47,7 +47,7 @@ async def test_events_are_traced_and_erased_on_both_sides_of_a_service(service):
         with pytest.raises(FanlineError, match="Interrupted"):
             await events.erase(db, plan, actor="me", report=interrupt)
     erased = (await shop.cli("events", "erase", "--key", ADA, "--yes")).out
-    assert "Erased 2 events of an unfinished erasure" in erased
+    assert "Erased 0 events, 2 events of an unfinished erasure" in erased
     assert "The service billing has received 1 of them" in erased
     assert traces_in_dump(shop.pipeline, ADA) == set()
 

@@ -172,6 +172,7 @@ async def test_each_missing_process_is_named_and_a_frozen_one_is_missing(
     shown = (await pipeline.cli("status")).out
     for words in ("5 things need attention", "No relay is running", "`fanline consume shop`"):
         assert words in shown
+    assert "The runbook is in fanline's own manual" in shown
 
     pipeline.shorten("fanline.store.processes.BEAT_SECONDS", 0.2)
     commands = (["relay"], ["dlq", "archive"], ["scheduler"], ["consume", "shop"])

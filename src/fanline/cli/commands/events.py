@@ -14,6 +14,7 @@ from fanline.text import one_line
 
 app = typer.Typer()
 
+_NESTED = "A nested field is named by its whole path, such as --where customer.email=VALUE."
 _TIME = "Such as 2h, or an ISO 8601 time."
 Ids = Annotated[list[str] | None, typer.Option("--id", help="This event. May be repeated.")]
 Key = Annotated[str | None, typer.Option(help="Events with this key.")]
@@ -63,7 +64,7 @@ def list_(
         columns = ("event", "type", "key", "occurred", "source")
         print_table(columns[:shown], [row[:shown] for row in rows])
     else:
-        say("No event matches.")
+        say(_no_match(search))
     if may_have_more:
         note("There may be more. Raise --limit, or narrow the search.")
 
@@ -89,6 +90,8 @@ def erase(
         if dry_run:
             return plan.shown
         if found := _what(plan.shown):
+            if not plan.shown.events:
+                note(_no_match(search))
             # Before anything changes, so that an interruption cannot keep it from being said.
             for line in (*_elsewhere(plan.shown), *plan.shown.incomplete):
                 note(line)
@@ -97,21 +100,34 @@ def erase(
             return await events.erase(db, plan, actor=current_user(), report=report)
 
     erasure = run_on_database(work)
-    (print_json if as_json else _print_erasure)(erasure)
+    if as_json:
+        print_json(erasure)
+    else:
+        _print_erasure(erasure, search)
     if erasure.incomplete:
         raise typer.Exit(1)
 
 
+def _no_match(search: Search) -> str:
+    return "No event matches." + f" {_NESTED}" * bool(search.fields)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _what(erasure: Erasure) -> str:
+    """Empty if there is nothing at all. Otherwise it begins with the events, even if 0."""
     types = ", ".join(f"{n:,} {one_line(name)}" for name, n in list(erasure.by_type.items())[:10])
-    parts = {
-        f"event{'s' * (erasure.events != 1)} ({types})": erasure.events,
-        "on_dead notices": erasure.notices,
-        "other dead letters and orphans": erasure.other_messages,
-        "events of an unfinished erasure": erasure.resumed,
-        **{f"mentions in {where}": count for where, count in erasure.mentions.items()},
-    }
-    return ", ".join(f"{count:,} {name}" for name, count in parts.items() if count)
+    parts = [
+        (erasure.notices, "on_dead notice", ""),
+        (erasure.other_messages, "other message", " among the dead letters and orphans"),
+        (erasure.resumed, "event", " of an unfinished erasure"),
+        *((count, "mention", f" in {where}") for where, count in erasure.mentions.items()),
+    ]
+    others = [_counted(count, noun) + rest for count, noun, rest in parts if count]
+    own = _counted(erasure.events, "event") + f" ({types})" * bool(types)
+    return ", ".join([own, *others]) if erasure.events or others else ""
 
 
 def _elsewhere(erasure: Erasure) -> list[str]:
@@ -122,17 +138,17 @@ def _elsewhere(erasure: Erasure) -> list[str]:
     return [f"{place}. Erase them there too." for place in places]
 
 
-def _print_erasure(erasure: Erasure) -> None:
-    if found := _what(erasure):
-        say(f"{'Would erase' if erasure.dry_run else 'Erased'} {found}.", "bold")
-    else:
-        say("Nothing matches.", "bold")
+def _print_erasure(erasure: Erasure, search: Search) -> None:
+    say(f"{'Would erase' if erasure.dry_run else 'Erased'} {_what(erasure) or '0 events'}.", "bold")
+    if not erasure.events:
+        say(_no_match(search), "yellow")
     for line in _elsewhere(erasure):
         say(line, "yellow")
     if erasure.follow_ups:
-        say(f"They caused {erasure.follow_ups:,} events that do not match, and stay.", "yellow")
+        caused = _counted(erasure.follow_ups, "other event")
+        say(f"They caused {caused}, which the search does not match and this leaves.", "yellow")
     if erasure.keys_kept:
-        say(f"{erasure.keys_kept:,} of their keys stay, since other events have them.", "yellow")
+        say(f"This leaves {_counted(erasure.keys_kept, 'key')} that other events have.", "yellow")
     say("fanline cannot reach:")
     for each in erasure.out_of_reach:
         say(f"- {each}")

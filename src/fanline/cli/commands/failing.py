@@ -9,6 +9,7 @@ from fanline.cli.drawing import span
 from fanline.cli.output import AsJson, Yes, confirm, note, print_json, print_table, progress, say
 from fanline.cli.running import run_on_database
 from fanline.dead_letters import current_user, moment
+from fanline.errors import FanlineError
 from fanline.maintenance import failing
 from fanline.maintenance.failing import Choice, Failing, Outcome
 from fanline.maintenance.failing.listing import State
@@ -18,7 +19,10 @@ from fanline.text import one_line
 app = typer.Typer()
 
 
-Ids = Annotated[list[str] | None, typer.Argument(help="Only these events.")]
+Ids = Annotated[
+    list[str] | None,
+    typer.Argument(help="Only these events, in every consumer unless --consumer is given."),
+]
 Consumer = Annotated[str | None, typer.Option(help="Only this consumer's.")]
 Group = Annotated[str | None, typer.Option(help="Only this group of `failing list`.")]
 InState = Annotated[State | None, typer.Option(help="Only events in this state.")]
@@ -35,7 +39,7 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """Show what is retrying, parked and held by its cause, and what else is waiting."""
-    found = run_on_database(lambda _, db: failing.failing(db, consumer, limit))
+    found = run_on_database(lambda settings, db: failing.failing(settings, db, consumer, limit))
     (print_json if as_json else _print_failing)(found)
 
 
@@ -104,6 +108,8 @@ def _act(
             return await run(db, choice, dry_run)
         if not (shown := await run(db, choice, True)).changed:
             return shown
+        if shown.unmatched_ids:
+            note(_unmatched(shown))
         confirm(f"{verbs[0]} {_counted(shown)}?{_released(shown)}", yes)
         return await run(db, replace(choice, as_of=shown.as_of), False)
 
@@ -111,13 +117,24 @@ def _act(
     if as_json:
         print_json(outcome)
     elif not outcome.matched:
-        say("No such event is retrying, parked or held. See `fanline failing list`.")
+        if not outcome.unmatched_ids:
+            say("No such event is retrying, parked or held. See `fanline failing list`.")
     else:
         say(f"{f'Would {verbs[0].lower()}' if dry_run else verbs[1]} {_counted(outcome)}.")
         if outcome.released:
             say(_released(outcome).strip(), "yellow")
         for skip in outcome.skips:
             say(f"Left {skip.count:,}, such as {one_line(skip.event_ids[0], 140)}. {skip.why}")
+    for name in () if as_json else outcome.paused:
+        resume = f"`fanline consumers resume {name}`"
+        say(f"{name} is paused, so nothing runs until you resume it: {resume}.", "yellow")
+    if outcome.unmatched_ids:
+        raise FanlineError(_unmatched(outcome))
+
+
+def _unmatched(outcome: Outcome) -> str:
+    ids = ", ".join(one_line(each, 140) for each in outcome.unmatched_ids)
+    return f"Nothing that is retrying, parked or held matches {ids}. See `fanline failing list`."
 
 
 def _counted(outcome: Outcome) -> str:
@@ -143,6 +160,8 @@ def _print_failing(found: Failing) -> None:
         say("No event is retrying, parked or held.")
     if found.more_groups:
         note(f"There are {found.more_groups:,} smaller groups. Raise --limit.")
+    for lanes in found.lanes:
+        say(lanes.remark, "yellow")
     if found.keys:
         say(f"\nHeld keys: {found.keys_held:,}", "bold")
         keys = [(k.consumer, k.key, k.events, k.blocker, k.why) for k in found.keys]

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Group, RenderableType
 from rich.live import Live
+from rich.text import Text
 
 from fanline.cli.drawing import Picture, headline, tables
 from fanline.cli.output import AsJson, print_json, print_unwrapped, stdout
@@ -18,6 +19,7 @@ from fanline.processes.environment import load_settings
 Watch = Annotated[bool, typer.Option("--watch", "-w", help="Draw the pipeline live, with rates.")]
 _WATCH_SECONDS = 1
 _PATIENCE_SECONDS = 4
+_RUNBOOK = "The runbook is in fanline's own manual, and in the console beside each concern.\n"
 
 
 def status(watch: Watch = False, as_json: AsJson = False) -> None:
@@ -31,9 +33,13 @@ def status(watch: Watch = False, as_json: AsJson = False) -> None:
         print_json(now.as_json())
     else:
         figures = [tables(now.status, now.concerns)] if now.status else []
-        print_unwrapped(Group(headline(now), *figures))
+        print_unwrapped(Group(_headline(now), *figures))
     if error := now.reading.database_error or now.reading.reading_error or now.reading.broker_error:
         raise FanlineError(error)
+
+
+def _headline(now: Verdict) -> RenderableType:
+    return Group(headline(now), Text(_RUNBOOK, "dim")) if now.concerns else headline(now)
 
 
 async def _watch(watcher: Watcher, as_json: bool) -> None:
@@ -46,7 +52,7 @@ async def _watch(watcher: Watcher, as_json: bool) -> None:
 
     def drawn(now: Verdict) -> RenderableType:
         figures = [picture.draw(now.status, now.concerns)] if now.status else []
-        return Group(headline(now), *figures)
+        return Group(_headline(now), *figures)
 
     if stdout.is_terminal and not as_json:
         with Live(console=stdout, screen=True, auto_refresh=False) as live:

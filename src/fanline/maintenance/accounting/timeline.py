@@ -20,11 +20,12 @@ _ABROAD = {
     "waiting": "it has yet to be sent",
     "sent": "the service has not confirmed it yet",
     "stored": "trace it there for its consumers",
+    "removed": "it was removed before it had confirmed this event",
     "unknown": "the record of its sending has expired",
 }
 
-State = Literal["waiting", "done", "dead", "discarded", "sent", "stored", "unknown"]
-"""The last three are only another service's."""
+State = Literal["waiting", "done", "dead", "discarded", "sent", "stored", "removed", "unknown"]
+"""The last four are only another service's."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ def _evidence(
             yield name, copy.event_type, "waiting", _why_waiting(known[name])
     for row in rows.attempts:
         yield row.consumer, None, "waiting", _why_waiting(known[row.consumer])
+    latest = {row.consumer: row for row in reversed(rows.attempts) if row.outcome != "lost"}
+    for row in latest.values():
+        if row.outcome == "dead" and _is_newer_than_letter(row, rows):
+            yield row.consumer, None, "dead", "no archiver has stored its letter yet"
     for row in rows.states:
         if row.what == "next try":
             yield row.consumer, None, "waiting", f"next try at {_clock(row.at)}"

@@ -16,7 +16,7 @@ from fanline.maintenance.events.scanning import near_id
 from fanline.maintenance.events.search import plain_key
 from fanline.maintenance.monitoring.consumers import ConsumerState, list_consumers
 from fanline.maintenance.monitoring.holds import HeldKey, held_keys
-from fanline.maintenance.monitoring.services import whereabouts
+from fanline.maintenance.monitoring.services import read_services, whereabouts
 from fanline.masking import Masks
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
@@ -197,7 +197,8 @@ async def trace(db: Connection, event_id: str) -> Trace:
             return replace(_plain(found), namesakes=ids[1:], held_keys=await reader.held(found.key))
     raise UnknownEvent(
         f"There is no event {one_line(event_id, 140)!r}. Its transaction did not commit, it "
-        "was a timer's that was replaced or cancelled, it has expired, or the id is mistyped."
+        "was a timer's that was replaced or cancelled, "
+        f"{await _at_a_source(db)}it has expired, or the id is mistyped."
     )
 
 
@@ -214,9 +215,16 @@ async def trace_key(db: Connection, key: str, limit: int = 50) -> KeyTrace:
             held = [found for each in stored for found in await reader.held(each)]
             return KeyTrace(key, [_plain(each) for each in events], len(newest) > limit, held)
     raise UnknownEvent(
-        f"No event has the key {one_line(key, 300)!r}. Its events have expired or were erased, or "
-        "it is mistyped. To search their data, use `fanline events list --where FIELD=VALUE`."
+        f"No event has the key {one_line(key, 300)!r}. Its events have expired or were erased, "
+        f"{await _at_a_source(db, 'they are')}or it is mistyped. To search their data, use "
+        "`fanline events list --where FIELD=VALUE`."
     )
+
+
+async def _at_a_source(db: Connection, subject: str = "it is") -> str:
+    """One more reason why an event is unknown, if this installation reads others."""
+    names = ", ".join(each.name for each in (await read_services(db)).sources)
+    return f"{subject} still at the source ({one_line(names)}), " if names else ""
 
 
 def _plain(found: Trace) -> Trace:

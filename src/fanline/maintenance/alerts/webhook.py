@@ -105,8 +105,9 @@ async def alert_once(settings: Settings, url: str, db: database.Connection) -> f
         reading = await take_reading(settings)
         if reading.database_error:
             raise ServerAway(reading.database_error)
-        unknown = [KINDS[kind].alert for kind in unknown_kinds(reading)]
-        await alerts.update(db, map(_row, concerns_of(reading)), unknown=unknown)
+        unknown = [KINDS[kind].alert for kind in unknown_kinds(reading) & KINDS.keys()]
+        rows = [_row(each) for each in concerns_of(reading) if each.kind in KINDS]
+        await alerts.update(db, rows, unknown=unknown)
         notices = await alerts.take_news(turn, list(_BY_ALERT))
         if not notices or await _tell(url, notices, settings.namespace):
             return None

@@ -202,7 +202,7 @@ async def _abroad(
     db: Connection, ids: list[str]
 ) -> tuple[set[tuple[str, str]], set[tuple[str, str]]]:
     """Ids with their services: those that were sent, and those that have yet to be."""
-    found = await whereabouts(db, ids)
+    found = [each for each in await whereabouts(db, ids) if each.state != "removed"]
     owed = {(each.event_id, each.service) for each in found if each.state == "waiting"}
     return {(each.event_id, each.service) for each in found} - owed, owed
 

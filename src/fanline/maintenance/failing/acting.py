@@ -16,9 +16,9 @@ import pika
 from msgspec.structs import replace
 
 from fanline.dead_letters.arrivals import Arrival, arrival_of
-from fanline.event import MAX_INLINE_BYTES, Envelope, PayloadReference, encode_envelope
+from fanline.event import FROM, MAX_INLINE_BYTES, Envelope, PayloadReference, encode_envelope
 from fanline.maintenance.failing.listing import Choice, Chosen, chosen, settled_at
-from fanline.maintenance.monitoring.consumers import find_consumer
+from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
 from fanline.outbox_relay.accounting.losses import RESENDING_LOCK
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, fetch
@@ -86,7 +86,7 @@ _NOT_LOGGED = "It was published straight to the broker, so fanline has no copy u
 _DUE = "It is due already. If it does not run, see `fanline status` for its consumer."
 _STAYS_HELD = {
     "key": "It waits for an earlier event of its key. Retry, replay or discard that one.",
-    "limit": "It waits for a limit or for a worker. See `fanline limits`.",
+    "limit": "It waits for a limit or for a worker. See `fanline limits list`.",
 }
 
 Progress = Callable[[int, int], object]
@@ -114,6 +114,10 @@ class Outcome:
     """At most how many other held events go on too, since a retry ends their `Retry-After`."""
     skipped: int = 0
     skips: list[LeftAlone] = field(default_factory=list)
+    unmatched_ids: list[str] = field(default_factory=list)
+    """The given ids that no chosen event has."""
+    paused: list[str] = field(default_factory=list)
+    """The consumers whose retried events do not run until they are resumed."""
 
     def note(self, event: Chosen, why_not: str | None) -> None:
         if why_not is None:
@@ -184,7 +188,11 @@ async def retry_now(
     db: Connection, choice: Choice, *, actor: str, dry_run: bool, report: Progress
 ) -> Outcome:
     """Each goes on with the attempt that it was waiting for."""
-    return await _act(db, choice, _retry, actor, dry_run, report)
+    outcome = await _act(db, choice, _retry, actor, dry_run, report)
+    concerned = {choice.consumer, *outcome.by_consumer}
+    known = await list_consumers(db)
+    outcome.paused = [each.name for each in known if each.paused_at and each.name in concerned]
+    return outcome
 
 
 async def give_up(
@@ -205,6 +213,8 @@ async def _act(
     as_of, actor = choice.as_of or await settled_at(db), one_line(actor, 200)
     events = await chosen(db, choice, as_of)
     outcome = Outcome(as_of, dry_run, len(events))
+    found = {name for each in events for name in (each.event_id, each.event_id.rpartition(FROM)[0])}
+    outcome.unmatched_ids = [each for each in dict.fromkeys(choice.event_ids) if each not in found]
     lines = dict[int, int]()
     for name, group in groupby(events, lambda event: event.consumer):
         its = list(group)

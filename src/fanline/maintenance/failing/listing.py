@@ -10,11 +10,13 @@ from fanline.event import FROM, is_name
 from fanline.maintenance.control.limits import list_limits
 from fanline.maintenance.control.timers import Timer, list_timers
 from fanline.maintenance.monitoring import holds
-from fanline.maintenance.monitoring.consumers import find_consumer, list_consumers
+from fanline.maintenance.monitoring.consumers import ConsumerState, find_consumer, list_consumers
 from fanline.maintenance.monitoring.services import SourceStatus, SubscriberStatus, read_services
+from fanline.maintenance.monitoring.status import depths_if_known
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.retry_state import RETRY_STATE_HEADER
+from fanline.settings import Settings
 from fanline.sources import is_or_is_from
 from fanline.store import consumers
 
@@ -131,6 +133,16 @@ class WaitingLimit(holds.Line):
 
 
 @dataclass(frozen=True)
+class StoppedLanes:
+    """What waits for a consumer that is paused, shed or has an open breaker, and is in no group."""
+
+    consumer: str
+    events: int | None
+    """None while the broker is away. A retry that is due is in its group too."""
+    remark: str
+
+
+@dataclass(frozen=True)
 class Failing:
     as_of: datetime
     """Pass it to an action, which then leaves alone whatever joined a group later."""
@@ -138,6 +150,7 @@ class Failing:
     """The largest first."""
     more_groups: int
     totals: dict[State, int]
+    lanes: list[StoppedLanes]
     keys: list[holds.HeldKey]
     """Each consumer's longest held."""
     keys_held: int
@@ -187,7 +200,9 @@ async def settled_at(db: Connection) -> datetime:
     return at.astimezone(UTC)
 
 
-async def failing(db: Connection, consumer: str | None = None, limit: int = 100) -> Failing:
+async def failing(
+    settings: Settings, db: Connection, consumer: str | None = None, limit: int = 100
+) -> Failing:
     names, as_of = await _names(db, consumer), await settled_at(db)
     where = {"names": names, "as_of": as_of}
     masks, groups = await consumers.masks(db), list[FailingGroup]()
@@ -197,7 +212,8 @@ async def failing(db: Connection, consumer: str | None = None, limit: int = 100)
     for group, name, handler, for_key, reasons, *figures in await _read(db, _HELD_GROUPS, where):
         count, since, paused_until, ids = figures
         why = ["an earlier event of its key"] if for_key else [holds.HELD_FOR[r] for r in reasons]
-        label, is_paused = f"Held for {' or '.join(why)} ({handler})", "retry_after" in reasons
+        label = f"Events for the {handler} handler, held for {' or '.join(why)}"
+        is_paused = "retry_after" in reasons
         groups.append(
             FailingGroup(group, name, "held", label, count, since, paused_until, ids, is_paused)
         )
@@ -209,6 +225,7 @@ async def failing(db: Connection, consumer: str | None = None, limit: int = 100)
         groups=groups[:limit],
         more_groups=len(groups[limit:]),
         totals={state: sum(g.count for g in groups if g.state == state) for state in states},
+        lanes=await _stopped_lanes(settings, db, names),
         keys=[key for name in names if name in held for key in await holds.held_keys(db, name)],
         keys_held=sum(held[name].keys_held for name in names if name in held),
         limits=[
@@ -222,6 +239,29 @@ async def failing(db: Connection, consumer: str | None = None, limit: int = 100)
         subscribers=[each for each in services.subscribers if each.waiting],
         sources=[each for each in services.sources if each.waiting],
     )
+
+
+async def _stopped_lanes(
+    settings: Settings, db: Connection, names: list[str]
+) -> list[StoppedLanes]:
+    if not any(each.name in names and _why_stopped(each) for each in await list_consumers(db)):
+        return []
+    found, (known, _, _) = [], await depths_if_known(settings, db)
+    for each in known:
+        events = each.queues.backlog if each.queues else None
+        if each.name in names and (why := _why_stopped(each)) and events != 0:
+            count = "An unknown number of" if events is None else f"{events:,}"
+            wait = "event waits" if events == 1 else "events wait"
+            remark = f"{count} {wait} in the lanes of {each.name}, since {why}."
+            remark += " Only those that have failed are listed here."
+            found.append(StoppedLanes(each.name, events, remark))
+    return found
+
+
+def _why_stopped(consumer: ConsumerState) -> str | None:
+    if consumer.state != "active":
+        return f"it is {consumer.state}"
+    return None if consumer.breaker == "closed" else f"its breaker is {consumer.breaker}"
 
 
 async def chosen(db: Connection, choice: Choice, as_of: datetime) -> list[Chosen]:

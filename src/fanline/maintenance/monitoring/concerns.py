@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     label: str
     """What its subjects are, if it has any."""
     remedy: str
-    """`{}` is the subject."""
+    """`{}` or `{0}` is the subject."""
 
     @property
     def anchor(self) -> str:
@@ -52,10 +52,11 @@ KINDS = {
     "breaker_open": Kind("FanlineBreakerOpen", "critical", 30, "consumer",
         "Mend what the error names. The first success closes the breaker."),
     "failing": Kind("FanlineConsumerFailing", "critical", 0, "consumer",
-        "See `fanline failing list --consumer {}`. After the fix, run `fanline failing retry`."),
+        "See `fanline failing list --consumer {0}`. After the fix, run "
+        "`fanline failing retry --consumer {0}`."),
     "parked": Kind("FanlineEventsParked", "warning", 0, "consumer",
-        "See `fanline failing list --consumer {}`. Mend what the error names, or run "
-        "`fanline failing give-up`."),
+        "See `fanline failing list --consumer {0}`. Mend what the error names and run "
+        "`fanline failing retry --consumer {0}`, or run `fanline failing give-up --consumer {0}`."),
     "backlog_growing": Kind("FanlineBacklogGrowing", "warning", 240, "consumer",
         "See `fanline status --watch`. `fanline consume {}` adds a worker."),
     "key_held": Kind("FanlineKeyHeld", "warning", 0, "consumer",
@@ -85,7 +86,13 @@ KINDS = {
     "subscriber_behind": Kind("FanlineSubscriberBehind", "warning", 0, "subscriber",
         "See `fanline services list` here, and `fanline status` in {}."),
 }
+# These fire no alert. Each shares the runbook's section of the alert that it names.
+_QUIET_KINDS = {
+    "breaker_untried": Kind("FanlineBreakerOpen", "warning", 0, "consumer",
+        "The next event that succeeds closes it, and so does `fanline consumers reset {}`."),
+}
 # fmt: on
+EVERY_KIND = KINDS | _QUIET_KINDS
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,7 @@ def concern(
     *,
     consumer: str | None = None,
 ) -> Concern:
-    known, subject = KINDS[kind], subject or None
+    known, subject = EVERY_KIND[kind], subject or None
     consumer = subject if known.label == "consumer" else consumer
     message = one_line(message, 500)
     error, remedy = one_line(error, 500) if error else None, known.remedy.format(subject)

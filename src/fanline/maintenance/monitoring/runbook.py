@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fanline.maintenance.monitoring.concerns import KINDS
+from fanline.maintenance.monitoring.concerns import EVERY_KIND
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ def section(name: str) -> Section | None:
     """By a concern's `kind` or its `runbook`."""
     text = Path(__file__).with_suffix(".md").read_text("utf-8")
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", text, re.M | re.S))
-    for kind, known in KINDS.items():
+    for kind, known in EVERY_KIND.items():
         if name in (kind, known.anchor):
             return Section(kind, known.alert, sections[known.alert].strip())
     return None

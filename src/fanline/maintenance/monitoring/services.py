@@ -1,14 +1,15 @@
 """What PostgreSQL knows of the sources that are read, and of the services that subscribe."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from typing import Literal
 
 from psycopg.rows import class_row
 
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import BY_INDEX
+from fanline.store import processes
 from fanline.store.parcels import EXACT_ROWS
 
 SILENT_SECONDS = 20
@@ -50,7 +51,8 @@ _SUBSCRIBERS = f"""
 _WHEREABOUTS = """
     SELECT DISTINCT ON (event_id, name) event_id, name AS service, cut_at AS at,
            CASE WHEN cut_at <= stored_until THEN 'stored' WHEN cut_at IS NOT NULL THEN 'sent'
-                WHEN is_owed THEN 'waiting' ELSE 'unknown' END AS state
+                WHEN NOT flowing THEN 'removed' WHEN is_owed THEN 'waiting'
+                ELSE 'unknown' END AS state
     FROM fanline.event_log log CROSS JOIN fanline.subscribers
     LEFT JOIN fanline.subscriber_types wanted
         ON subscriber = name AND wanted.event_type = log.event_type
@@ -64,7 +66,8 @@ _WHEREABOUTS = """
           AND (is_owed IS NOT TRUE OR NOT flowing)
         ORDER BY cut_at LIMIT 1) parcel ON true
     WHERE event_id = ANY(%s::text[]) AND target IS NULL
-      AND (cut_at IS NOT NULL OR flowing AND published_at >= since)
+      AND (cut_at IS NOT NULL OR flowing AND published_at >= since
+           OR is_owed AND published_at <= removed_at)
     ORDER BY event_id, name, cut_at
 """
 
@@ -115,7 +118,8 @@ class SourceStatus:
 @dataclass(frozen=True)
 class SubscriberStatus:
     name: str
-    state: Literal["connected", "silent"]
+    state: Literal["connected", "silent", "unheard"]
+    """One that is `unheard` is unknown, since no relay runs here to take its receipts."""
     heard_at: datetime
     event_types: list[str]
     refused_types: list[str]
@@ -128,6 +132,8 @@ class SubscriberStatus:
 
     @property
     def remark(self) -> str:
+        if self.state == "unheard":
+            return "No relay runs here, so nothing can be heard of it. Start `fanline relay`."
         if self.state == "silent":
             return (
                 "It sends no receipts, and the log is kept for it. Start its relay, or if it is "
@@ -155,7 +161,7 @@ class Services:
 class Whereabouts:
     event_id: str
     service: str
-    state: Literal["waiting", "sent", "stored", "unknown"]
+    state: Literal["waiting", "sent", "stored", "removed", "unknown"]
     """It is `unknown` once the record of its sending is past the retention."""
     at: datetime | None
     """When it was sent."""
@@ -165,11 +171,22 @@ async def read_services(db: Connection) -> Services:
     sources = await db.cursor(row_factory=class_row(SourceStatus)).execute(_SOURCES)
     subscribers = db.cursor(row_factory=class_row(SubscriberStatus))
     await subscribers.execute(_SUBSCRIBERS, prepare=False)
-    return Services(await sources.fetchall(), await subscribers.fetchall())
+    found = await subscribers.fetchall()
+    if any(each.state == "silent" for each in found):
+        relays = (await processes.seen(db)).get("relay", processes.Presence())
+        found = [_as_far_as_heard(each, relays) for each in found]
+    return Services(await sources.fetchall(), found)
+
+
+def _as_far_as_heard(each: SubscriberStatus, relays: processes.Presence) -> SubscriberStatus:
+    """A relay that died counts as running for a while, so it must have outlived the receipts."""
+    missed_at = each.heard_at + timedelta(seconds=SILENT_SECONDS / 2)
+    has_listened = relays.running and relays.seen_at and relays.seen_at > missed_at
+    return each if each.state == "connected" or has_listened else replace(each, state="unheard")
 
 
 async def whereabouts(db: Connection, event_ids: Sequence[str]) -> list[Whereabouts]:
-    """For each of these in the log, and each service that has it or is owed it."""
+    """For each of these in the log, and each service that has it, or is or was owed it."""
     async with db.transaction(force_rollback=True):
         await db.execute(BY_INDEX, prepare=False)
         cursor = db.cursor(row_factory=class_row(Whereabouts))

@@ -82,7 +82,7 @@ async def read_status(
 
     letters: the open ones by consumer, if the caller has counted them already.
     """
-    known, queues, error = await _read_depths(settings, db)
+    known, queues, error = await depths_if_known(settings, db)
     now, outbox, level = await clock(db), await depths.read_outbox(db), await current_level(db)
     letters = await open_by_consumer(db) if letters is None else letters
     recent = await history(db, _RATE_SECONDS)
@@ -117,7 +117,7 @@ async def read_status(
     )
 
 
-async def _read_depths(
+async def depths_if_known(
     settings: Settings, db: Connection
 ) -> tuple[list[depths.ConsumerDepths], list[depths.QueueDepth], str | None]:
     """With the reason, if the broker's part is missing."""

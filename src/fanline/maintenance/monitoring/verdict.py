@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from fanline.durations import span
 from fanline.maintenance.monitoring import shedding
-from fanline.maintenance.monitoring.concerns import KINDS, Concern, concern
+from fanline.maintenance.monitoring.concerns import EVERY_KIND, Concern, concern
 from fanline.maintenance.monitoring.failures import Failures
 from fanline.maintenance.monitoring.reading import Figures, Reading
 from fanline.maintenance.monitoring.services import SourceStatus
@@ -25,6 +25,7 @@ TOO_OLD_SECONDS = 900
 """A backlog or an outbox that is older is a concern even while it shrinks."""
 LARGE_BACKLOG = 1000
 _ASKED_SECONDS = 900
+_PASSING_SECONDS = 5
 _TRIES_OF_A_HANDLER = 3
 _TRIES_OF_AN_EVENT = 5
 _MANY_EVENTS = 10
@@ -34,6 +35,7 @@ _NEED_THE_BROKER = {
     *("queue_missing", "unarchived", "undecodable", "backlog_growing"),
     *("shedding", "failing"),
 }
+_NEED_RECEIPTS = {"subscriber_silent", "subscriber_behind"}
 _WITHOUT = {
     "relay": "Events wait in the outbox.",
     "archiver": "New dead letters stay in the broker, where nobody sees them.",
@@ -51,15 +53,18 @@ def concerns_of(reading: Reading) -> list[Concern]:
         found += [*_of_sources(now), *_of_subscribers(now)]
         for consumer in now.status.consumers:
             found += _of_consumer(now, consumer)
-    order = list(KINDS)
+    order = list(EVERY_KIND)
     return sorted(found, key=lambda each: (each.severity != "critical", order.index(each.kind)))
 
 
 def unknown_kinds(reading: Reading) -> set[str]:
     """Those that may hold although `concerns_of` does not name them."""
     if not reading.figures:
-        return KINDS.keys() - {"database_away", "broker_away", "redis_away"}
-    return _NEED_THE_BROKER if reading.broker_error else set()
+        return EVERY_KIND.keys() - {"database_away", "broker_away", "redis_away"}
+    if reading.broker_error:
+        return _NEED_THE_BROKER | _NEED_RECEIPTS
+    is_deaf = any(each.state == "unheard" for each in reading.figures.status.subscribers)
+    return _NEED_RECEIPTS if is_deaf else set()
 
 
 def _of_servers(now: Reading) -> Concerns:
@@ -161,6 +166,8 @@ def _of_sources(now: Figures) -> Concerns:
 
 def _of_subscribers(now: Figures) -> Concerns:
     for each in now.status.subscribers:
+        if each.state == "unheard" or now.status.broker_error:  # The fault is not the subscriber's.
+            continue
         name, waiting = each.name, "over " * each.waiting_is_more + _counted(each.waiting, "event")
         if each.state == "silent":
             message = f"The subscriber {name} is silent, with {waiting} waiting."
@@ -184,9 +191,7 @@ def _of_consumer(now: Figures, each: ConsumerStatus) -> Concerns:
         waiting = f" Its backlog is {each.backlog:,}." if each.backlog else ""
         yield concern("no_worker", f"No worker of {name} {how}.{waiting}", since, name)
     if each.breaker != "closed":
-        message = f"The breaker of {name} is open: a handler's events wait for an outage to end."
-        since = each.breaker_opened_at or now.status.at
-        yield concern("breaker_open", message, since, name, each.breaker_error)
+        yield _of_breaker(now, each)
     else:  # An open breaker is why they are parked.
         yield from _parked(now, name)
     yield from _failing(now, each)
@@ -195,6 +200,21 @@ def _of_consumer(now: Figures, each: ConsumerStatus) -> Concerns:
         if key.seconds > KEY_HELD_SECONDS:
             message = f"A key of {name} has been held for {span(key.seconds)}. Its blocker"
             yield concern("key_held", f"{message} {key.why}.", key.since, name)
+
+
+def _of_breaker(now: Figures, each: ConsumerStatus) -> Concern:
+    name, since = each.name, each.breaker_opened_at or now.status.at
+    # The events of its other handlers pass through the lanes meanwhile.
+    age = each.backlog_age_seconds
+    is_passing = each.backlog == 0 or (each.backlog and age is not None and age < _PASSING_SECONDS)
+    if each.breaker == "half-open" and is_passing and not (each.held or now.failures.get(name)):
+        message = (
+            f"The breaker of {name} is half-open. No event waits for it, so nothing has been "
+            "tried since its last failure."
+        )
+        return concern("breaker_untried", message, since, name, each.breaker_error)
+    message = f"The breaker of {name} is open: a handler's events wait for an outage to end."
+    return concern("breaker_open", message, since, name, each.breaker_error)
 
 
 def _failing(now: Figures, consumer: ConsumerStatus) -> Concerns:

@@ -10,7 +10,7 @@ from typing import Any
 from fanline.maintenance.monitoring.concerns import Concern
 from fanline.maintenance.monitoring.reading import Lookouts, Reading, take_reading
 from fanline.maintenance.monitoring.status import Status
-from fanline.maintenance.monitoring.verdict import concerns_of
+from fanline.maintenance.monitoring.verdict import concerns_of, unknown_kinds
 from fanline.settings import Settings
 
 _FRESH_SECONDS = 0.5
@@ -29,6 +29,8 @@ class Verdict:
     status: Status | None
     """The last that could be read."""
     age_seconds: float | None
+    unresolved: list[Concern]
+    """Those that held when they could last be known, and cannot be known now."""
 
     @property
     def stale(self) -> bool:
@@ -52,6 +54,7 @@ class Watcher:
         self._lookouts = Lookouts()
         self._statuses: deque[tuple[float, Status]] = deque()
         self._began: dict[tuple[str, str | None], datetime] = {}
+        self._last_known: list[Concern] = []
 
     async def verdict(self, within: float | None = None) -> Verdict:
         """A reading that takes longer than `within` goes on, for the next caller.
@@ -75,7 +78,16 @@ class Watcher:
         reading = self._lookouts.added_to(reading)
         read_at, status = self._statuses[-1] if self._statuses else (None, None)
         age = None if read_at is None else round(time.monotonic() - read_at, 1)
-        return Verdict(self._dated(concerns_of(reading)), reading, status, age)
+        found, unknown = self._dated(concerns_of(reading)), unknown_kinds(reading)
+        # That the figures cannot be read is always known.
+        unresolved = [
+            each
+            for each in self._last_known
+            if each.kind in unknown - {"unreadable"}
+            and (each.kind, each.subject) not in self._began
+        ]
+        self._last_known = found + unresolved
+        return Verdict(found, reading, status, age, unresolved)
 
     async def close(self) -> None:
         if self._task and self._task.cancel():

@@ -93,7 +93,7 @@ def _reporter(call: AdminCall) -> Callable[[int, int], None]:
 @router.get("/failing", response_model=Failing)
 async def list_failing(call: Call, wanted: Annotated[FailingFilters, Query()]) -> Response:
     """What is retrying, parked and held, by cause, and what else is waiting."""
-    return answer(await failing.failing(call.db, wanted.consumer, wanted.limit))
+    return answer(await failing.failing(call.settings, call.db, wanted.consumer, wanted.limit))
 
 
 @router.post("/failing/retry", response_model=Outcome)

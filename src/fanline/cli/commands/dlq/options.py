@@ -33,7 +33,7 @@ class Call:
     ids: Annotated[list[str] | None, typer.Argument(help="Letters' ids, or event ids.")] = None
     consumer: Annotated[str | None, _filter("--consumer", "Of this consumer.")] = None
     event_type: Annotated[str | None, _filter("--type", "Of this event type or task.")] = None
-    source: Annotated[str | None, _filter("--source", "Such as shop or 'queue celery'.")] = None
+    source: Annotated[str | None, _filter("--source", "A service, an exchange or a queue.")] = None
     event: Annotated[str | None, _filter("--event", "Of this event id.")] = None
     reason: Annotated[str | None, _filter("--reason", "Such as exhausted or permanent.")] = None
     error: Annotated[str | None, _filter("--error", "Part of the error's type or text.")] = None

@@ -48,6 +48,12 @@ function consumer(each, index, status, refresh) {
     "data-in": isReceiving(each) && "moving",
     "data-out": dead_letters > 0 && "alarm",
   };
+  const troubles = (status.concerns ?? []).filter(
+    ({ kind, consumer: whose }) => whose === name && ["failing", "parked"].includes(kind),
+  );
+  // A closed breaker is no good news while events fail.
+  const breakerTone =
+    troubles.length && each.breaker === "closed" ? "idle" : BREAKER_TONES[each.breaker];
   const working = Boolean(rates?.done || rates?.failed);
   return h(
     "article.consumer.card",
@@ -57,8 +63,9 @@ function consumer(each, index, status, refresh) {
       h("h2", h("i.swatch", { class: `series-${index % 6}` }), name),
       h(
         ".states",
-        condition(each),
-        state(BREAKER_TONES[each.breaker], `breaker ${each.breaker}`),
+        condition(each, troubles),
+        troubles.map(({ kind, severity }) => state(severity === "critical" ? "bad" : "warn", kind)),
+        state(breakerTone, `breaker ${each.breaker}`),
         dead_letters > 0 &&
           h(
             "a.state.bad",
@@ -94,12 +101,13 @@ function consumer(each, index, status, refresh) {
   );
 }
 
-function condition({ state: held, workers, paused_by, queues }) {
+function condition({ state: held, workers, paused_by, queues, breaker }, troubles) {
   if (held === "paused" && (queues?.vip.attached || queues?.normal.attached))
     return state("warn", "pausing: a worker has not stopped");
   if (held === "paused") return state("warn", paused_by ? `paused by ${paused_by}` : "paused");
   if (held === "shed") return state("warn", "held back");
-  return workers.length ? state("good", "running") : state("warn", "no worker");
+  if (!workers.length) return state("warn", "no worker");
+  return !troubles.length && breaker === "closed" && state("good", "running");
 }
 
 function outlook({ backlog, rates, drain_seconds }) {

@@ -3,13 +3,14 @@
 import { follow } from "./api.js";
 import { askAfter } from "./dialogs.js";
 import { h } from "./dom.js";
-import { compact, counted } from "./format.js";
+import { compact, counted, plural } from "./format.js";
 import { sentence, tally } from "./parts.js";
 import { go } from "./place.js";
 import { watch } from "./progress.js";
 import { inWords } from "./query.js";
 
 const PATH = "events/erase";
+const NESTED_FIELDS = "A nested field is named by its whole path, such as customer.email.";
 
 export async function erase(filters) {
   const wanted = { ...filters, id: [filters.id ?? []].flat() };
@@ -25,7 +26,7 @@ export async function erase(filters) {
     const nothing = !touched(plan).length;
     return {
       question: `Erase ${counted(plan.events, "event")}?`,
-      touched: [h("p", `${inWords(filters)}.`), tally(touched(plan)), warnings(plan)],
+      touched: [h("p", `${inWords(filters)}.`), tally(touched(plan)), warnings(plan, filters)],
       consequence: nothing
         ? "There is nothing to erase."
         : "Their data is removed wherever fanline keeps it, and those that still wait are never handled. This cannot be undone.",
@@ -37,14 +38,14 @@ export async function erase(filters) {
   const body = JSON.stringify({ ...wanted, shown: plan.digest });
   function follower(so, outcome) {
     isComplete = outcome === "finished" && !so.incomplete.length;
-    return describe(so, outcome);
+    return describe(so, outcome, filters);
   }
   await watch("Erase", PATH, {}, follower, body);
   // The address has the value that was to be forgotten. An incomplete erasure needs it again.
   if (isComplete) go("#/events", { replace: true });
 }
 
-function describe(so, outcome) {
+function describe(so, outcome, filters) {
   if (outcome !== "finished")
     return {
       title: outcome === "cancelled" ? "Stopped waiting" : "Erasing",
@@ -59,7 +60,7 @@ function describe(so, outcome) {
     tone: so.incomplete.length ? "bad" : undefined,
     share: 1,
     lines: [
-      warnings(so),
+      warnings(so, filters),
       h("h3", "What this could not reach"),
       h(
         "ul.listed",
@@ -72,14 +73,18 @@ function describe(so, outcome) {
 const touched = ({ by_type, notices, other_messages, resumed, mentions }) =>
   [
     ...Object.entries(by_type).map(([type, number]) => [number, h("strong", type)]),
-    [notices, "notices of their deaths"],
-    [other_messages, "other messages that match"],
-    [resumed, "events of an unfinished erasure"],
-    ...Object.entries(mentions).map(([what, number]) => [number, `mentions in ${what}`]),
+    [notices, notices === 1 ? "notice of a death" : "notices of their deaths"],
+    [other_messages, other_messages === 1 ? "other message that matches" : "other messages that match"],
+    [resumed, `${plural(resumed, "event")} of an unfinished erasure`],
+    ...Object.entries(mentions).map(([what, number]) => [
+      number,
+      `${plural(number, "mention")} in ${what}`,
+    ]),
   ].filter(([number]) => number);
 
-function warnings({ incomplete, services, sources, follow_ups }) {
+function warnings({ events, incomplete, services, sources, follow_ups }, { where }) {
   const texts = [
+    !events && `No event matches. ${where?.length ? NESTED_FIELDS : ""}`,
     ...incomplete.map((reason) => `This is incomplete, so run it again. ${reason}`),
     ...Object.entries(services).map(
       ([name, number]) =>

@@ -87,6 +87,8 @@ export function eventsPage(root, { query: { q = "" }, signal, status }) {
               "No event matches",
               "For a value in an event's data, name its field, as in ",
               h("code", "order_id=7"),
+              " or, if it is nested, ",
+              h("code", "order.id=7"),
               ".",
             ),
           h(

@@ -53,6 +53,7 @@ export function failingPage(root, { query: { consumer }, signal, status }) {
       h("div", h("dt", title), h("dd.figure", count(now.totals[name])), h("dd.note", note));
     return [
       h("dl.totals.three.card", Object.entries(STATES).map(total)),
+      now.lanes.map(({ remark }) => h("p.notice.warn", remark)),
       now.groups.length
         ? card(
             "Causes",
@@ -108,6 +109,9 @@ const released = ({ released: others }) =>
     `Ending a Retry-After releases up to ${counted(others, "other held event")} too.`,
   );
 
+const paused = ({ paused: names }) =>
+  names.map((name) => h("p.notice.warn", `${name} is paused, so nothing runs until it is resumed.`));
+
 /** `as_of` leaves alone what has joined the cause since the page counted it. */
 async function act(verb, { group, consumer, label }, as_of) {
   const { path, tone, question, consequence, ending } = ACTIONS[verb];
@@ -117,7 +121,12 @@ async function act(verb, { group, consumer, label }, as_of) {
     const what = [h("span.clamped", label), h("span.note", consumer)];
     return {
       question: question(counted(plan.changed, "event")),
-      touched: [tally([[plan.changed, what]]), released(plan), skips(plan, "event", "It will skip")],
+      touched: [
+        tally([[plan.changed, what]]),
+        released(plan),
+        paused(plan),
+        skips(plan, "event", "It will skip"),
+      ],
       consequence: plan.matched ? consequence : "They have all moved on meanwhile.",
       nothing: !plan.changed,
     };
@@ -129,6 +138,7 @@ async function act(verb, { group, consumer, label }, as_of) {
     const [title, next] = so.changed
       ? ending(counted(so.changed, "event"))
       : ["Nothing was changed"];
-    return { title, tone: "idle", share: 1, lines: [next && h("p", next), skips(so, "event")] };
+    const lines = [next && h("p", next), paused(so), skips(so, "event")];
+    return { title, tone: "idle", share: 1, lines };
   });
 }

@@ -10,7 +10,8 @@ const UNITS = [
 
 export const count = (number) => (number == null ? "–" : whole.format(number));
 export const compact = (number) => (number == null ? "–" : short.format(number));
-export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const plural = (number, noun) => `${noun}${number === 1 ? "" : "s"}`;
+export const counted = (number, noun) => `${count(number)} ${plural(number, noun)}`;
 export const sum = (items, pick) => items.reduce((total, item) => total + (pick(item) ?? 0), 0);
 
 export function rate(perSecond) {

@@ -5,8 +5,8 @@ import { count, span } from "./format.js";
 import { sentence, state, when } from "./parts.js";
 import { listing } from "./waiting.js";
 
-const TONES = { connected: "good", connecting: "idle", unasked: "warn" };
-const WORDS = { unasked: "no relay reads it" };
+const TONES = { connected: "good", connecting: "idle", unasked: "warn", unheard: "warn" };
+const WORDS = { unasked: "no relay reads it", unheard: "no relay here hears it" };
 
 /** With `onlyWaiting`, it leaves out those that answer and have nothing to catch up on. */
 export function services({ sources = [], subscribers = [] }, { onlyWaiting = false } = {}) {
