@@ -190,7 +190,9 @@ async def test_an_outage_spends_nothing_and_the_backlog_then_drains(shop, pipeli
     outage.touch()
     pipeline.shorten("fanline.worker.breaker._FIRST_PAUSE_SECONDS", 0.5)
     await shop.declare("retry=Retry.never()", only=kind)
-    ids = await shop.queue_up(kind, *[{"down_while": str(outage)}] * 300)
+    ids = []
+    for _ in range(10):  # Singly, since a pack that is given back counts whole.
+        ids += await shop.queue_up(kind, *[{"down_while": str(outage)}] * 30)
     pipeline.start("consume", "shop")
     pipeline.start("consume", "shop")
 

@@ -32,7 +32,7 @@ def headline(verdict: Verdict) -> RenderableType:
         lines.append(Text(f"{each.severity}: {each.message}", colour))
         if each.error:
             lines.append(Text(f"  {each.error}"))
-        where = f"since {cell(each.since)} · docs/how-to/runbook.md#{each.runbook}"
+        where = f"since {cell(each.since)} · runbook.md#{each.runbook}"
         lines += [Text(f"  {one_line(each.remedy)}"), Text(f"  {where}", "dim")]
     if verdict.stale and verdict.age_seconds is not None:
         lines.append(Text(f"The figures below are {span(verdict.age_seconds)} old.", "bold yellow"))

@@ -17,7 +17,6 @@ from fanline.worker.spool import MEMORY_BYTES
 _DELAY_SECONDS = 0.25
 _ARRIVALS_KEPT = 50
 _DEPTHS_KEPT = 100
-# The prefetch counts messages, and the first may be packs.
 _FIRST_PREFETCH, _LEAST_PREFETCH = 8, 4
 
 
@@ -43,8 +42,11 @@ class Lane(Subscription):
         vip: bool,
         room: int,
         give_up: Callable[[FanlineError], None],
+        pack_size: int = 1,
     ) -> None:
-        super().__init__(channel, queue, prefetch=min(room, _FIRST_PREFETCH), on_lost=give_up)
+        # The prefetch counts messages, and the first may be packs.
+        prefetch = max(room // pack_size, _FIRST_PREFETCH)
+        super().__init__(channel, queue, prefetch=prefetch, on_lost=give_up)
         self.room = room
         """How many events the worker wants in hand. The prefetch follows their messages' size."""
         self.vip = vip

@@ -149,8 +149,10 @@ class InParts(Runner):
     ) -> None:
         assert tried.failure is not None
         error, diagnosis = tried.failure
-        # One key's events are no witnesses for each other: only its first will run.
-        witnesses = {each.key or each for each in tried.events if each not in tried.known}
+        # One key's events are no witnesses for each other: only its first will run. Nor are
+        # those that keep coming back, or they would keep each other from dying.
+        untried = [each for each in tried.events if each.state.is_untried]
+        witnesses = {each.key or each for each in untried if each not in tried.known}
         if diagnosis.suggests_outage and len(witnesses) > 1:
             self.breaker.batch_met_outage()
         held = culprit_among(list(tried.events.values()), error) if guess else None

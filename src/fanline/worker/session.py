@@ -100,11 +100,12 @@ class Session:
 
     async def _subscribe(self, connection: Connection, vip: bool) -> None:
         # Twice the capacity, so that the next batch arrives while this one runs.
-        wanted = sum(2 * handler.capacity for handler in set(self.consumer.handlers.values()))
+        capacities = [handler.capacity for handler in set(self.consumer.handlers.values())]
+        wanted, pack_size = 2 * sum(capacities), packs.size_for(max(capacities, default=1))
         # What is to be held leaves at once, and goes faster in large batches.
         room = min(max(wanted, _LEAST_ROOM, MAX_IN_FLIGHT * bool(self._admissions)), MAX_IN_FLIGHT)
         queue = self.layout.lane(self.consumer.name, vip=vip)
-        lane = Lane(await connection.channel(), queue, vip, room, self._give_up)
+        lane = Lane(await connection.channel(), queue, vip, room, self._give_up, pack_size)
         lane.on_pack_done = self.heartbeat.done_packs.append
         self.heartbeat.lanes.append(lane)
         await lane.start(on_delivery=partial(self._receive, lane))
