@@ -107,8 +107,11 @@ CREATE TABLE fanline.parcels (
     times      timestamptz[] NOT NULL,
     ids        bigint[] NOT NULL,
     targets    text[],
+    -- A relay's pass has made it, and no sender has taken it yet.
+    is_ready   boolean NOT NULL DEFAULT false,
     PRIMARY KEY (subscriber, cut_at)
 );
+CREATE INDEX parcels_ready ON fanline.parcels (subscriber, cut_at) WHERE is_ready;
 
 -- The start of its names on the broker, once it has used one. A mistyped one would be a new service.
 ALTER TABLE fanline.installation ADD prefix text NOT NULL DEFAULT '';

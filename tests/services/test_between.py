@@ -136,7 +136,8 @@ async def test_a_subscriber_that_is_away_or_busy_holds_up_no_other(shop, billing
     await mail.seen(1)
     async with database.connection(shop.pipeline.settings) as db, subscribers.locked(db, "billing"):
         await shop.emit("order.paid", 2)
-        await mail.seen(2)
+        await shop.emit("order.paid", 3, key="a")
+        await mail.seen(3)
     assert "Waiting for a server" not in shop.relay.log
 
 
@@ -283,7 +284,7 @@ async def test_a_silent_subscriber_keeps_the_log_until_it_is_removed(shop, billi
 
 async def test_the_audit_finds_and_mends_an_event_that_no_parcel_has(shop, billing, linked):
     await shop.relay.terminate()
-    ids = await shop.emit("order.paid", 1)
+    ids = await shop.emit("order.paid", 1, key="a")
     await shop.pipeline.relay_once()
     await shop.rows("DELETE FROM fanline.unsent")
 

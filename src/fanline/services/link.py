@@ -18,6 +18,8 @@ from fanline.store import outbox
 from fanline.text import one_line
 from fanline.topology.layout import Layout
 
+REFUSALS = (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.StatementTooComplex)
+"""What PostgreSQL says of an event that it cannot store."""
 _STATEMENT_SECONDS = 60
 
 
@@ -42,8 +44,8 @@ async def add_to_outbox(
     """In their order, inside the caller's transaction. One that is refused holds up no other."""
     try:
         async with db.transaction():
-            await db.execute(outbox.INSERT_RECEIVED, [msgspec.json.encode(events)])
-    except (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.StatementTooComplex) as error:
+            await db.execute(outbox.INSERT_RECEIVED, {"events": msgspec.json.encode(events)})
+    except REFUSALS as error:
         if len(events) == 1:
             why = one_line(error.diag.message_primary)
             return await on_refused(events[0], f"PostgreSQL refused it: {why}.")

@@ -4,10 +4,12 @@ A parcel and the note that it is the last commit together, so each is stored exa
 """
 
 import time
+from contextlib import suppress
 from functools import partial
 
 import msgspec
 from pika import BasicProperties
+from psycopg.errors import SerializationFailure
 
 from fanline.amqp.publisher import Publisher
 from fanline.amqp.subscription import Received, Subscription, subscribed
@@ -21,7 +23,7 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import UNLESS_FROZEN, read_committed
 from fanline.services import messages
 from fanline.services.assembling import Assembly
-from fanline.services.link import Link, add_to_outbox
+from fanline.services.link import REFUSALS, Link, add_to_outbox
 from fanline.services.messages import Answer, HistoryRequest, Knock, Receipt, Sent, Unreadable
 from fanline.store import parcels, sources
 from fanline.topology.neighbours import Neighbours, declare_part, forget_source
@@ -97,17 +99,24 @@ class Receiver:
             event.id, event.type = event.id + suffix, event.type + suffix
             event.key = event.key and event.key + suffix
             event.headers = event.headers and of_the_app(event.headers)
-        async with self._link.connection() as db, read_committed(db, UNLESS_FROZEN):
-            if await sources.note_stored(
-                db, self._source, len(events), types, after=self._last, last=last
-            ):
-                await add_to_outbox(db, events, partial(self._set_aside, db))
-            else:
+        async with self._link.connection() as db:
+            if not await self._store(db, events, types, after=self._last, last=last):
                 last = await sources.last_stored(db, self._source)
         self._last = last
         self._bytes_to_confirm += size
         self._link.hint_relay()
         return True
+
+    async def _store(
+        self, db: Connection, events: list[Sent], types: set[str], **ends: str
+    ) -> bool:
+        """False if another relay was first."""
+        with suppress(*REFUSALS, SerializationFailure):
+            return await sources.store(db, self._source, events, types, **ends)
+        async with read_committed(db, UNLESS_FROZEN):
+            if is_next := await sources.note_stored(db, self._source, len(events), types, **ends):
+                await add_to_outbox(db, events, partial(self._set_aside, db))
+        return is_next
 
     async def _set_aside(self, db: Connection, event: Sent, error: str) -> None:
         body = encode_envelope(Envelope(event.id, event.type, event.at, msgspec.Raw(event.data)))

@@ -4,12 +4,17 @@ CREATE OR REPLACE FUNCTION fanline.database_identity() RETURNS text LANGUAGE plp
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     cluster_id bigint := 0;
+    -- A session cannot leave its database, and every batch asks.
+    place text := nullif(current_setting('fanline.database', true), '');
 BEGIN
-    IF has_function_privilege('pg_control_system()', 'EXECUTE') THEN
-        cluster_id := (pg_control_system()).system_identifier;
+    IF place IS NULL THEN
+        IF has_function_privilege('pg_control_system()', 'EXECUTE') THEN
+            cluster_id := (pg_control_system()).system_identifier;
+        END IF;
+        place := set_config('fanline.database', concat_ws(
+            '-', cluster_id, (SELECT oid FROM pg_database WHERE datname = current_database())), false);
     END IF;
-    RETURN concat_ws('-', cluster_id, (SELECT oid FROM pg_database WHERE datname = current_database()),
-                     to_regclass('fanline.installation')::oid);
+    RETURN concat_ws('-', place, to_regclass('fanline.installation')::oid);
 END
 $$;
 

@@ -37,10 +37,11 @@ INSERT_RECEIVED = """
     INSERT INTO fanline.outbox
         (event_id, event_type, occurred_at, payload, key, vip, headers, target)
     SELECT id, type, coalesce(at, clock_timestamp()), data::json, key, vip, headers, consumer
-    FROM json_to_recordset(convert_from(%b, 'UTF8')::json) AS event (
+    FROM json_to_recordset(convert_from(%(events)b, 'UTF8')::json) AS event (
         id text, type text, at timestamptz, data text, key text, vip boolean, headers jsonb,
         consumer text)
-    WHERE NOT EXISTS (SELECT FROM fanline.erased WHERE event_id = event.id OFFSET 0)
+    WHERE (NOT EXISTS (TABLE fanline.erased)
+           OR NOT EXISTS (SELECT FROM fanline.erased WHERE event_id = event.id OFFSET 0))
 """
 """Takes a JSON array of events from another service or an exchange, which may repeat any."""
 CANCEL = "SELECT fanline.cancel(%(timer)s)"

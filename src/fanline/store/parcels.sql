@@ -1,14 +1,65 @@
--- Notes claimed outbox rows, which are about to move to the log, for the services that subscribe.
-CREATE OR REPLACE FUNCTION fanline.note_unsent(places tid[]) RETURNS void LANGUAGE plpgsql
-SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+-- Makes a pass's rows a parcel at once, which spares each a row in `unsent`. Returns false if the
+-- subscriber is behind, locked or being filled in. The size is `WINDOW_BYTES`.
+CREATE OR REPLACE FUNCTION fanline.make_ready(of_name text, row_ids bigint[], size bigint)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    known fanline.subscribers;
+    parcel fanline.parcels;
 BEGIN
-    WITH sent AS MATERIALIZED (
-        SELECT id, seq, bytes, vip, event_type, key FROM fanline.outbox
-        WHERE ctid = ANY (places) AND target IS NULL)
-    INSERT INTO fanline.unsent
-        (published_at, id, seq, bytes, is_normal, subscriber, target, event_type, key)
-    SELECT now(), id, seq, bytes, NOT vip, subscriber, '', event_type, key
-    FROM sent JOIN fanline.subscriber_types USING (event_type) WHERE flowing;
+    SELECT * INTO known FROM fanline.subscribers WHERE name = of_name AND bytes_out < 67108864
+    FOR NO KEY UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    INSERT INTO fanline.parcels (cut_at, oldest, bytes, subscriber, id, after, times, ids, is_ready)
+    SELECT greatest(clock_timestamp(), known.last_cut_at + '1 microsecond'), now(),
+           greatest(size, 4096), of_name, gen_random_uuid(), known.last_parcel,
+           array_fill(now(), ARRAY[cardinality(row_ids)]), row_ids, true
+    WHERE known.removed_at IS NULL AND NOT EXISTS (
+        SELECT FROM fanline.unsent WHERE subscriber = of_name AND is_normal IN (true, false)
+        AND published_at < now() - interval '2 seconds'
+        UNION ALL SELECT FROM fanline.subscriber_types
+        WHERE subscriber = of_name AND flowing AND fill_from IS NOT NULL)
+    RETURNING * INTO parcel;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM fanline.note_parcel(parcel);
+    RETURN true;
+END
+$$;
+
+-- Notes claimed outbox rows, which are about to move to the log, for the services that subscribe.
+-- Rows with a key must wait for their turn in `unsent`. The size is `PARCEL_BYTES`.
+CREATE OR REPLACE FUNCTION fanline.note_unsent(places tid[]) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    whole record;
+    waiting text[] := '{}';
+BEGIN
+    FOR whole IN
+        WITH sent AS MATERIALIZED (
+            SELECT id, bytes, event_type, key FROM fanline.outbox
+            WHERE ctid = ANY (places) AND target IS NULL)
+        SELECT subscriber, array_agg(id) AS ids, sum(bytes + 200) AS size, count(key) AS keyed
+        FROM sent JOIN fanline.subscriber_types USING (event_type) WHERE flowing GROUP BY 1
+    LOOP
+        IF (CASE WHEN whole.keyed > 0 OR whole.size > 1048576 THEN true
+                 ELSE NOT fanline.make_ready(whole.subscriber, whole.ids, whole.size) END) THEN
+            waiting := waiting || whole.subscriber;
+        END IF;
+    END LOOP;
+    IF waiting <> '{}' THEN
+        WITH sent AS MATERIALIZED (
+            SELECT id, seq, bytes, vip, event_type, key FROM fanline.outbox
+            WHERE ctid = ANY (places) AND target IS NULL)
+        INSERT INTO fanline.unsent
+            (published_at, id, seq, bytes, is_normal, subscriber, target, event_type, key)
+        SELECT now(), id, seq, bytes, NOT vip, subscriber, '', event_type, key
+        FROM sent JOIN fanline.subscriber_types USING (event_type)
+        WHERE flowing AND subscriber = ANY (waiting);
+    END IF;
 END
 $$;
 
@@ -67,13 +118,22 @@ $$;
 
 -- A parcel's body. It leaves out what has been erased, and the types that may leave no more.
 CREATE OR REPLACE FUNCTION fanline.body_of(parcel fanline.parcels) RETURNS bytea LANGUAGE plpgsql
-STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan
-SET timezone = UTC AS $$
+STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan SET timezone = UTC AS $$
 DECLARE
     types text[] := ARRAY(
         SELECT event_type FROM fanline.subscriber_types
         WHERE subscriber = parcel.subscriber AND flowing);
 BEGIN
+    IF parcel.is_ready THEN  -- Its rows lie together, and have no key.
+        RETURN convert_to(coalesce(json_agg(event), '[]')::text, 'UTF8') FROM (
+            SELECT event_id AS id, event_type AS type, occurred_at AS at, payload::text AS data, vip,
+                   headers
+            FROM fanline.event_log
+            WHERE published_at = parcel.times[1] AND id = ANY (parcel.ids)
+              AND event_type = ANY (types)
+        ) event;
+    END IF;
     RETURN convert_to(coalesce(json_agg(event), '[]')::text, 'UTF8') FROM (
         SELECT event_id AS id, event_type AS type, occurred_at AS at, payload::text AS data, key,
                vip AND given.target IS NULL AS vip, headers, given.target AS consumer
@@ -84,7 +144,8 @@ BEGIN
 END
 $$;
 
--- Makes a subscriber's next parcel, unless it has too much under way or is still being filled in.
+-- Takes a subscriber's next parcel that is ready, or else makes one, unless it has too much under
+-- way or is still being filled in.
 -- A parcel counts for at least 4 KB, which also bounds the number that is under way.
 CREATE OR REPLACE FUNCTION fanline.cut_parcel(
     of_name text, most_rows integer, most_bytes integer, window_bytes bigint
@@ -96,6 +157,19 @@ DECLARE
     parcel fanline.parcels;
     places tid[];
 BEGIN
+    -- If the commit is lost, its events are sent again.
+    PERFORM set_config('synchronous_commit', 'off', true);
+    UPDATE fanline.parcels SET is_ready = false WHERE subscriber = of_name AND cut_at = (
+        SELECT cut_at FROM fanline.parcels WHERE subscriber = of_name AND is_ready
+        ORDER BY cut_at LIMIT 1 FOR UPDATE SKIP LOCKED)
+    RETURNING * INTO parcel;
+    IF FOUND THEN
+        parcel.is_ready := true;
+        RETURN QUERY SELECT parcel.id, parcel.after, fanline.body_of(parcel), EXISTS (
+            SELECT FROM fanline.parcels WHERE subscriber = of_name AND is_ready
+            UNION ALL SELECT FROM fanline.unsent WHERE subscriber = of_name);
+        RETURN;
+    END IF;
     SELECT * INTO known FROM fanline.subscribers WHERE name = of_name AND bytes_out < window_bytes
        AND EXISTS (SELECT FROM fanline.unsent WHERE subscriber = of_name) FOR NO KEY UPDATE;
     IF NOT FOUND OR EXISTS (

@@ -1,16 +1,18 @@
 """The writer of `sources` and `history_requests`: the services and exchanges that are read."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import msgspec
 from psycopg.rows import dict_row
 
 from fanline.event import FROM
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.sources import Source
+from fanline.store import outbox
 
 MAX_REQUESTS = 100
 """Of history, in one receipt."""
@@ -37,11 +39,18 @@ _WANTED = """
 """
 _STORED = f"""
     {_SET} stored = coalesce(%(last)s, stored), stored_at = now(), heard_at = now(), problem = NULL,
-        events = events + %(events)s, seen_types = CASE WHEN seen_types @> %(types)s::text[]
+        events = events + %(count)s, seen_types = CASE WHEN seen_types @> %(types)s::text[]
             THEN seen_types ELSE ARRAY(
                 SELECT unnest(seen_types || %(types)s::text[]) INTERSECT SELECT plain_type
                 FROM fanline.sourced_subscriptions() own WHERE own.label = %(label)s) END
     WHERE label = %(label)s AND coalesce(stored = %(after)s, true)
+"""
+# The next receipt's commit waits for the disk, and so for this one. The relay is told directly.
+_STORE = f"""
+    WITH noted AS ({_STORED} RETURNING set_config('synchronous_commit', 'off', true),
+                                       set_config('fanline.has_emitted', 'on', true)),
+    added AS ({outbox.INSERT_RECEIVED} AND EXISTS (TABLE noted))
+    SELECT EXISTS (TABLE noted)
 """
 # Whichever relay comes first sends the receipt that is due. A source that does not answer is asked
 # often at first, since two services that start together take a few turns to meet.
@@ -138,8 +147,23 @@ async def note_stored(
     last: str | None = None,
 ) -> bool:
     """Call it in the transaction that stores them. False if `after` is not the last parcel."""
-    values = {"label": source.label, "events": events, "types": [*types]}
+    values = {"label": source.label, "count": events, "types": [*types]}
     return bool((await db.execute(_STORED, values | {"after": after, "last": last})).rowcount)
+
+
+async def store(
+    db: Connection,
+    source: Source,
+    events: Sequence[Any],
+    types: Collection[str],
+    *,
+    after: str,
+    last: str,
+) -> bool:
+    """`note_stored`, and the events into the outbox, in one statement."""
+    values = {"label": source.label, "count": len(events), "types": [*types]}
+    values |= {"events": msgspec.json.encode(events), "after": after, "last": last}
+    return bool(await fetch_value(db, _STORE, values))
 
 
 async def begin_receipt(
