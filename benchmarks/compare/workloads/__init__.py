@@ -76,9 +76,9 @@ WORKLOADS = {
         baseline="end_to_end",
     ),
     "end_to_end_latency": Workload(
-        "end_to_end", services.latency, _all(800), _all(200), rounds=1, has_rivals=False
+        "end_to_end", services.latency, _all(800), _all(200), has_rivals=False
     ),
     "between_latency": Workload(
-        "between", services.latency, _all(800), _all(200), rounds=1, has_rivals=False
+        "between", services.latency, _all(800), _all(200), has_rivals=False
     ),
 }

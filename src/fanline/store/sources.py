@@ -40,9 +40,8 @@ _WANTED = """
 _STORED = f"""
     {_SET} stored = coalesce(%(last)s, stored), stored_at = now(), heard_at = now(), problem = NULL,
         events = events + %(count)s, seen_types = CASE WHEN seen_types @> %(types)s::text[]
-            THEN seen_types ELSE ARRAY(
-                SELECT unnest(seen_types || %(types)s::text[]) INTERSECT SELECT plain_type
-                FROM fanline.sourced_subscriptions() own WHERE own.label = %(label)s) END
+            THEN seen_types
+            ELSE fanline.subscribed_among(label, seen_types || %(types)s::text[]) END
     WHERE label = %(label)s AND coalesce(stored = %(after)s, true)
 """
 # The next receipt's commit waits for the disk, and so for this one. The relay is told directly.

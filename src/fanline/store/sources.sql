@@ -9,5 +9,14 @@ LANGUAGE sql STABLE AS $$
     WHERE NOT starts_with(event_type, 'fanline.dead.')
 $$;
 
+-- A function of its own, so that the statement which stores each parcel is quick to plan and start.
+CREATE OR REPLACE FUNCTION fanline.subscribed_among(of_label text, types text[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT unnest(types) COLLATE "C" INTERSECT
+                 SELECT plain_type FROM fanline.sourced_subscriptions() WHERE label = of_label);
+END
+$$;
+
 CREATE OR REPLACE TRIGGER not_in_copy BEFORE UPDATE ON fanline.sources
 EXECUTE FUNCTION fanline.refuse_in_copy();
