@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from fanline.errors import FanlineError, ServerAway
 from fanline.event import MAX_PAYLOAD_BYTES, Envelope, PayloadReference, encode_envelope, flaw_of
 from fanline.logs import log
 from fanline.outbox_relay import packing, refusals, telemetry
-from fanline.postgres.arrays import array_literal
+from fanline.outbox_relay.cursors import Cursors
 from fanline.postgres.database import Connection, deadline
 from fanline.postgres.queries import fetch_value
 from fanline.postgres.scripts import run_script
@@ -27,10 +27,6 @@ from fanline.topology.layout import VIP_KEY, Layout
 LANE_ROWS = 1000
 STATEMENT_SECONDS = 30
 _LANE_BYTES = 4 * 1024 * 1024
-_START = datetime.min.replace(tzinfo=UTC)
-# A sweep from the start of the index may take this share of the relay's time.
-_SWEEP_SHARE = 0.1
-_LONGEST_SWEEP_GAP = 1.5
 
 _CLAIM = """
     BEGIN ISOLATION LEVEL READ COMMITTED;
@@ -89,38 +85,6 @@ class Pass(NamedTuple):
     met_full_queue: bool
 
 
-class Cursors:
-    """Where each lane's claim starts: a shortcut past dead rows that an old snapshot keeps alive.
-
-    A transaction can commit a row behind a cursor, so a sweep from the start is made as often as
-    its cost allows. With few dead rows that is nearly every pass. A sweep also tries again the
-    rows that the broker refused, which stay due and keep their place.
-    """
-
-    def __init__(self) -> None:
-        self.at = {True: _START, False: _START}
-        self.next_sweep = 0.0
-        self.skipped_until: dict[refusals.Route, float] = {}
-
-    def begin_sweep_if_due(self, now: float) -> bool:
-        if now < self.next_sweep:
-            return False
-        self.at = dict.fromkeys(self.at, _START)
-        self.skipped_until = {route: end for route, end in self.skipped_until.items() if end > now}
-        return True
-
-    def claim_arguments(self) -> dict[str, object]:
-        def skipped(vip: bool) -> str:
-            return array_literal([to.target or "" for to in self.skipped_until if to.vip == vip])
-
-        cursors = {"vip_mark": self.at[True], "mark": self.at[False]}
-        return cursors | {"vip_skipped": skipped(True), "skipped": skipped(False)}
-
-
-def rest_after_sweep(began: float) -> float:
-    return min((time.monotonic() - began) / _SWEEP_SHARE, _LONGEST_SWEEP_GAP)
-
-
 async def publish_batch(
     settings: Settings,
     db: Connection,
@@ -137,13 +101,16 @@ async def publish_batch(
     # Claim. This is the first round trip, and begins the transaction. Only a sweep fires timers,
     # since their rows may lie behind the cursors.
     began = time.monotonic()
-    sweeping = cursors.begin_sweep_if_due(began)
-    arguments = cursors.claim_arguments() | {"rows": limit, "bytes": _LANE_BYTES, "most": LANE_ROWS}
+    sweeping = began >= cursors.next_sweep
+    arguments = (cursors.begin_sweep() if sweeping else cursors.marks()) | cursors.skipped()
+    arguments |= {"rows": limit, "bytes": _LANE_BYTES, "most": LANE_ROWS}
     async with deadline(settings, STATEMENT_SECONDS):
         *fired, _, [document] = await run_script(db, _FIRE * sweeping + _CLAIM, arguments)
     claimed, routes = _decode_claim(document)
-    if sweeping and [b"t"] not in fired:
-        cursors.next_sweep = time.monotonic() + rest_after_sweep(began)
+    if sweeping:
+        cursors.end_sweep()
+    if [b"t"] in fired:
+        cursors.next_sweep = 0
 
     rows = [row for row in claimed if row.target_subscribes and not _flaw_in_payload(row)]
     # The accounting relies on it: a lane gets a pass's rows in the order that they have in the log.

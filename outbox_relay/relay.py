@@ -12,6 +12,7 @@ from fanline.lifecycle import in_background, keep_running, repeat, repeat_with, 
 from fanline.logs import log
 from fanline.outbox_relay import batch
 from fanline.outbox_relay.accounting.check import Check
+from fanline.outbox_relay.cursors import Cursors
 from fanline.outbox_relay.refusals import report_full_queues
 from fanline.outbox_relay.repair import run_requested_repairs
 from fanline.outbox_relay.waking import Waking
@@ -33,6 +34,7 @@ _IDLE_TOPOLOGY_CHECK_SECONDS = 60
 _TOPOLOGY_DEADLINE_SECONDS = 120
 _DECLARE_SECONDS = 600
 _PENDING_REPAIR_SECONDS = 0.5
+_HAS_DUE_ROWS = "SELECT fanline.has_due_rows(%(vip_mark)s, %(mark)s)"
 
 
 class Relay:
@@ -71,7 +73,7 @@ class Relay:
             return
         await self._publisher.ready()
         async with database.connection(self._settings) as db:
-            cursors, checked_link = batch.Cursors(), None
+            cursors, checked_link = Cursors(), None
             while not self._stop.is_set():
                 if (link := await self._publisher.ready()) is not checked_link:
                     # The broker may have another owner, or lack a queue, which a fanout conceals.
@@ -88,19 +90,17 @@ class Relay:
                 if not done.full:
                     await self._rest(db, cursors, done)
 
-    async def _rest(
-        self, db: database.Connection, cursors: batch.Cursors, last: batch.Pass
-    ) -> None:
+    async def _rest(self, db: database.Connection, cursors: Cursors, last: batch.Pass) -> None:
         if self._waking.must_poll:
             await self._waking.until_hinted(_AWAKE_POLL_SECONDS)
         elif last.claimed:
             await self._waking.until_hinted(_SECOND_LOOK_SECONDS)
         elif last.swept:
-            await self._until_due(db)
+            await self._until_due(db, cursors)
         else:  # A row may have committed behind the cursors.
             await self._waking.until_hinted(cursors.next_sweep - time.monotonic())
 
-    async def _pass(self, db: database.Connection, cursors: batch.Cursors) -> batch.Pass:
+    async def _pass(self, db: database.Connection, cursors: Cursors) -> batch.Pass:
         """What a failed pass has published is sent again, so the next ones risk little."""
         move_first = not self._has_logged or time.monotonic() < self._move_first_until
         try:
@@ -120,15 +120,16 @@ class Relay:
             self._has_logged, self._back_off = True, 0
         return done
 
-    async def _until_due(self, db: database.Connection) -> None:
-        """An idle poll is one statement, and not a pass. It walks the same dead rows as a sweep."""
-        rest = 0.0
-        while not await self._waking.until_hinted(max(self._settings.relay_poll, rest)):
-            began = time.monotonic()
+    async def _until_due(self, db: database.Connection, cursors: Cursors) -> None:
+        """An idle poll is a sweep in one statement, which claims nothing."""
+        poll = self._settings.relay_poll
+        while not await self._waking.until_hinted(max(poll, cursors.next_sweep - time.monotonic())):
             async with database.deadline(self._settings, batch.STATEMENT_SECONDS):
-                if await run_script(db, "SELECT fanline.has_due_rows()", {}) == [[b"t"]]:
-                    return
-            rest = batch.rest_after_sweep(began)
+                found = await run_script(db, _HAS_DUE_ROWS, cursors.begin_sweep())
+            cursors.end_sweep()
+            if found == [[b"t"]]:
+                cursors.repeat_sweep()
+                return
 
     async def _hint_at_stop(self) -> None:
         await self._stop.wait()

@@ -16,3 +16,5 @@ CREATE TABLE fanline.packs (
 
 -- It returns another type.
 DROP FUNCTION IF EXISTS fanline.claim_outbox(timestamptz, timestamptz, integer, integer, text[], text[]);
+-- It takes arguments.
+DROP FUNCTION IF EXISTS fanline.has_due_rows();

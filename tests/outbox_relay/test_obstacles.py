@@ -3,7 +3,8 @@
 import pytest
 
 from fanline.amqp.publisher import Publisher
-from fanline.outbox_relay.batch import Cursors, publish_batch
+from fanline.outbox_relay.batch import publish_batch
+from fanline.outbox_relay.cursors import Cursors
 from tests.support.waiting import eventually
 
 TWO = """

@@ -2,13 +2,15 @@ import asyncio
 import json
 import os
 import signal
+from datetime import timedelta
 
 import pytest
 
 from fanline import emit_async
 from fanline.amqp.publisher import Publisher
 from fanline.event import MAX_PAYLOAD_BYTES
-from fanline.outbox_relay.batch import Cursors, publish_batch
+from fanline.outbox_relay.batch import publish_batch
+from fanline.outbox_relay.cursors import Cursors
 from tests.support.waiting import eventually
 
 PENDING = "SELECT count(*) FROM fanline.outbox"
@@ -39,6 +41,28 @@ async def test_a_late_commit_is_published_and_a_rollback_is_not(shop, pipeline, 
         await shop.has_effects(early)
     await shop.has_effects([*early, late])
     await pipeline.until(PENDING, 0)
+
+
+async def test_while_sweeps_are_slow_short_ones_find_what_is_a_little_late(shop, pipeline, db):
+    await shop.declare()
+    dated = "INSERT INTO fanline.outbox (event_id, event_type, available_at) VALUES (%s, 'x', %s)"
+    cursors, now = Cursors(), await pipeline.value("SELECT now()")
+
+    async def sweep(*late):
+        for name, seconds in late:
+            await db.execute(dated, [name, now - timedelta(seconds=seconds)])
+        cursors.next_sweep = 0
+        await publish_batch(pipeline.settings, db, publisher, cursors)
+        return await pipeline.rows("SELECT event_id FROM fanline.outbox")
+
+    async with Publisher(pipeline.settings) as publisher:
+        assert await sweep(("first", 0)) == []
+        cursors.begin_sweep()
+        await db.execute("SELECT pg_sleep(1)")  # As long as ten million dead rows take.
+        cursors.end_sweep()
+        assert await sweep(("a little late", 10), ("very late", 600)) == [("very late",)]
+        cursors._next_whole_sweep = 0
+        assert await sweep() == []
 
 
 async def test_two_relays_publish_each_row_once(pipeline):
@@ -184,7 +208,8 @@ async def test_an_idle_poll_that_is_slow_is_made_less_often(shop, pipeline, db):
     await shop.declare()
     await db.execute("""
         CREATE TABLE polls (at timestamptz);
-        CREATE OR REPLACE FUNCTION fanline.has_due_rows() RETURNS boolean LANGUAGE sql AS $$
+        DROP FUNCTION fanline.has_due_rows;
+        CREATE FUNCTION fanline.has_due_rows(text, text) RETURNS boolean LANGUAGE sql AS $$
             INSERT INTO polls VALUES (clock_timestamp()); SELECT pg_sleep(0.05); SELECT false
         $$""")
     pipeline.start("relay")

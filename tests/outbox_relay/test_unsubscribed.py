@@ -6,7 +6,8 @@ from fanline import Consumer
 from fanline.amqp.publisher import Publisher
 from fanline.maintenance.control import retire
 from fanline.maintenance.monitoring import read_status
-from fanline.outbox_relay.batch import Cursors, publish_batch
+from fanline.outbox_relay.batch import publish_batch
+from fanline.outbox_relay.cursors import Cursors
 from fanline.outbox_relay.repair import run_requested_repairs
 from fanline.store import unsubscribed
 from fanline.topology.declare import declare_app

@@ -15,7 +15,8 @@ import httpx
 from fanline import emit_many_async
 from fanline.amqp.publisher import Message, Publisher
 from fanline.app import load_consumers
-from fanline.outbox_relay.batch import Cursors, publish_batch
+from fanline.outbox_relay.batch import publish_batch
+from fanline.outbox_relay.cursors import Cursors
 from fanline.postgres import database
 from fanline.processes.environment import as_environment
 from fanline.store import packs

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from fanline.amqp.publisher import Publisher
-from fanline.outbox_relay.batch import Cursors, publish_batch
+from fanline.outbox_relay.batch import publish_batch
+from fanline.outbox_relay.cursors import Cursors
 from fanline.postgres import database
 from tests.support.waiting import eventually
 from tests.topology.installation import APP

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 from fanline.postgres.arrays import array_literal
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import fetch_value
+from fanline.postgres.queries import fetch_by_index, fetch_value
 from fanline.postgres.scripts import run_script
 from fanline.store import packs
 from fanline.store.expiry import walking
@@ -43,24 +43,32 @@ _EXPIRE = """
         FROM (SELECT name, fanline.oldest_unstored(name) AS oldest
               FROM fanline.subscribers OFFSET 0) subscribed
         JOIN fanline.subscriber_types ON subscriber = name AND flowing GROUP BY 1
+    ), wanted AS MATERIALIZED (
+        SELECT consumer, event_type, since, vip, passed_at
+        FROM fanline.subscriptions JOIN fanline.consumers ON name = consumer AND retired_at IS NULL
+        CROSS JOIN (VALUES (true), (false)) AS lane (vip)
+        LEFT JOIN fanline.watermarks USING (consumer, vip)
     ), removed AS (
         DELETE FROM fanline.event_log WHERE ctid = ANY(ARRAY(
             SELECT place FROM met LEFT JOIN kept USING (event_type)
-            WHERE (target IS NULL AND published_at >= kept.since) IS NOT TRUE AND NOT EXISTS (
-                SELECT FROM fanline.subscriptions wanted
-                JOIN fanline.consumers ON name = wanted.consumer AND retired_at IS NULL
-                WHERE wanted.event_type = met.event_type
-                  AND coalesce(met.target = wanted.consumer, met.published_at >= wanted.since)
-                  AND NOT EXISTS (
-                      SELECT FROM fanline.watermarks JOIN fanline.inbox USING (consumer)
-                      WHERE consumer = wanted.consumer AND event_id = met.event_id
-                        AND vip = met.vip AND passed_at > met.published_at OFFSET 0)
-                OFFSET 0)))
+            WHERE (target IS NULL AND published_at >= kept.since) IS NOT TRUE
+            EXCEPT
+            SELECT place FROM met JOIN wanted USING (event_type, vip)
+            WHERE coalesce(target = consumer, published_at >= since)
+              AND NOT (coalesce(passed_at > published_at, false) AND EXISTS (
+                  SELECT FROM fanline.inbox
+                  WHERE consumer = wanted.consumer AND event_id = met.event_id OFFSET 0))))
         RETURNING 1
     )
     SELECT (SELECT count(*) FROM removed), (
         SELECT json_build_array(published_at, id) FROM met
         ORDER BY published_at, id OFFSET %(rows)s - 1)
+"""
+_HAS_BACKLOG = """
+    SELECT count(*) = 1000 AND min(published_at - occurred_at) > interval '1 second' FROM (
+        SELECT published_at, occurred_at FROM fanline.event_log
+        WHERE published_at > clock_timestamp() - interval '1 second'
+        ORDER BY published_at DESC, id DESC LIMIT 1000) latest
 """
 expire = walking(_EXPIRE, at="-infinity", id=0)
 
@@ -81,6 +89,11 @@ async def move_and_commit(db: Connection, places: list[str], sent: list[packs.Se
 async def try_move(db: Connection, places: list[str]) -> None:
     """Raises what the move would raise, and changes nothing."""
     await run_script(db, _TRY_MOVE, {"places": array_literal(places)})
+
+
+async def is_taking_backlog(db: Connection) -> bool:
+    """Whether the last second has brought a thousand events that each had waited longer."""
+    return cast(bool, (await fetch_by_index(db, _HAS_BACKLOG, {}))[0][0])
 
 
 async def logged_until(db: Connection) -> datetime:

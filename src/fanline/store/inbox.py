@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import fetch
+from fanline.postgres.queries import fetch, fetch_value
 from fanline.store import expiry
 
 STEP_PAGES = 10_000
@@ -50,10 +50,11 @@ _FIND = """
         WHERE consumer = %(consumer)s AND event_id = given.id LIMIT 1
     ) found
 """
+_OUTBOX_PAGES = "SELECT pg_relation_size('fanline.outbox') / current_setting('block_size')::integer"
 # The inbox has no index on its age, so this reads its pages in order. A row guards against a
 # second effect for as long as anything could send the event again, or a copy may be on its way.
 # Another publisher's copy is in no table, so the retention counts from where the lanes have got to.
-# EXCEPT reads the outbox once, whatever the planner believes its size to be.
+# `IS TRUE` hashes the step's ids, whatever the planner believes the outbox's size to be.
 _EXPIRE = """
     WITH met AS MATERIALIZED (
         SELECT ctid AS place, consumer, event_id, done_at FROM fanline.inbox
@@ -64,26 +65,31 @@ _EXPIRE = """
                min(coalesce(passed_at, 'epoch')) - (now() - %(cutoff)s) AS cutoff
         FROM fanline.consumers LEFT JOIN fanline.watermarks ON consumer = name
         WHERE retired_at IS NULL GROUP BY name
-    ), forgotten AS MATERIALIZED (
-        SELECT place, event_id FROM met LEFT JOIN reached USING (consumer)
+    ), old AS MATERIALIZED (
+        SELECT place, consumer, event_id FROM met LEFT JOIN reached USING (consumer)
         WHERE (done_at >= cutoff) IS NOT TRUE
-          AND (consumer, event_id) NOT IN (
-              SELECT consumer, json_array_elements_text(report -> 'held') COLLATE "C"
-              FROM fanline.workers, json_array_elements(answer) report)
-          AND NOT EXISTS (
-              SELECT FROM fanline.expected
-              WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)
-          AND NOT EXISTS (
-              SELECT FROM fanline.held
-              WHERE consumer = met.consumer AND event_id = met.event_id OFFSET 0)
-          AND NOT EXISTS (SELECT FROM fanline.event_log WHERE event_id = met.event_id OFFSET 0)
-          AND NOT EXISTS (SELECT FROM fanline.dead_letters WHERE event_id = met.event_id OFFSET 0)
-    ), unsent AS MATERIALIZED (
-        SELECT event_id FROM forgotten
-        EXCEPT SELECT event_id FROM fanline.outbox WHERE EXISTS (SELECT FROM forgotten)
+    ), unnamed AS MATERIALIZED (
+        SELECT event_id FROM old EXCEPT (
+            SELECT event_id FROM fanline.event_log
+            WHERE event_id = ANY(ARRAY(SELECT event_id FROM old))
+            UNION ALL
+            SELECT event_id FROM fanline.dead_letters
+            WHERE event_id = ANY(ARRAY(SELECT event_id FROM old))
+            UNION ALL
+            SELECT event_id FROM fanline.outbox
+            WHERE EXISTS (TABLE old) AND (event_id IN (SELECT event_id FROM old)) IS TRUE)
     ), removed AS (
         DELETE FROM fanline.inbox WHERE ctid = ANY(ARRAY(
-            SELECT place FROM forgotten WHERE (event_id IN (SELECT * FROM unsent)) IS TRUE))
+            SELECT place FROM old WHERE (event_id IN (TABLE unnamed)) IS TRUE
+              AND (consumer, event_id) NOT IN (
+                  SELECT consumer, json_array_elements_text(report -> 'held') COLLATE "C"
+                  FROM fanline.workers, json_array_elements(answer) report)
+              AND NOT EXISTS (
+                  SELECT FROM fanline.expected
+                  WHERE consumer = old.consumer AND event_id = old.event_id OFFSET 0)
+              AND NOT EXISTS (
+                  SELECT FROM fanline.held
+                  WHERE consumer = old.consumer AND event_id = old.event_id OFFSET 0)))
         RETURNING 1
     )
     SELECT (SELECT count(*) FROM removed), count(*), max(place)::text,
@@ -118,11 +124,13 @@ async def forget(db: Connection, consumer: str, ids: list[str], done_before: dat
 
 
 async def expire(db: Connection, cutoff: datetime, after: Any) -> expiry.Step:
-    after, rows = after or "(0,0)", expiry.STEP_ROWS
+    # Each step reads the whole outbox, so a large one calls for large steps.
+    worthwhile = 2 * await fetch_value(db, _OUTBOX_PAGES)
+    after, rows = after or "(0,0)", min(max(worthwhile, expiry.STEP_ROWS), 20 * expiry.STEP_ROWS)
     end_page = int(after[1:].partition(",")[0]) + STEP_PAGES
     where = {"after": after, "before": f"({end_page},0)", "cutoff": cutoff, "rows": rows}
     # A sequential scan may begin in the middle of the table, beside another one.
-    await db.execute("SET LOCAL enable_seqscan = off")
+    await db.execute("SET LOCAL enable_seqscan = off; SET LOCAL work_mem = '64MB'")
     [(removed, met, last, pages)] = await fetch(db, _EXPIRE, where, prepare=False)
     await db.execute("SET LOCAL enable_seqscan TO DEFAULT")
     if met == rows:

@@ -77,10 +77,14 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION fanline.has_due_rows() RETURNS boolean LANGUAGE plpgsql STABLE
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+CREATE OR REPLACE FUNCTION fanline.has_due_rows(
+    vip_mark timestamptz DEFAULT '-infinity', normal_mark timestamptz DEFAULT '-infinity'
+) RETURNS boolean LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM fanline.outbox WHERE vip IN (true, false) AND available_at <= now());
+    RETURN EXISTS (SELECT FROM fanline.outbox WHERE vip AND available_at BETWEEN vip_mark AND now())
+        OR EXISTS (SELECT FROM fanline.outbox
+                   WHERE NOT vip AND available_at BETWEEN normal_mark AND now());
 END
 $$;
 

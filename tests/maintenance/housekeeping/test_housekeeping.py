@@ -1,4 +1,5 @@
 import re
+from datetime import timedelta
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -16,7 +17,7 @@ from fanline.migrations.runner import shipped
 from fanline.outbox_relay.accounting import observing
 from fanline.producers.app import app as post_service
 from fanline.settings import Settings
-from fanline.store import expiry, inbox
+from fanline.store import event_log, expiry, inbox
 from fanline.store import jobs as job_store
 from fanline.store.consumers import register
 from fanline.topology.declare import declare_app
@@ -164,6 +165,27 @@ async def test_only_what_nobody_needs_expires(db, subscribed, run_job, monkeypat
     assert letters == ["dead", "discarded-lately"]
     guarded = sorted([*kept, "discarded-lately", "sent-again", "done-lately"])
     assert await column(db, "SELECT DISTINCT event_id FROM fanline.inbox") == guarded
+
+
+@pytest.mark.parametrize(("waited", "rests"), [("0.5 s", False), ("5 s", True)])
+async def test_expiry_gives_way_to_a_backlog_for_a_while(db, run_job, monkeypatch, waited, rests):
+    monkeypatch.setattr("fanline.maintenance.housekeeping.expiry._LONGEST_REST", timedelta(0, 1))
+    looks, look = [], event_log.is_taking_backlog
+
+    async def noted(own):
+        looks.append(await look(own))
+        return looks[-1]
+
+    monkeypatch.setattr(event_log, "is_taking_backlog", noted)
+    await log(db, "old")
+    await db.execute(
+        "INSERT INTO fanline.event_log (id, published_at, occurred_at, bytes, vip, event_id, "
+        "event_type, payload) SELECT n, at, at - %s::interval, 2, false, n, 'paid', '1' "
+        "FROM generate_series(1, 1000) n, (SELECT now() + '1 hour' AS at) never_ending",
+        [waited],
+    )
+    run = await run_job("housekeeping.expire")
+    assert (any(looks), run.checkpoint) == (rests, {"removed": {"event_log": 1}})
 
 
 async def test_a_retired_consumer_holds_nothing(db, subscribed, run_job):

@@ -78,7 +78,7 @@ async def test_one_zero_ends_no_level_and_an_idle_monitor_writes_nothing(pipelin
 
     async def sample_after(seconds):
         await db.execute("UPDATE fanline.samples SET at = at - %s * interval '1 s'", [seconds])
-        await monitor.monitor_once((db, broker), Layout(), (2,))
+        await monitor.monitor_once((db, broker), Layout(), (2,), monitor.DueEvents())
         return await current_level(db)
 
     async with connected(pipeline.settings) as broker:
@@ -97,7 +97,7 @@ async def test_without_an_app_nothing_is_shed_whatever_a_consumer_is_called(pipe
     await pipeline.declare()
     await pipeline.publish({}, {}, exchange="timeline.lanes")
     async with connected(pipeline.settings) as broker:
-        await monitor.monitor_once((db, broker), Layout(), (2,))
+        await monitor.monitor_once((db, broker), Layout(), (2,), monitor.DueEvents())
     [sample] = await history(db)
     assert (sample.consumers["timeline"].backlog, sample.level) == (2, 0)
 

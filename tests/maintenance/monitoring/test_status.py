@@ -9,7 +9,7 @@ from fanline.amqp.connection import connected
 from fanline.app import load_consumers
 from fanline.cli.drawing import Picture, tables
 from fanline.maintenance.monitoring import depths, history, read_status
-from fanline.maintenance.monitoring.monitor import monitor_once
+from fanline.maintenance.monitoring.monitor import DueEvents, monitor_once
 from fanline.processes.autoscaler import Autoscaler
 from fanline.store.samples import ConsumerSample
 from fanline.topology.layout import Layout
@@ -129,7 +129,7 @@ async def test_held_events_are_backlog_wherever_that_is_shown_or_acted_on(
     monkeypatch.setenv("FANLINE_MAX_WORKERS", "6")
     autoscaler = Autoscaler(pipeline.settings, load_consumers(pipeline.settings.app))
     async with connected(pipeline.settings) as broker:
-        await monitor_once((db, broker), Layout(), [20])
+        await monitor_once((db, broker), Layout(), [20], DueEvents())
         [sample] = await history(db)
         assert (sample.consumers["timeline"].backlog, sample.level) == (32, 1)
 

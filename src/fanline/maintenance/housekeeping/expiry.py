@@ -1,5 +1,6 @@
 """The job that removes old rows, and the list of the tables that it goes through."""
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -13,7 +14,7 @@ from fanline.outbox_relay.accounting.locating import LONG_AGO
 from fanline.outbox_relay.accounting.observing import observe_twice
 from fanline.outbox_relay.accounting.owed import LANES
 from fanline.postgres.database import Connection, connection
-from fanline.postgres.queries import fetch_value
+from fanline.postgres.queries import clock, fetch_value
 from fanline.settings import Settings
 from fanline.store import (
     attempts,
@@ -39,6 +40,10 @@ from fanline.store import (
     workers,
 )
 from fanline.store.expiry import Expiry, Step
+
+# For one step, whose transaction is open meanwhile, and for a whole run.
+_LONGEST_REST, _LONGEST_PATIENCE = timedelta(seconds=10), timedelta(minutes=10)
+_LOOK_SECONDS = 0.5
 
 
 def expiries(settings: Settings) -> dict[str, Expiry]:
@@ -81,6 +86,8 @@ async def expire(
     tables = expiries(settings)
     for app in await runner.installed(db):
         tables |= of_apps[app.title]
+    async with connection(settings) as own:
+        await _give_way_to_backlog(own, until=run.tick + min(retention / 5, _LONGEST_PATIENCE))
     so_far = run.checkpoint or {"table": None, "after": None, "removed": {}}
     removed, after, names = so_far["removed"], None, list(tables)
     if so_far["table"] in tables:
@@ -99,6 +106,13 @@ async def expire(
             run.continue_with({"table": name, "after": after, "removed": removed})
             return
     run.checkpoint = {"removed": removed}
+
+
+async def _give_way_to_backlog(db: Connection, *, until: datetime) -> None:
+    """Expiry takes a quarter of the CPU that the events took, and nobody is waiting for it."""
+    until = min(until, await clock(db) + _LONGEST_REST)
+    while await event_log.is_taking_backlog(db) and await clock(db) < until:
+        await asyncio.sleep(_LOOK_SECONDS)
 
 
 async def _record_how_far_lanes_are(settings: Settings, db: Connection) -> None:

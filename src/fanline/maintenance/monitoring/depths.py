@@ -21,21 +21,26 @@ EXACT_ROWS = 50_000
 """A larger count comes from a sample of the table's pages."""
 _SAMPLED_PAGES = 1500
 
+# An old snapshot keeps published rows at the start of the index, so that is walked only once.
 _COUNT_OUTBOX = """
+    WITH ends AS MATERIALIZED (
+        SELECT is_vip, (SELECT min(available_at) FROM fanline.outbox
+                        WHERE vip = is_vip AND available_at <= now()) AS oldest,
+                       (SELECT min(available_at) FROM fanline.outbox
+                        WHERE vip = is_vip AND available_at > now()) AS soonest
+        FROM (VALUES (true), (false)) AS lane (is_vip)
+    )
     SELECT (SELECT count(*) FROM (
-                SELECT FROM fanline.outbox
-                WHERE vip IN (true, false) AND available_at <= now() LIMIT %(limit)s) due),
+                SELECT FROM ends, LATERAL (
+                    SELECT FROM fanline.outbox
+                    WHERE vip = is_vip AND available_at BETWEEN oldest AND now() OFFSET 0) lane
+                LIMIT %(limit)s) due),
            (SELECT count(*) FROM (
                 SELECT FROM fanline.outbox
                 WHERE vip IN (true, false) AND available_at > now() LIMIT %(limit)s) deferred),
            extract(epoch FROM now() - min(oldest))::float,
            extract(epoch FROM min(soonest) - now())::float
-    FROM (VALUES (true), (false)) AS lane (is_vip), LATERAL (
-        SELECT (SELECT min(available_at) FROM fanline.outbox
-                WHERE vip = is_vip AND available_at <= now()) AS oldest,
-               (SELECT min(available_at) FROM fanline.outbox
-                WHERE vip = is_vip AND available_at > now()) AS soonest
-    ) ends
+    FROM ends
 """
 # The same pages each time, so that a backlog which stands still does not seem to move.
 _ESTIMATE = """

@@ -14,6 +14,8 @@ _HURRY = "SET LOCAL statement_timeout = '1s'"
 _HEAD_OF_LANE = """
     WITH RECURSIVE search (handled, head, found) AS (
         SELECT min(published_at) - interval '1 millisecond', now(), false FROM fanline.event_log
+        WHERE published_at >= coalesce((SELECT published_at FROM fanline.watermarks
+                                        WHERE consumer = %(name)s AND vip = %(vip)s), '-infinity')
         UNION ALL
         SELECT CASE WHEN waits THEN handled ELSE middle END,
                CASE WHEN waits THEN published_at ELSE head END, found OR waits IS TRUE

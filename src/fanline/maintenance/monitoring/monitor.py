@@ -1,6 +1,7 @@
 """Samples the pipeline and applies shedding. Any number of monitors may run."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -30,19 +31,35 @@ _TAKE_TURN = """
 """
 
 
+class DueEvents:
+    """Counts the outbox for at most a twentieth of the time: under an old snapshot that is slow."""
+
+    def __init__(self) -> None:
+        self._count, self._next_at = 0, 0.0
+
+    async def read(self, db: database.Connection) -> int:
+        if (began := time.monotonic()) >= self._next_at:
+            self._count = (await depths.read_outbox(db)).due
+            self._next_at = began + 20 * (time.monotonic() - began)
+        return self._count
+
+
 async def run_monitor(settings: Settings, stop: asyncio.Event) -> None:
     """Returns once `stop` is set. It waits out an outage of either server."""
     thresholds = shedding.SheddingSettings.load().shed_thresholds
+    due = DueEvents()
 
     async def sample(servers: depths.Servers) -> float | None:
         async with database.deadline(settings, _DEADLINE_SECONDS):
-            changed = await monitor_once(servers, Layout(settings.prefix), thresholds)
+            changed = await monitor_once(servers, Layout(settings.prefix), thresholds, due)
         return _BUSY_SECONDS if changed else None
 
     await repeat_with(partial(depths.both_servers, settings), sample, _IDLE_SECONDS, stop)
 
 
-async def monitor_once(servers: depths.Servers, layout: Layout, thresholds: Sequence[int]) -> bool:
+async def monitor_once(
+    servers: depths.Servers, layout: Layout, thresholds: Sequence[int], due: DueEvents
+) -> bool:
     """Whether it found something changed. It yields to a monitor that has just sampled."""
     db, broker = servers
     if await samples.history(db, 0.9 * _BUSY_SECONDS):
@@ -51,12 +68,12 @@ async def monitor_once(servers: depths.Servers, layout: Layout, thresholds: Sequ
     for each in known:
         lag = await backlog_age(db, each) if each.backlog else 0
         figures[each.name] = replace(figures[each.name], lag=lag and round(lag, 2))
-    outbox, protected = await depths.read_outbox(db), [app.protected for app in await installed(db)]
+    outbox, protected = await due.read(db), [app.protected for app in await installed(db)]
     async with db.transaction():
         if not (now := await take_turn(db, "monitor", frozen_after="5s")):
             return False
         before, recent = await current_level(db), await samples.history(db, _UNCHANGED_SECONDS)
-        seen = samples.Sample(now, outbox.due, before, figures)
+        seen = samples.Sample(now, outbox, before, figures)
         backlog = shedding.lasting_backlog([*recent, seen], protected)
         level = shedding.next_level(before, backlog, thresholds)
         if level or before:
