@@ -98,32 +98,62 @@ async def publish_batch(
 
     With `move_first` it tries the move, and publishes nothing unless that works.
     """
-    # Claim. This is the first round trip, and begins the transaction. Only a sweep fires timers,
-    # since their rows may lie behind the cursors.
-    began = time.monotonic()
-    sweeping = began >= cursors.next_sweep
+    async with cursors.turn:
+        began = time.monotonic()
+        sweeping = began >= cursors.next_sweep
+        claimed, routes = await _claim(settings, db, cursors, limit, sweeping=sweeping)
+        rows = [row for row in claimed if row.target_subscribes and not _flaw_in_payload(row)]
+        # The accounting relies on it: a lane gets a pass's rows in the order of the log.
+        rows.sort(key=attrgetter("id"))
+        rows.sort(key=attrgetter("vip"), reverse=True)
+        if len(rows) < len(claimed):
+            async with _writing(settings):
+                await _set_aside_unsendable(db, claimed)
+        if move_first and rows:
+            async with _writing(settings):
+                await event_log.try_move(db, [row.place for row in rows])
+        placement = await _publish(settings, db, publisher, routes, rows)
+        cursors.at |= {row.vip: row.available_at for row in claimed}
+        cursors.skipped_until |= placement.blocked_until
+
+    # Move what was confirmed to the log. This is the second round trip, and commits.
+    sent = [row.place for row, confirmed in zip(rows, placement.sent, strict=True) if confirmed]
+    async with _writing(settings, published=bool(sent)):
+        if placement.copies:
+            await refusals.keep_copies(db, placement.copies)
+        await (event_log.move_and_commit(db, sent, placement.packs) if sent else db.commit())
+
+    telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
+    full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
+    return Pass(len(claimed), len(rows) - len(sent), sweeping, full, placement.met_full_queue)
+
+
+async def _claim(
+    settings: Settings, db: Connection, cursors: Cursors, limit: int, *, sweeping: bool
+) -> Claim:
+    """The first round trip, which begins the transaction.
+
+    Only a sweep fires timers, since their rows may lie behind the cursors.
+    """
     arguments = (cursors.begin_sweep() if sweeping else cursors.marks()) | cursors.skipped()
     arguments |= {"rows": limit, "bytes": _LANE_BYTES, "most": LANE_ROWS}
     async with deadline(settings, STATEMENT_SECONDS):
         *fired, _, [document] = await run_script(db, _FIRE * sweeping + _CLAIM, arguments)
-    claimed, routes = _decode_claim(document)
     if sweeping:
         cursors.end_sweep()
     if [b"t"] in fired:
         cursors.next_sweep = 0
+    return _decode_claim(document)
 
-    rows = [row for row in claimed if row.target_subscribes and not _flaw_in_payload(row)]
-    # The accounting relies on it: a lane gets a pass's rows in the order that they have in the log.
-    rows.sort(key=attrgetter("id"))
-    rows.sort(key=attrgetter("vip"), reverse=True)
-    if len(rows) < len(claimed):
-        async with _writing(settings):
-            await _set_aside_unsendable(db, claimed)
-    if move_first and rows:
-        async with _writing(settings):
-            await event_log.try_move(db, [row.place for row in rows])
 
-    # Publish, and wait for the broker's answer to each message.
+async def _publish(
+    settings: Settings,
+    db: Connection,
+    publisher: Publisher,
+    routes: packing.Routes | None,
+    rows: list[Row],
+) -> refusals.Placement:
+    """Returns once the broker has answered for each message."""
     layout = Layout(settings.prefix)
     exchanges = {to: layout.lanes(to) if to else layout.events for to in {r.target for r in rows}}
     messages = [_message(exchanges[row.target], row) for row in rows]
@@ -137,19 +167,7 @@ async def publish_batch(
             subscribers = await refusals.subscribers_by_type(db)
         placement = await refusals.reroute(layout, publisher, subscribers, rows, messages, answers)
     telemetry.end_spans(spans, placement.sent)
-
-    # Move what was confirmed to the log. This is the second round trip, and commits.
-    sent = [row.place for row, confirmed in zip(rows, placement.sent, strict=True) if confirmed]
-    async with _writing(settings, published=bool(sent)):
-        if placement.copies:
-            await refusals.keep_copies(db, placement.copies)
-        await (event_log.move_and_commit(db, sent, placement.packs) if sent else db.commit())
-
-    telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
-    cursors.at |= {row.vip: row.available_at for row in claimed}
-    cursors.skipped_until |= placement.blocked_until
-    full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
-    return Pass(len(claimed), len(rows) - len(sent), sweeping, full, placement.met_full_queue)
+    return placement
 
 
 def _message(exchange: str, row: Row) -> Message:

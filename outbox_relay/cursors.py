@@ -5,6 +5,7 @@ so a sweep from the start is made as often as its cost allows: with few dead row
 pass. Where that is too rare, short sweeps in between find what has committed a little late.
 """
 
+import asyncio
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -25,6 +26,8 @@ class Cursors:
     def __init__(self) -> None:
         self.at = {True: _START, False: _START}
         """By lane, the `available_at` of the row that was claimed last."""
+        self.turn = asyncio.Lock()
+        """A pass has it from its claim to its confirms, so that passes publish in order."""
         self.next_sweep = 0.0
         self.skipped_until: dict[Route, float] = {}
         self._next_whole_sweep = 0.0

@@ -77,6 +77,33 @@ async def test_two_relays_publish_each_row_once(pipeline):
     assert sorted(e["event_id"] for e in await take_all(pipeline, "push.worker")) == sorted(ids)
 
 
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_a_backlog_is_published_in_order_on_two_connections(shop, pipeline, db, is_cut):
+    await shop.declare()
+    await db.execute(f"""
+        CREATE TABLE movers (pid integer);
+        CREATE SEQUENCE cuts;
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO movers VALUES (pg_backend_pid());
+            IF {is_cut} AND (SELECT count(DISTINCT pid) = 2 FROM movers) THEN
+                PERFORM pg_terminate_backend(pg_backend_pid()) WHERE nextval('cuts') = 1;
+            END IF;
+            PERFORM pg_sleep(0.05);
+            RETURN NULL;
+        END $$;
+        CREATE TRIGGER noted BEFORE INSERT ON fanline.event_log EXECUTE FUNCTION note()""")
+    ids = await pipeline.emit("order.paid", *[{}] * 20_000)
+    pipeline.start("relay")
+    await pipeline.until(PENDING, 0)
+    assert await pipeline.value(LOGGED) == len(ids)
+    sent = [event["event_id"] for event in await take_all(pipeline, "shop.worker")]
+    if is_cut:
+        assert (set(sent), len(sent)) == (set(ids), len(ids) + 1000)
+    else:
+        assert sent == ids
+        assert await pipeline.value("SELECT count(DISTINCT pid) FROM movers") == 2
+
+
 async def test_a_plain_insert_is_an_event_with_its_payload_as_written(shop, pipeline):
     await shop.declare()
     await pipeline.rows(
