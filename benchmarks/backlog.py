@@ -107,12 +107,13 @@ async def drain(events: int) -> tuple[float, list[Figure]]:
 
 
 async def drains(events: int) -> list[Figure]:
-    # The small one lasts only seconds, so one run of it would be mostly noise.
+    # The small one lasts under a second, and the host's speed drifts, so it runs before and after.
     small = [await drain(SMALL) for _ in range(3)]
+    large = {size: await drain(size) for size in sorted({LARGE, events} - {SMALL})}
+    small += [await drain(SMALL) for _ in range(2)]
     base = median(rate for rate, _ in small)
     figures = [f for rate, own in small for f in own if rate == base or f.missed]
-    for size in sorted({LARGE, events} - {SMALL}):
-        rate, own = await drain(size)
+    for size, (rate, own) in large.items():
         target = 0.85 if size >= LARGE else None
         figures += [*own, Figure(f"  against {SMALL:,}", rate / base, "times", at_least=target)]
     return figures

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import datetime
 from operator import attrgetter
 from typing import NamedTuple
@@ -98,7 +98,11 @@ async def publish_batch(
 
     With `move_first` it tries the move, and publishes nothing unless that works.
     """
-    async with cursors.turn:
+    link = await publisher.ready()
+    async with AsyncExitStack() as turn:
+        await turn.enter_async_context(cursors.turn)
+        if await publisher.ready() is not link:  # The caller has checked the other's topology.
+            raise ServerAway("The connection to RabbitMQ was lost.")
         began = time.monotonic()
         sweeping = began >= cursors.next_sweep
         claimed, routes = await _claim(settings, db, cursors, limit, sweeping=sweeping)
@@ -115,16 +119,19 @@ async def publish_batch(
         placement = await _publish(settings, db, publisher, routes, rows)
         cursors.at |= {row.vip: row.available_at for row in claimed}
         cursors.skipped_until |= placement.blocked_until
+        # A claim that was cut short has locked further rows, which the next pass must not overtake.
+        if not (is_cut := sum(row.bytes for row in claimed) >= _LANE_BYTES):
+            await turn.aclose()
 
-    # Move what was confirmed to the log. This is the second round trip, and commits.
-    sent = [row.place for row, confirmed in zip(rows, placement.sent, strict=True) if confirmed]
-    async with _writing(settings, published=bool(sent)):
-        if placement.copies:
-            await refusals.keep_copies(db, placement.copies)
-        await (event_log.move_and_commit(db, sent, placement.packs) if sent else db.commit())
+        # Move what was confirmed to the log. This is the second round trip, and commits.
+        sent = [row.place for row, confirmed in zip(rows, placement.sent, strict=True) if confirmed]
+        async with _writing(settings, published=bool(sent)):
+            if placement.copies:
+                await refusals.keep_copies(db, placement.copies)
+            await (event_log.move_and_commit(db, sent, placement.packs) if sent else db.commit())
 
     telemetry.count_pass(len(claimed), len(sent), time.monotonic() - began)
-    full = len(claimed) >= limit or sum(row.bytes for row in claimed) >= _LANE_BYTES
+    full = len(claimed) >= limit or is_cut
     return Pass(len(claimed), len(rows) - len(sent), sweeping, full, placement.met_full_queue)
 
 

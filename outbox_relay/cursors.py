@@ -16,7 +16,7 @@ from fanline.postgres.arrays import array_literal
 _START = datetime.min.replace(tzinfo=UTC)
 # The share of the relay's time that sweeps may take, and slow ones from the start.
 _SWEEP_SHARE, _SLOW_SWEEP_SHARE = 0.1, 0.05
-_LONGEST_SWEEP_GAP = 1.5
+_LONGEST_SWEEP_GAP, _LONGEST_WHOLE_SWEEP_GAP = 1.5, 30
 _SHORT_SWEEP = timedelta(seconds=15)
 
 
@@ -39,6 +39,8 @@ class Cursors:
         self._is_whole = now >= self._next_whole_sweep
         self.skipped_until = {route: end for route, end in self.skipped_until.items() if end > now}
         if self._is_whole:
+            if self._next_whole_sweep:  # It is too rare to pass any rows over.
+                self.skipped_until, self._next_whole_sweep = {}, 0
             return _as_marks(dict.fromkeys(self.at, _START))
         earliest = _START + _SHORT_SWEEP
         return _as_marks({vip: max(at, earliest) - _SHORT_SWEEP for vip, at in self.at.items()})
@@ -48,12 +50,13 @@ class Cursors:
         seconds = now - self._began
         self.next_sweep = now + min(seconds / _SWEEP_SHARE, _LONGEST_SWEEP_GAP)
         if self._is_whole and seconds / _SWEEP_SHARE > _LONGEST_SWEEP_GAP:
-            self._next_whole_sweep = now + seconds / _SLOW_SWEEP_SHARE
+            gap = min(seconds / _SLOW_SWEEP_SHARE, _LONGEST_WHOLE_SWEEP_GAP)
+            self._next_whole_sweep = now + gap
 
-    def repeat_sweep(self) -> None:
-        """The next pass makes the last one again."""
+    def repeat_sweep(self, *, whole: bool = False) -> None:
+        """The next pass makes the last one again, or with `whole` one from the start."""
         self.next_sweep = 0
-        if self._is_whole:
+        if whole or self._is_whole:
             self._next_whole_sweep = 0
 
     def marks(self) -> dict[str, object]:

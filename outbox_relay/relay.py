@@ -77,23 +77,23 @@ class Relay:
                 done = await self._pass(db, cursors)
                 if not done.full:
                     await self._rest(db, cursors, done)
-                elif self._has_backlog and (second is None or second.done()):
+                elif self._wants_second_connection and (second is None or second.done()):
                     second = beside.create_task(self._publish_beside(cursors, link))
 
     @property
-    def _has_backlog(self) -> bool:
-        is_trusted = time.monotonic() >= self._move_first_until and not self._stop.is_set()
-        return is_trusted and self._full_passes >= _BACKLOG_PASSES
+    def _wants_second_connection(self) -> bool:
+        is_trusted = time.monotonic() >= max(self._move_first_until, self._second_connection_at)
+        return is_trusted and self._full_passes >= _BACKLOG_PASSES and not self._stop.is_set()
 
     async def _publish_beside(self, cursors: Cursors, link: object) -> None:
         """On a second connection, so that one pass publishes while another moves its rows."""
-        if time.monotonic() < self._second_connection_at:
-            return
         try:
             async with database.connection(self._settings) as db:
-                while self._has_backlog and await self._publisher.ready() is link:
+                while self._wants_second_connection and await self._publisher.ready() is link:
                     await self._pass(db, cursors)
-        except ServerAway:  # The first connection reports an outage, and can do all the work.
+        except ServerAway as error:
+            log.warning("Relaying on one connection", error=str(error))
+            cursors.repeat_sweep(whole=True)
             self._second_connection_at = time.monotonic() + _SECOND_CONNECTION_SECONDS
 
     async def _rest(self, db: database.Connection, cursors: Cursors, last: batch.Pass) -> None:
@@ -135,9 +135,9 @@ class Relay:
         """An idle poll is a sweep in one statement, which claims nothing."""
         poll = self._settings.relay_poll
         while not await self._waking.until_hinted(max(poll, cursors.next_sweep - time.monotonic())):
-            async with database.deadline(self._settings, batch.STATEMENT_SECONDS):
+            async with cursors.turn, database.deadline(self._settings, batch.STATEMENT_SECONDS):
                 found = await run_script(db, _HAS_DUE_ROWS, cursors.begin_sweep())
-            cursors.end_sweep()
+                cursors.end_sweep()
             if found == [[b"t"]]:
                 cursors.repeat_sweep()
                 return

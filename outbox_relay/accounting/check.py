@@ -27,6 +27,7 @@ _IDLE_SECONDS = 120
 _FIRST_ROUND_SECONDS = 5
 _CATCH_UP_SECONDS = 10
 _CATCH_UP_SHARE = 0.1
+_LONGEST_LAG_SECONDS = 180
 _SURPLUS_ROWS = 50_000
 # What a round has done stays done, so a longer one may begin anew.
 _DEADLINE_SECONDS = 300
@@ -51,6 +52,7 @@ class Check:
         self._settings = settings
         self._observed: dict[str, Observation] = {}
         self._behind = False
+        self._caught_up_at = time.monotonic()
         self._rest_until = 0.0
         self._done_until: datetime | None = None
         """With all of the log accounted for, the lanes need no look until it grows."""
@@ -97,7 +99,7 @@ class Check:
     async def _catch_up(self, db: Connection) -> set[tuple[str, bool]]:
         """Moves each watermark up to its first unfinished event. Returns the lanes with one.
 
-        It rests between steps, so that a burst is not slowed, unless the last round fell behind.
+        It rests between steps, so that a burst is not slowed, unless it must hurry.
         """
         lanes = deque((each.name, vip) for each in await consumers.active(db) for vip in LANES)
         deadline, unfinished = time.monotonic() + _CATCH_UP_SECONDS, set()
@@ -111,12 +113,19 @@ class Check:
                     unfinished.add((name, vip))
                 case "more":
                     lanes.append((name, vip))
-                    if not self._behind:
+                    if not await self._must_hurry(db):
                         rest = (time.monotonic() - began) * (1 / _CATCH_UP_SHARE - 1)
                         # A step that waited for a stalled server must not put off the round.
                         await asyncio.sleep(min(rest, deadline - time.monotonic()))
         self._behind = bool(lanes)
+        if not self._behind:
+            self._caught_up_at = time.monotonic()
         return unfinished
+
+    async def _must_hurry(self, db: Connection) -> bool:
+        """If the last round fell behind. For a while, workers that drain a backlog come first."""
+        has_time = time.monotonic() < self._caught_up_at + _LONGEST_LAG_SECONDS
+        return self._behind and not (has_time and await packs.are_many(db))
 
 
 async def _advance(owed: OwedEvents, vip: bool, rows: int) -> Literal["done", "more", "unfinished"]:

@@ -104,6 +104,14 @@ async def test_a_backlog_is_published_in_order_on_two_connections(shop, pipeline
         assert await pipeline.value("SELECT count(DISTINCT pid) FROM movers") == 2
 
 
+async def test_a_backlog_of_large_events_is_published_in_order(shop, pipeline):
+    await shop.declare()
+    ids = await pipeline.emit("order.paid", *[{"text": "x" * 15_000}] * 4000)
+    pipeline.start("relay")
+    await pipeline.until(PENDING, 0)
+    assert [event["event_id"] for event in await take_all(pipeline, "shop.worker")] == ids
+
+
 async def test_a_plain_insert_is_an_event_with_its_payload_as_written(shop, pipeline):
     await shop.declare()
     await pipeline.rows(

@@ -67,7 +67,7 @@ _EXPIRE = """
 _HAS_BACKLOG = """
     SELECT count(*) = 1000 AND min(published_at - occurred_at) > interval '1 second' FROM (
         SELECT published_at, occurred_at FROM fanline.event_log
-        WHERE published_at > clock_timestamp() - interval '1 second'
+        WHERE published_at > statement_timestamp() - interval '1 second'
         ORDER BY published_at DESC, id DESC LIMIT 1000) latest
 """
 expire = walking(_EXPIRE, at="-infinity", id=0)

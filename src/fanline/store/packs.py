@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from fanline.postgres.database import Connection
-from fanline.postgres.queries import fetch
+from fanline.postgres.queries import fetch, fetch_value
 
 ADD = """
     INSERT INTO fanline.packs (consumer, vip, id, events)
@@ -32,6 +32,7 @@ _BEYOND_ONE = """
         SELECT events FROM fanline.packs WHERE consumer = %s AND vip = %s
         ORDER BY id DESC LIMIT %s) latest
 """
+_ARE_MANY = "SELECT EXISTS (SELECT FROM fanline.packs OFFSET 200)"
 
 
 class Sent(msgspec.Struct):
@@ -51,6 +52,11 @@ async def events_in(db: Connection, consumer: str, vip: bool, messages: int) -> 
         await fetch(db, _BEYOND_ONE, [consumer, vip, messages], prepare=False) if messages else []
     )
     return messages + sum(int(more) for (more,) in found)
+
+
+async def are_many(db: Connection) -> bool:
+    """Whether more wait than a steady stream leaves in the lanes."""
+    return bool(await fetch_value(db, _ARE_MANY))
 
 
 async def finish(db: Connection, consumer: str, ids: list[int]) -> None:

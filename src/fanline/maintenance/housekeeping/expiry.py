@@ -42,7 +42,7 @@ from fanline.store import (
 from fanline.store.expiry import Expiry, Step
 
 # For one step, whose transaction is open meanwhile, and for a whole run.
-_LONGEST_REST, _LONGEST_PATIENCE = timedelta(seconds=10), timedelta(minutes=10)
+_LONGEST_REST, _LONGEST_PATIENCE = timedelta(seconds=5), timedelta(minutes=10)
 _LOOK_SECONDS = 0.5
 
 

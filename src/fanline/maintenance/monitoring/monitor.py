@@ -23,6 +23,7 @@ _BUSY_SECONDS = 1
 _IDLE_SECONDS = 4
 _UNCHANGED_SECONDS = 10
 _DEADLINE_SECONDS = 30
+_OLDEST_COUNT_SECONDS = 30
 # The timeout frees the lock of a frozen process. A lost sample is not worth a flush to disk.
 _TAKE_TURN = """
     SELECT pg_try_advisory_xact_lock(hashtext('fanline'), hashtext(%s)), clock_timestamp(),
@@ -40,7 +41,7 @@ class DueEvents:
     async def read(self, db: database.Connection) -> int:
         if (began := time.monotonic()) >= self._next_at:
             self._count = (await depths.read_outbox(db)).due
-            self._next_at = began + 20 * (time.monotonic() - began)
+            self._next_at = began + min(20 * (time.monotonic() - began), _OLDEST_COUNT_SECONDS)
         return self._count
 
 
