@@ -293,7 +293,7 @@ async def test_events_in_every_state_end_once(pipeline, old, new, shop, webhook,
     assert (totals["posts"], totals["pushes"]) == (4, 4)
 
 
-async def test_old_processes_that_are_left_running_lose_and_double_nothing(old, new, shop):
+async def test_old_processes_left_running_lose_and_double_nothing(pipeline, old, new, shop):
     everything = ["relay", "consume shop", "consume reports"]
     await old.cli("topology", "declare")
     old.start(*everything)
@@ -306,9 +306,13 @@ async def test_old_processes_that_are_left_running_lose_and_double_nothing(old, 
     await new.cli("topology", "declare")
     await shop.emit("three_orders('declared')")
     shop.open()
-    new.start(*everything)
+    # An old worker cannot read a pack, and must not make a dead letter of one.
+    await shop.emit("[order(f'packed-{n}', '-1' if n == 70 else '1') for n in range(300)]")
+    new.start("relay", "dlq archive")
+    await pipeline.until("SELECT sum(events) >= 300 FROM fanline.packs", True)
+    new.start(*everything[1:])
 
     await eventually(lambda: shop.column(f"SELECT id FROM booked WHERE library !~ '^{old.site}'"))
     await shop.stop_writer()
     await shop.assert_all_ended_once(new)
-    assert await letters(new) == {}
+    await eventually(lambda: letters(new), {"packed-70": ("open", "permanent", 1)})
