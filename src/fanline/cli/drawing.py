@@ -66,7 +66,8 @@ def tables(status: Status, concerns: Sequence[Concern] = ()) -> RenderableType:
         remedy = "" if status.broker_error else " Run `fanline topology declare`."
         parts.append(f"There are no consumers yet.{remedy}")
     if status.queues:
-        parts += ["", table(("queue", "ready"), [(q.name, _ready(q)) for q in status.queues])]
+        depths = [(queue.name, _ready(queue)) for queue in status.queues]
+        parts += ["", table(("queue", "events ready"), depths)]
     return Group(*parts)
 
 
