@@ -6,6 +6,7 @@ come from testcontainers, except for a test that asks for `faults` or is marked 
 """
 
 import os
+import shutil
 import sys
 from contextlib import ExitStack, closing
 from functools import cache
@@ -87,6 +88,9 @@ def servers(request):
 def faults(servers, pipeline):
     """The pipeline's servers, for a test that stops or kills them. They are brought back after."""
     yield servers
+    if servers.rabbitmq.pid is None:
+        # RabbitMQ 4.2.5 can declare no quorum queue once it has deleted one that was still waking.
+        shutil.rmtree(servers.rabbitmq.data_dir)
     servers.start()
 
 
