@@ -111,6 +111,17 @@ async def test_an_event_that_kills_its_process_is_found(shop, pipeline, kind, cr
 
 
 @pytest.mark.slow
+async def test_queues_that_a_crash_left_unregistered_work_again(shop, pipeline, faults):
+    await shop.declare()
+    await asyncio.to_thread(faults.stop, "rabbitmq")
+    [registry] = faults.rabbitmq.data_dir.glob("*/quorum/*/names.dets")
+    registry.unlink()
+    await asyncio.to_thread(faults.start)
+    await shop.open()
+    await shop.has_effects(await pipeline.emit("order.paid", {}))
+
+
+@pytest.mark.slow
 async def test_every_process_outlasts_each_server(shop, pipeline, faults):
     await shop.open()
     await eventually(lambda: consumers(pipeline), 1)

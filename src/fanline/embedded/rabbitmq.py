@@ -51,6 +51,12 @@ _NODE_VM = (
     # Such heaps share large blocks of memory. Mapped one by one, they fault in at each collection.
     "+MHsbct 32768 +MHsmbcs 65536 +MHlmbcs 65536"
 )
+# A quorum queue that was declared just before a crash comes back empty, and never elects a leader.
+_REMADE_A_QUEUE = b"Starting member as a new one"
+_ELECT_LEADERS = (
+    "[catch ra:trigger_election({Name, node()}) || Q <- rabbit_amqqueue:list_by_type(quorum), "
+    "{Name, _} <- [amqqueue:get_pid(Q)], ra_leaderboard:lookup_leader(Name) =:= undefined]."
+)
 
 
 class Epmd(Server):
@@ -133,6 +139,11 @@ class RabbitNode(Server):
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.epmd.start()
         super().start(report)
+
+    def _boot(self, report: Report) -> None:
+        super()._boot(report)
+        if _REMADE_A_QUEUE in self.log.read_bytes().rpartition(b"Starting RabbitMQ")[2]:
+            self.ctl("eval", _ELECT_LEADERS)
 
     def prepare(self) -> Command:
         self.data_dir.mkdir(exist_ok=True)
