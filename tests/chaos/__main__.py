@@ -3,8 +3,11 @@ import sys
 import time
 
 from fanline.cli.running import run as run_loop
+from tests.chaos.partitions import report
+from tests.chaos.partitions.run import Plan as PartitionsPlan
 from tests.chaos.run import Plan, run
 
+BEGAN = time.monotonic()
 # Each planted bug, the count that must show it, and the faults that bring it out.
 PLANTED = {
     "write-after-commit": ("lost", "kill -9 ledger"),
@@ -18,31 +21,48 @@ def main():
     parser = argparse.ArgumentParser(
         prog="make chaos", description=sys.modules["tests.chaos"].__doc__
     )
-    parser.add_argument("--seed", type=int, nargs="+", default=[1], help="one run for each")
-    parser.add_argument("--events", type=int, default=100_000)
-    parser.add_argument("--faults", type=int, default=50, help="0 is each one once")
-    parser.add_argument("--only", default="", help="only the faults whose name contains this")
-    parser.add_argument("--cluster", action="store_true", help="three RabbitMQ nodes")
-    parser.add_argument("--quick", action="store_true", help="20,000 events, each fault once")
-    parser.add_argument("--plant", choices=PLANTED, nargs="+", help="pass only if these are caught")
+    add = parser.add_argument
+    add("--partitions", action="store_true", help="replicated servers, in a network that fails")
+    add("--proxies", action="store_true", help="with --partitions: use no network namespaces")
+    add("--seed", type=int, nargs="+", default=[1], help="one run for each")
+    add("--events", type=int, default=100_000, help="without --partitions")
+    add("--faults", type=int, help="in each run: 50, or 100 with --partitions")
+    add("--only", nargs="+", default=(), help="only the faults whose name contains one of these")
+    add("--long", action="store_true", help="with --partitions: each fault lasts over a minute")
+    add("--quick", action="store_true", help="a run of a few minutes")
+    add("--plant", nargs="*", metavar="BUG", help="pass only if these are caught; by default all")
     options = parser.parse_args()
-    if options.quick:
-        options.events, options.faults = 20_000, 0
+    bugs = report.PLANTED if options.partitions else PLANTED
+    if unknown := set(options.plant or ()) - bugs.keys():
+        parser.error(f"There is no bug {unknown.pop()}. Choose from {', '.join(bugs)}.")
+    if options.plant == []:
+        options.plant = list(bugs)
+    sys.exit(not (with_partitions if options.partitions else on_one_host)(options))
 
+
+def say(text):
+    print(f"[{time.monotonic() - BEGAN:4.0f} s] {text}", flush=True)
+
+
+def with_partitions(options):
+    network = report.network(by_proxies=options.proxies)
     if options.plant:
-        plans = [Plan(1, 8000, 4, bug=b, only=PLANTED[b][1], patience=15) for b in options.plant]
+        return report.catches(network, options.plant, say)
+    faults, long_share = (20, 0) if options.quick else (100, 0.1)
+    sizes = (options.faults or faults, options.long or long_share, tuple(options.only))
+    return report.passes(network, [PartitionsPlan(seed, *sizes) for seed in options.seed], say)
+
+
+def on_one_host(options):
+    if options.plant:
+        plans = [Plan(1, 8000, 4, (PLANTED[b][1],), bug=b, patience=15) for b in options.plant]
     else:
-        sizes = (options.events, options.faults, options.cluster)
-        plans = [Plan(seed, *sizes, only=options.only) for seed in options.seed]
-    sys.exit(not all([as_expected(plan) for plan in plans]))  # noqa: C419
+        sizes = (20_000, 0) if options.quick else (options.events, options.faults or 50)
+        plans = [Plan(seed, *sizes, tuple(options.only)) for seed in options.seed]
+    return all([as_expected(plan) for plan in plans])  # noqa: C419
 
 
 def as_expected(plan):
-    began = time.monotonic()
-
-    def say(text):
-        print(f"[{time.monotonic() - began:4.0f} s] {text}", flush=True)
-
     verdict, gave_up, wrong_concerns = run_loop(run(plan, say))
     for wrong in wrong_concerns:
         say(wrong)

@@ -7,9 +7,7 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 
 from fanline import Consumer, Permanent, RetryAfter, emit_async
-from fanline.outcome import Dead
-from fanline.store import inbox
-from fanline.worker import order, redis_keys, settle
+from tests.chaos.bugs import BUGS
 
 ledger = Consumer("ledger")
 mailer = Consumer("mailer")
@@ -68,24 +66,5 @@ def write_after_commit():
     globals()["write_effects"] = put_off
 
 
-def forget_what_is_done():
-    inbox.OPEN_BATCH += " LIMIT ALL OFFSET 1000000"  # It adds the rows, and names none as known.
-    redis_keys.ProcessedKeys.known = lambda *_: asyncio.sleep(0, set())
-
-
-def never_retry():
-    settle.decide = lambda *_, **__: Dead("exhausted")
-
-
-def skip_the_order_check():
-    order.Order.in_turn = lambda self, batch, *_, **__: asyncio.sleep(0, batch)
-
-
-BUGS = {
-    "write-after-commit": write_after_commit,
-    "no-dedupe": forget_what_is_done,
-    "no-retry": never_retry,
-    "no-order-check": skip_the_order_check,
-}
 if bug := os.environ.get("CHAOS_BUG"):
-    BUGS[bug]()
+    (BUGS | {"write-after-commit": write_after_commit})[bug]()

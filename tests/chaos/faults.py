@@ -141,7 +141,7 @@ async def take_away(dependency, trouble, stage, random):
 
 
 async def memory_alarm(stage, random):
-    node = random.choice(stage.nodes)
+    node = stage.servers.rabbitmq
     await to_thread(node.ctl, "set_vm_memory_high_watermark", "0")
     await asyncio.sleep(random.uniform(1, 4))
     await to_thread(node.ctl, "set_vm_memory_high_watermark", "0.6")
@@ -154,18 +154,8 @@ async def wipe_broker(stage, random):
     await to_thread(stage.servers.start, "rabbitmq")
 
 
-async def kill_leader(queue, stage, random):
-    listing = await to_thread(stage.nodes[0].ctl, "list_queues", "--silent", "name", "leader")
-    leaders = dict(line.split("\t") for line in listing.splitlines())
-    # A queue that was deleted a moment ago has no leader.
-    node = next((n for n in stage.nodes if n.node_name == leaders.get(queue)), stage.nodes[0])
-    await to_thread(node.kill)
-    await asyncio.sleep(random.uniform(1, 4))
-    await to_thread(node.start)
-
-
 def catalogue(stage):
-    """Every fault that fits these servers, by name."""
+    """Every fault, by name."""
     faults = {
         f"kill -9 {role}": partial(kill_process, names) for role, names in stage.roles.items()
     }
@@ -186,10 +176,7 @@ def catalogue(stage):
     }
     for trouble in ("refused", "503", "429", "500", "hang", "dropped"):
         faults[f"dependency away: HTTP {trouble}"] = partial(take_away, stage.payments, trouble)
-    if len(stage.nodes) == 1:
-        return faults | {"wipe the broker's disk": wipe_broker}
-    del faults["kill -9 rabbitmq"]
-    return faults | {f"kill -9 the leader of {q}": partial(kill_leader, q) for q in QUEUES}
+    return faults | {"wipe the broker's disk": wipe_broker}
 
 
 def schedule(faults, count, random):

@@ -28,10 +28,9 @@ class Plan:
     events: int
     faults: int
     """0 is each one once."""
-    cluster: bool = False
+    only: tuple[str, ...] = ()
+    """Only the faults whose name contains one of these."""
     bug: str = ""
-    only: str = ""
-    """Only the faults whose name contains this."""
     # RabbitMQ resends a dead-lettered message that was not confirmed after 180 s.
     patience: float = 240
     """Seconds without progress, after which what is missing counts as lost."""
@@ -41,7 +40,7 @@ async def run(plan, say):
     """Returns the verdict, the processes that ended by themselves, and the wrong concerns."""
     directory = Path(tempfile.mkdtemp(prefix="fanline-chaos-"))
     with ExitStack() as servers:
-        async with set_up(servers, directory, clustered=plan.cluster, bug=plan.bug) as stage:
+        async with set_up(servers, directory, bug=plan.bug) as stage:
             async with in_background(stage.keep_processes_running()):
                 stage.concerns = Concerns(stage, say)
                 traffic = Traffic(stage, Random(f"traffic {plan.seed}"))
@@ -63,7 +62,9 @@ async def run(plan, say):
 async def _storm(plan, stage, traffic, say):
     random = Random(f"faults {plan.seed}")
     catalogue = {
-        name: fault for name, fault in faults.catalogue(stage).items() if plan.only in name
+        name: fault
+        for name, fault in faults.catalogue(stage).items()
+        if any(part in name for part in plan.only or [""])
     }
     names = faults.schedule(catalogue, plan.faults or len(catalogue), random)
     burst = -(-plan.events // len(names))

@@ -1,15 +1,12 @@
 """The servers, proxies and processes of a run."""
 
 import asyncio
-import secrets
 from collections import defaultdict
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fanline.embedded import Embedded
 from fanline.embedded.ports import free_ports
-from fanline.embedded.rabbitmq import Epmd, NodePorts, RabbitNode
-from fanline.embedded.state import USER
 from fanline.processes.environment import as_environment, on_embedded
 from fanline.settings import Settings
 from tests.chaos.dependencies import Mail, Payments, Stock
@@ -29,8 +26,8 @@ RETRY_DELAYS = ("200ms", "400ms", "800ms", "2s")
 class Stage:
     """`pipeline` reaches the servers directly; the processes go through the proxies."""
 
-    def __init__(self, servers, nodes, pipeline, proxies):
-        self.servers, self.nodes, self.pipeline, self.proxies = servers, nodes, pipeline, proxies
+    def __init__(self, servers, pipeline, proxies):
+        self.servers, self.pipeline, self.proxies = servers, pipeline, proxies
         self.payments, self.mail, self.stock = Payments(), Mail(), Stock(pipeline)
         self.outages = {}
         """For each dependency, the task of its latest one."""
@@ -85,46 +82,11 @@ class Stage:
         self.processes[name].kill()
 
 
-@contextmanager
-def cluster(home):
-    """Three nodes on loopback. Yields them with their AMQP and management URLs."""
-    ports = iter(free_ports(10))
-    epmd = Epmd(home / "epmd", next(ports))
-    secret = {"password": secrets.token_hex(16), "cookie": secrets.token_hex(16)}
-    nodes = [
-        RabbitNode(
-            home / name,
-            ports=NodePorts(next(ports), next(ports), next(ports)),
-            epmd=epmd,
-            name=name,
-            **secret,
-        )
-        for name in ("one", "two", "three")
-    ]
-    try:
-        for node in nodes:
-            node.start()
-        for node in nodes[1:]:
-            node.ctl("join_cluster", nodes[0].node_name)
-        login = f"{USER}:{secret['password']}@127.0.0.1"
-        amqp = ",".join(f"amqp://{login}:{node.node_ports.amqp}/" for node in nodes)
-        yield nodes, amqp, f"http://{login}:{nodes[0].node_ports.management}"
-    finally:
-        for node in nodes:
-            node.kill()
-        epmd.stop()
-
-
 @asynccontextmanager
-async def set_up(stack, directory, *, clustered, bug):
+async def set_up(stack, directory, *, bug):
     servers = stack.enter_context(Embedded.throwaway())
     pipeline = Pipeline(on_embedded(Settings.model_construct(), servers), directory)
     pipeline.configure(app=APP, retry_delays=RETRY_DELAYS)
-    nodes = [servers.rabbitmq]
-    if clustered:
-        servers.stop("rabbitmq")
-        nodes, amqp, management = stack.enter_context(cluster(servers.home / "cluster"))
-        pipeline.configure(amqp_url=amqp, management_url=management)
     await pipeline.cli("migrate")
     await pipeline.cli("topology", "declare")
     await pipeline.rows(
@@ -147,7 +109,7 @@ async def set_up(stack, directory, *, clustered, bug):
         "amqp_url": await proxied("rabbitmq", *direct.amqp_urls),
         "redis_url": await proxied("redis", direct.redis_url),
     }
-    stage = Stage(servers, nodes, pipeline, proxies)
+    stage = Stage(servers, pipeline, proxies)
     await stage.services.set_up()
     for server in (stage.payments, stage.mail):
         await server.listen()

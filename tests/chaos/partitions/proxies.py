@@ -1,0 +1,106 @@
+"""The same hosts and links on loopback, with a proxy before each server's port."""
+
+import asyncio
+import random
+import secrets
+from collections import Counter
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from tests.chaos.partitions.hosts import Host
+
+_RETRANSMISSION_SECONDS = 0.2
+
+
+class Proxies:
+    """A link that drops packets passes no bytes, and closes nothing."""
+
+    address = "127.0.0.1"
+    has_disks = False
+
+    def __init__(self, directory):
+        self._directory, self._hosts, self._servers = directory, {}, []
+        self._subnet = f"127.{1 + secrets.randbelow(250)}"
+        self._dropped, self._slow = Counter(), {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for server in self._servers:
+            server.close()
+
+    async def add_host(self, name, ports=()):
+        (directory := self._directory / name).mkdir()
+        addresses = [f"{self._subnet}.{side}.{len(self._hosts) + 10}" for side in (0, 1)]
+        host = self._hosts[name] = Host(name, directory, *addresses)
+        for port in ports:
+            serve = partial(self._serve, host, port)
+            self._servers.append(await asyncio.start_server(serve, host.address, port))
+        return host
+
+    def add_disk(self, directory, megabytes):
+        directory.mkdir()
+
+    @contextmanager
+    def dropping(self, links):
+        self._dropped += Counter(links)
+        try:
+            yield
+        finally:
+            self._dropped -= Counter(links)
+
+    @contextmanager
+    def slowing(self, links, seconds=0.0, loss=0.0):
+        self._slow |= dict.fromkeys(links, (seconds, loss))
+        try:
+            yield
+        finally:
+            for link in links:
+                self._slow.pop(link, None)
+
+    def _host_at(self, client_address):
+        """A process works in its host's directory. The run itself is on no host."""
+        for connection in psutil.net_connections("tcp4"):
+            if connection.laddr == client_address and connection.pid:
+                with suppress(psutil.Error, ValueError):
+                    place = Path(psutil.Process(connection.pid).cwd())
+                    return self._hosts[place.relative_to(self._directory).parts[0]]
+        return None
+
+    async def _serve(self, server, port, client_reader, client_writer):
+        writers = [client_writer]
+        try:
+            with suppress(OSError, asyncio.CancelledError):
+                peer = client_writer.get_extra_info("peername")
+                client = await asyncio.to_thread(self._host_at, peer)
+                await self._passage((client, server))
+                await self._passage((server, client))
+                reader, writer = await asyncio.open_connection(server.own_address, port)
+                writers.append(writer)
+                await asyncio.gather(
+                    self._pipe(client_reader, writer, (client, server)),
+                    self._pipe(reader, client_writer, (server, client)),
+                )
+        finally:
+            for writer in writers:
+                writer.close()
+
+    async def _pipe(self, reader, writer, link):
+        with suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
+            while data := await reader.read(2**20):
+                await self._passage(link)
+                writer.write(data)
+                await writer.drain()
+        await self._passage(link)
+        writer.close()
+
+    async def _passage(self, link):
+        if link in self._slow:
+            seconds, loss = self._slow[link]
+            await asyncio.sleep(seconds + _RETRANSMISSION_SECONDS * (random.random() < loss))
+        while self._dropped[link]:
+            await asyncio.sleep(0.1)

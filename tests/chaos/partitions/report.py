@@ -1,0 +1,86 @@
+"""Runs the plans that the options ask for, and prints what came of them."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from statistics import median
+
+from fanline.cli.running import run as run_loop
+from tests.chaos.partitions import namespaces, postgres, rabbitmq, redis
+from tests.chaos.partitions.checker import KINDS
+from tests.chaos.partitions.faults import FAULTS
+from tests.chaos.partitions.proxies import Proxies
+from tests.chaos.partitions.run import Plan, run
+
+# Each planted bug, the violation that must show it, and the fault that brings it out.
+PLANTED = {
+    "ack-before-commit": ("lost", "a host's processes killed"),
+    "delete-before-confirm": ("lost", "a node killed"),
+    "watermark-ahead": ("lost", "all nodes lose"),
+    "no-resend-to-services": ("lost", "all nodes lose"),
+    "no-dedupe": ("doubled", "answers are lost"),
+    "emit-outside-transaction": ("invented", "a process killed"),
+    "no-retry": ("wrongly dead", "a host cut from Redis"),
+    "no-order-check": ("out of order", "a process frozen"),
+    "no-rate": ("over a limit", "a host cut from Redis"),
+    "no-max-running": ("over a limit", "a host cut from Redis"),
+    "cancel-does-nothing": ("fired though cancelled", "a long snapshot"),
+    "job-goes-on": ("ticked twice", "a long snapshot"),
+    "always-calm": ("falsely calm", "a host cut from PostgreSQL"),
+    "no-reconnect": ("stalled", "a failover after a crash"),
+}
+_EXAMPLES = 5
+
+
+def network(*, by_proxies):
+    if not namespaces.is_inside():
+        for server in (postgres, rabbitmq, redis):  # In the namespaces nothing can be downloaded.
+            server.installed(print)
+        if not by_proxies:
+            namespaces.enter_if_allowed()
+        print("Without network namespaces: proxies cut the links, and no disk fills up.")
+    return namespaces.Namespaces if namespaces.is_inside() else Proxies
+
+
+def passes(new_network, plans, say):
+    violations, counts, recoveries = Counter(), Counter(), defaultdict(list)
+    for plan in plans:
+        outcome = _run(new_network, plan, say)
+        violations += Counter({kind: len(found) for kind, found in outcome.violations.items()})
+        counts += outcome.counts
+        for name, seconds in outcome.recoveries:
+            recoveries[name].append(seconds)
+    print("| Fault | Count | Seconds to recover: median | Longest |\n|---|--:|--:|--:|")
+    for name in filter(recoveries.get, FAULTS):
+        times = recoveries[name]
+        print(f"| {name} | {len(times)} | {median(times):.1f} | {max(times):.1f} |")
+    times = [seconds for own in recoveries.values() for seconds in own]
+    print(
+        f"{'FAILED' if violations else 'Passed'}: {len(times):,} faults, "
+        f"{counts['events']:,} events; "
+        f"commits {counts['confirmed']:,} confirmed, {counts['refused']:,} refused, "
+        f"{counts['unknown']:,} unknown; {', '.join(f'{violations[k]:,} {k}' for k in KINDS)}; "
+        f"{counts['repeated calls']:,} calls repeated; "
+        f"the longest recovery took {max(times, default=0):.1f} s."
+    )
+    return not violations
+
+
+def catches(new_network, bugs, say):
+    missed = []
+    for bug in bugs:
+        kind, fault = PLANTED[bug]
+        plan = replace(Plan(1, 3, long_share=0), only=(fault,), bug=bug, patience=45)
+        found = _run(new_network, plan, say).violations.get(kind, ())
+        say(f"Planted {bug}: {len(found):,} {kind}.")
+        missed += [] if found else [bug]
+    print(f"Caught {len(bugs) - len(missed)} of {len(bugs)} planted bugs. {' '.join(missed)}")
+    return not missed
+
+
+def _run(new_network, plan, say):
+    outcome = run_loop(run(new_network, plan, say))
+    for kind, found in outcome.violations.items():
+        say(f"{len(found):,} {kind}, such as:")
+        for example in found[:_EXAMPLES]:
+            say(f"      {example}")
+    return outcome
