@@ -21,7 +21,7 @@ _UNITS = {
     86_400: "d day days",
 }
 _UNIT_SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
-_WRITTEN = re.compile(r"\s*(\d{1,12}(?:\.\d{1,9})?)\s*(?:/|per)\s*(\d{1,6})?\s*([a-z]+)\s*", re.A)
+_WRITTEN = re.compile(r"\s*(\d{1,12}(?:\.\d{1,9})?)\s*(?:/|per)\s*+(\d{1,6})?\s*([a-z]+)\s*", re.A)
 # Starts are spread a little wider than the rate asks, so that a late one makes no window too full.
 _MARGIN = 1.02
 

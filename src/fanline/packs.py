@@ -19,6 +19,7 @@ START = b'{"pack":'
 """How its body begins. A worker's fast path sees no content type."""
 MAX_EVENTS = 250
 MAX_BYTES = 64 * 1024
+_MAX_HEADER_NAME_BYTES = 255  # AMQP's, which a member meets when it goes on alone.
 
 
 class Pack(msgspec.Struct, omit_defaults=True):
@@ -45,9 +46,11 @@ def decode(body: bytes) -> Pack | None:
     if not body.startswith(START) or len(body) > 4 * MAX_BYTES:
         return None
     try:
-        return _decode(body)
+        pack = _decode(body)
     except (ValueError, RecursionError):
         return None
+    names = (name for headers in pack.headers.values() for name in headers)
+    return pack if all(len(name.encode()) <= _MAX_HEADER_NAME_BYTES for name in names) else None
 
 
 def unpacked(message: "Received") -> list["Received"]:

@@ -19,6 +19,7 @@ PARCEL = "parcel"
 PART_BYTES = 1024 * 1024
 MAX_PARTS = 256
 _MAX_TYPES = 10_000
+_YEARS = range(1900, 3000)
 
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]{1,255}\Z")]
 _Names = Annotated[list[_Name], msgspec.Meta(max_length=_MAX_TYPES)]
@@ -60,6 +61,10 @@ class Receipt(_Control):
     idle: bool
     ordered: bool = True
     history: Annotated[list[HistoryRequest], msgspec.Meta(max_length=MAX_REQUESTS)] = []
+
+    def __post_init__(self) -> None:
+        if any(time.year not in _YEARS for time in (self.now, *self.types.values())):
+            raise ValueError(f"its clock is not in the years {_YEARS[0]} to {_YEARS[-1]}")
 
 
 class Answer(_Control):

@@ -16,7 +16,7 @@ from fanline.amqp.subscription import Received, Subscription, subscribed
 from fanline.amqp.transport import Denied, Refused
 from fanline.dead_letters.archiver import archive
 from fanline.dead_letters.arrivals import arrival_of
-from fanline.event import FROM, Envelope, encode_envelope
+from fanline.event import FROM, MAX_TYPE_BYTES, Envelope, encode_envelope, is_name
 from fanline.headers import of_the_app
 from fanline.logs import log
 from fanline.postgres.database import Connection
@@ -94,7 +94,8 @@ class Receiver:
             events += messages.read_events(parcel.body)
         if not size:
             return False
-        types, suffix = {event.type for event in events}, FROM + self._source.label
+        types = {each for each in {event.type for event in events} if is_name(each, MAX_TYPE_BYTES)}
+        suffix = FROM + self._source.label
         for event in events:
             event.id, event.type = event.id + suffix, event.type + suffix
             event.key = event.key and event.key + suffix

@@ -118,7 +118,7 @@ class Sender:
             # If its clock is ahead of ours, its times would skip events.
             now = await clock(db)
             ahead = max(receipt.now, now) - now
-            types = {each: since - ahead for each, since in receipt.types.items()}
+            types = {each: min(since - ahead, now) for each, since in receipt.types.items()}
             allowed = list(filter(self._may_leave, types))
             requests = list(map(msgspec.structs.asdict, receipt.history))
             async with subscribers.locked(db, name):
