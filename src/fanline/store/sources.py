@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from psycopg.rows import dict_row
 
-from fanline.event import FROM
+from fanline.event import FROM, MAX_INLINE_BYTES
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, fetch_value
 from fanline.sources import Source
@@ -19,6 +19,9 @@ MAX_REQUESTS = 100
 
 FRESH_START = "/"
 """With a random text after it, it makes of `stored` an id that no parcel follows yet."""
+
+_SURELY_INLINE = MAX_INLINE_BYTES // 4
+"""In characters, of which each may take four bytes."""
 
 _SET = "UPDATE fanline.sources SET"
 # The parcels that are under way lack an ordered consumer's new type, and would overtake its events.
@@ -46,8 +49,9 @@ _STORED = f"""
 """
 # The next receipt's commit waits for the disk, and so for this one. The relay is told directly.
 _STORE = f"""
-    WITH noted AS ({_STORED} RETURNING set_config('synchronous_commit', 'off', true),
-                                       set_config('fanline.has_emitted', 'on', true)),
+    WITH noted AS ({_STORED} RETURNING
+        CASE WHEN NOT %(durable)s THEN set_config('synchronous_commit', 'off', true) END,
+        set_config('fanline.has_emitted', 'on', true)),
     added AS ({outbox.INSERT_RECEIVED} AND EXISTS (TABLE noted))
     SELECT EXISTS (TABLE noted)
 """
@@ -162,6 +166,8 @@ async def store(
     """`note_stored`, and the events into the outbox, in one statement."""
     values = {"label": source.label, "count": len(events), "types": [*types]}
     values |= {"events": msgspec.json.encode(events), "after": after, "last": last}
+    # Its message would name a number or a row, which must outlast a crash or a failover.
+    values["durable"] = any(each.key or len(each.data) > _SURELY_INLINE for each in events)
     return bool(await fetch_value(db, _STORE, values))
 
 
