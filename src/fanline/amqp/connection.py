@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self, cast
 
-from pika import PlainCredentials, URLParameters
+from pika import PlainCredentials
 
 from fanline.amqp import transport
 from fanline.amqp.entities import Binding, Entity, Exchange, Mismatch, Queue
-from fanline.amqp.transport import Denied, Refused, away, first_node, first_of, refusal
+from fanline.amqp.transport import Denied, Node, Refused, away, first_node, first_of, refusal
 from fanline.errors import ServerAway
 from fanline.settings import Settings
 
@@ -23,7 +23,7 @@ _DEAD_LETTER_EXCHANGE = "x-dead-letter-exchange"
 class Broker:
     """One node. It does not reconnect, but the next call survives a refusal."""
 
-    def __init__(self, node: URLParameters) -> None:
+    def __init__(self, node: Node) -> None:
         import aio_pika  # Here, since many commands import this module and never connect.
 
         _allow_any_name()
@@ -46,13 +46,15 @@ class Broker:
         self._messages: transport.Connection | None = None
 
     @classmethod
-    async def open(cls, node: URLParameters) -> Self:
+    async def open(cls, node: Node) -> Self:
         try:
             self = cls(node)
         except ValueError as error:
             raise away(node, error) from None
         try:
             await self._await(self._client.connect(), transport.CONNECT_SECONDS)
+            if node.absent_exchange:
+                await self._require_majority()
         except BaseException:
             await self.close()
             raise
@@ -148,6 +150,14 @@ class Broker:
         finally:
             with suppress(ServerAway):
                 await self._await(self._client.close(), transport.CLOSE_SECONDS)
+
+    async def _require_majority(self) -> None:
+        try:
+            async with asyncio.timeout(transport.CONNECT_SECONDS):
+                with suppress(Denied):
+                    await self.call("exchange_delete", self.node.absent_exchange)
+        except TimeoutError:
+            raise away(self.node, transport.NO_MAJORITY) from None
 
     async def _find(self, noun: str, name: str) -> Any:
         try:

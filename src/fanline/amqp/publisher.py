@@ -8,10 +8,10 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from pika import BasicProperties, URLParameters
+from pika import BasicProperties
 from pika.spec import Basic
 
-from fanline.amqp.transport import Channel, Connection, away, first_node, first_of
+from fanline.amqp.transport import Channel, Connection, Node, away, first_node, first_of
 from fanline.errors import ServerAway
 from fanline.settings import Settings
 
@@ -151,7 +151,7 @@ class Publisher:
             await confirms.channel.connection.close()
 
 
-async def _connect(node: URLParameters) -> _Confirms:
+async def _connect(node: Node) -> _Confirms:
     connection = await Connection.open(node)
     try:
         channel = await connection.channel()

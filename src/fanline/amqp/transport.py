@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar
 
 import pika.channel
@@ -21,12 +22,26 @@ Result = TypeVar("Result")
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 15
 CLOSE_SECONDS = 3
+NO_MAJORITY = "it is cut off from most of its cluster"
+_MAJORITY_SECONDS = 5
 # The most that RabbitMQ 3.13 accepts. A body above the client's limit would end the connection.
 _MAX_BODY_BYTES = 128 * 1024 * 1024
 
 # The clients log a traceback for each failure that they also report to us.
 for client in ("pika", "aio_pika", "aiormq"):
     logging.getLogger(client).setLevel(logging.CRITICAL + 1)
+
+
+_failed_at: dict[str, float] = {}
+"""By its URL, when a node last refused a connection or was silent."""
+
+
+class Node(URLParameters):
+    absent_exchange = ""
+    """Set in a cluster. Deleting it changes nothing, but takes a majority of the nodes.
+
+    A node that is cut off from the others answers most requests as ever, and delivers nothing.
+    """
 
 
 class Refused(ServerAway):
@@ -61,10 +76,10 @@ def away(node: URLParameters, reason: BaseException | str) -> ServerAway:
     return ServerAway(f"Cannot reach RabbitMQ at {node.host}:{node.port}: {cause}. {remedy}")
 
 
-def parameters_for(settings: Settings, url: str, heartbeat: int = 15) -> URLParameters:
+def parameters_for(settings: Settings, url: str, heartbeat: int = 15) -> Node:
     """The one reading of a node's URL, and the one TLS set-up, for both clients and the API."""
     try:
-        node = URLParameters(url)
+        node = Node(url)
         if node.ssl_options and settings.ca_file:
             node.ssl_options.context.load_verify_locations(settings.ca_file)
     except (ValueError, TypeError, AttributeError, SyntaxError, OSError) as error:
@@ -74,17 +89,21 @@ def parameters_for(settings: Settings, url: str, heartbeat: int = 15) -> URLPara
     node.socket_timeout = node.stack_timeout = CONNECT_SECONDS
     node.max_inbound_message_body_size = _MAX_BODY_BYTES
     node.client_properties = {"connection_name": "fanline"}
+    if len(settings.amqp_urls) > 1:
+        node.absent_exchange = f"{settings.prefix}posts.absent"
     return node
 
 
 async def first_node(
-    settings: Settings, heartbeat: int, connect: Callable[[URLParameters], Awaitable[Result]]
+    settings: Settings, heartbeat: int, connect: Callable[[Node], Awaitable[Result]]
 ) -> Result:
-    """Connects to the first node that answers."""
-    for url in settings.amqp_urls[:-1]:
-        with suppress(ServerAway):
+    """Connects to the first node that answers. Those that have failed lately come last."""
+    for url in sorted(settings.amqp_urls, key=lambda url: _failed_at.get(url, 0)):
+        try:
             return await connect(parameters_for(settings, url, heartbeat))
-    return await connect(parameters_for(settings, settings.amqp_urls[-1], heartbeat))
+        except ServerAway as error:
+            _failed_at[url], failure = time.monotonic(), error
+    raise failure
 
 
 async def first_of(*futures: asyncio.Future[Any], seconds: int) -> None:
@@ -148,7 +167,7 @@ class Channel:
 class Connection:
     """It does not reconnect: its owner makes a new one."""
 
-    def __init__(self, node: URLParameters) -> None:
+    def __init__(self, node: Node) -> None:
         self.node = node
         self.blocked = ""
         """The broker's reason, while an alarm keeps it from reading this connection."""
@@ -165,11 +184,13 @@ class Connection:
         self.raw.add_on_connection_unblocked_callback(self._on_alarm)
 
     @classmethod
-    async def open(cls, node: URLParameters) -> Self:
+    async def open(cls, node: Node) -> Self:
         self = cls(node)
         try:
             await first_of(self._opened, self._ended, seconds=CONNECT_SECONDS + 1)
             self._require_open()
+            if node.absent_exchange:
+                await self._begin_watching_majority()
         except BaseException:
             self.raw.abort()
             raise
@@ -194,6 +215,26 @@ class Connection:
                 await first_of(self._ended, seconds=CLOSE_SECONDS)
         finally:
             self.raw.abort()
+
+    async def _begin_watching_majority(self) -> None:
+        """A node that lacks one is left, so that the owner's next connection is to another."""
+        channel, name = await self.channel(), self.node.absent_exchange
+
+        async def is_answered(seconds: int) -> bool:
+            reply = asyncio.Future[None]()
+            channel.raw.exchange_delete(name, callback=lambda _: _resolve(reply, None))
+            await first_of(reply, channel.ended, seconds=seconds)
+            return reply.done() or channel.ended.done()
+
+        async def watch() -> None:
+            while channel.raw.is_open:
+                if not (self.blocked or await is_answered(ANSWER_SECONDS) or self.blocked):
+                    self.raw.abort()
+                await first_of(channel.ended, seconds=_MAJORITY_SECONDS)
+
+        if not await is_answered(CONNECT_SECONDS):
+            raise away(self.node, NO_MAJORITY)
+        self._watching = asyncio.create_task(watch())
 
     def _require_open(self) -> None:
         if not self.raw.is_open:

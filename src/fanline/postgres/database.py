@@ -17,6 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import AsyncConnectionPool
 
 from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
+from fanline.postgres.hosts import AnyHostConnection
 from fanline.postgres.pool_connection import LendingPool, PoolConnection
 from fanline.postgres.scripts import run_script
 from fanline.postgres.sessions import OWN_SETTINGS
@@ -51,7 +52,7 @@ _FIRST_ANSWER_SECONDS = 15
 
 async def connect(settings: Settings) -> Connection:
     with explained(settings):
-        db = await AsyncConnection.connect(**_options(settings))
+        db = await AnyHostConnection.connect(**_options(settings))
     try:
         async with deadline(settings, _FIRST_ANSWER_SECONDS):
             await _set_up(_own_session(settings), db)

@@ -16,11 +16,12 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool
 
+from fanline.postgres.hosts import AnyHostConnection
 from fanline.postgres.scripts import run_script
 from fanline.postgres.sessions import RESET
 
 
-class PoolConnection(AsyncConnection[Any]):
+class PoolConnection(AnyHostConnection):
     lent = False
     """A handler has it, inside a transaction that only the worker may end."""
     is_reset = False

@@ -15,6 +15,7 @@ from tests.chaos.partitions.faults import FAULTS, full_disk, replay_doomed
 from tests.chaos.partitions.probing import Probe, unfinished
 from tests.chaos.partitions.stage import set_up
 from tests.chaos.partitions.workload import OTHER
+from tests.support.waiting import eventually
 
 RECOVERY_SECONDS = 60
 _START_SECONDS = 180
@@ -48,6 +49,7 @@ async def run(new_network, plan, say):
         probes = [Probe(stage, service) for service in OTHER]
         if late := await unfinished(probes, _START_SECONDS):
             raise RuntimeError(f"Without any fault, {late[0].service} lacks {late[0].missing}.")
+        await eventually(stage.have_all_started, timeout=_START_SECONDS)
         writers = stage.start_writers()
         await _storm(plan, stage, outcome, say)
         if not all(writer.running for writer in writers):
@@ -108,9 +110,11 @@ async def _watch_long_round(stage, strikes, say):
     """Work that has stood for a minute must show. With enough servers left, none may stand."""
     await asyncio.sleep(max(strike.after for strike in strikes) + 2)
     probes = [Probe(stage, service) for service in OTHER]
-    for probe in await unfinished(probes, RECOVERY_SECONDS):
-        if all(strike.fault.is_bearable for strike in strikes):
+    standing = await unfinished(probes, RECOVERY_SECONDS)
+    if all(strike.fault.is_bearable for strike in strikes):
+        for probe in standing:
             stage.violations["stalled"].append(f"With servers to spare, no {probe.missing}.")
+    for probe in standing:
         # What stands between the services may show on either side.
         kinds = set().union(*await asyncio.gather(*(stage.concerns(s, stage.desk) for s in OTHER)))
         say(f"      {probe.service} stands, and status names {', '.join(sorted(kinds)) or None}.")

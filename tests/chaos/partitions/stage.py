@@ -22,6 +22,7 @@ _PACKAGE = "tests.chaos.partitions"
 _LAUNCHER = [sys.executable, "-m", f"{_PACKAGE}.launcher"]
 _ON_EACH_HOST = ("relay", "ledger", "orders", "mailer", "scheduler")
 _RESTART_SECONDS = 3
+_STARTED = '"level": "info"'
 # The poison is rightly dead, and a key waits behind a doomed event until somebody replays it.
 _LASTING = {"dead_letters", "old_dead_letters", "key_held"}
 
@@ -121,12 +122,15 @@ class Stage:
                     self._restart(role)
             await asyncio.sleep(0.25)
 
+    def have_all_started(self):
+        return all(role.process and _STARTED in role.process.log for role in self.roles)
+
     def _restart(self, role):
         if old := role.process:
             if time.monotonic() < old.started_at + _RESTART_SECONDS:
                 return
             # One that meets an outage as it starts is right to exit, in one line.
-            if not old.was_ended and ('"event"' in old.log or "Traceback" in old.log):
+            if not old.was_ended and (_STARTED in old.log or "Traceback" in old.log):
                 self.violations["gave up"].append(f"{old.name}: {old.log[-1500:]}")
         environment = self.environment(role.service)
         environment["CHAOS_PROCESS"] = f"{role.host.name} {role.name}"
