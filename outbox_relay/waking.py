@@ -24,7 +24,8 @@ _ASLEEP = "hashtext('fanline'), hashtext('asleep')"
 # A writer that will not notify shares the lock until it commits. If not even that can be had,
 # another relay sleeps, and its notifications reach this one too.
 _FALL_ASLEEP = f"""
-    SELECT pg_try_advisory_lock({_ASLEEP}) OR NOT pg_try_advisory_xact_lock_shared({_ASLEEP})
+    SELECT CASE WHEN pg_try_advisory_lock({_ASLEEP}) THEN 'this'
+                WHEN NOT pg_try_advisory_xact_lock_shared({_ASLEEP}) THEN 'another' END
 """
 _WAKE_UP = "SELECT pg_advisory_unlock_all()"
 
@@ -47,12 +48,14 @@ class Waking:
                 log.info("Polling only, because PostgreSQL is behind a pooler")
                 return
             await db.execute(f"LISTEN {database.OUTBOX_CHANNEL}")
-            self.must_poll = True
+            self.must_poll, sleeper = True, None
             while True:
                 # This statement also shows whether the connection has gone silent.
-                is_asleep = await self._ask(db, _FALL_ASLEEP)
-                self._poll(not is_asleep)
-                if not is_asleep:
+                before, sleeper = sleeper, await self._ask(db, _FALL_ASLEEP)
+                if sleeper != before:  # Since the other relay left, no writer has notified.
+                    self.hinted.set()
+                self._poll(not sleeper)
+                if not sleeper:
                     await asyncio.sleep(_QUIET_WRITERS_SECONDS)
                 elif await self._becomes_busy(db):
                     await self._ask(db, _WAKE_UP)
@@ -75,6 +78,6 @@ class Waking:
             self.must_poll = must_poll
             self.hinted.set()  # For whatever was committed in silence.
 
-    async def _ask(self, db: Connection, query: str) -> bool:
+    async def _ask(self, db: Connection, query: str) -> object:
         async with database.deadline(self._settings, _CHECK_SECONDS):
-            return bool(await fetch_value(db, query))
+            return await fetch_value(db, query)
