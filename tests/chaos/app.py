@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 
 from fanline import Consumer, Permanent, RetryAfter, emit_async
-from tests.chaos.bugs import BUGS
 
 ledger = Consumer("ledger")
 mailer = Consumer("mailer")
@@ -67,4 +66,6 @@ def write_after_commit():
 
 
 if bug := os.environ.get("CHAOS_BUG"):
+    from bugs import BUGS  # An app's own directory is on the import path.
+
     (BUGS | {"write-after-commit": write_after_commit})[bug]()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -226,10 +227,12 @@ async def test_an_idle_relay_that_reconnects_to_anothers_broker_publishes_nothin
     relay = installation.pipeline.start("relay")
     await installation.pipeline.emit("post.created", {})
     await installation.pipeline.until("SELECT count(*) FROM fanline.event_log", 1)
+    relay.freeze()  # Or it might claim the empty broker first.
     await installation.http("DELETE", "vhosts")
     await installation.http("PUT", "vhosts")
     other = beside()
     await other.pipeline.declare()
+    os.kill(relay.pid, signal.SIGCONT)
 
     await installation.pipeline.emit("post.created", {})
     assert await relay.exit_code() == 1
