@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import runpy
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import psycopg
 
@@ -66,6 +68,5 @@ def write_after_commit():
 
 
 if bug := os.environ.get("CHAOS_BUG"):
-    from bugs import BUGS  # An app's own directory is on the import path.
-
+    BUGS = runpy.run_path(str(Path(__file__).with_name("bugs.py")))["BUGS"]
     (BUGS | {"write-after-commit": write_after_commit})[bug]()
