@@ -255,9 +255,16 @@ async def test_a_purge_under_steady_traffic_is_named_and_mended_unasked(pipeline
         async with pipeline.channel() as channel:
             purged = (await (await channel.get_queue("shop.worker")).purge()).message_count
         [account] = (await pipeline.cli("audit", "--json", code=1)).json
-        lost = account["unaccounted_ids"]
-        assert account["unaccounted"] == len(lost) == purged
-        await eventually(lambda: resent(pipeline), sorted(lost), timeout=60)
+        named = account["unaccounted_ids"]
+        # While events move, one reading may not prove the last loss yet. The relay must find all.
+        assert purged - 1 <= account["unaccounted"] == len(named) <= purged
+
+        async def count_resent():
+            return len(await resent(pipeline))
+
+        await eventually(count_resent, purged, timeout=90)
+        lost = await resent(pipeline)
+        assert set(named) <= set(lost)
         done = "SELECT count(*) FROM fanline.inbox WHERE event_id = ANY(%s)"
         await pipeline.until(done, purged, [lost], timeout=120)
         await pipeline.cli("audit")
