@@ -240,11 +240,12 @@ async def test_a_paused_consumers_loss_is_mended_after_the_resume(shop, pipeline
 async def test_a_purge_under_steady_traffic_is_named_and_mended_unasked(pipeline):
     pipeline.write_app(ONE_HANDLER)
     await pipeline.run("shop")
-    slow = {"seconds": 2}
+    slow, writing = {"seconds": 2}, asyncio.Lock()
 
     async def traffic():
         while True:
-            await pipeline.emit("order.shipped", slow)
+            async with writing:
+                await pipeline.emit("order.shipped", slow)
             await asyncio.sleep(1)
 
     async with in_background(traffic()):
@@ -254,17 +255,15 @@ async def test_a_purge_under_steady_traffic_is_named_and_mended_unasked(pipeline
             await pipeline.until("SELECT count(*) FROM fanline.outbox", 0)
         async with pipeline.channel() as channel:
             purged = (await (await channel.get_queue("shop.worker")).purge()).message_count
-        [account] = (await pipeline.cli("audit", "--json", code=1)).json
-        named = account["unaccounted_ids"]
-        # While events move, one reading may not prove the last loss yet. The relay must find all.
-        assert purged - 1 <= account["unaccounted"] == len(named) <= purged
-
-        async def count_resent():
-            return len(await resent(pipeline))
-
-        await eventually(count_resent, purged, timeout=90)
-        lost = await resent(pipeline)
-        assert set(named) <= set(lost)
+        # A publish between the audit's readings of the log and of the lane would stand in for a
+        # lost event. So the writer gets ahead, which keeps the lane busy, and then waits.
+        async with writing:
+            await pipeline.emit("order.shipped", *[slow] * 5)
+            await pipeline.until("SELECT count(*) FROM fanline.outbox", 0)
+            [account] = (await pipeline.cli("audit", "--json", code=1)).json
+        lost = account["unaccounted_ids"]
+        assert account["unaccounted"] == len(lost) == purged
+        await eventually(lambda: resent(pipeline), sorted(lost), timeout=60)
         done = "SELECT count(*) FROM fanline.inbox WHERE event_id = ANY(%s)"
         await pipeline.until(done, purged, [lost], timeout=120)
         await pipeline.cli("audit")
