@@ -36,7 +36,7 @@ class Archive:
 
     async def rows(self, query, *parameters):
         cursor = await self.db.execute(query, parameters or None)
-        return await cursor.fetchall() if cursor.description else []
+        return await cursor.fetchall() if cursor.description is not None else []
 
     async def subscribe(self, name="shop", *, working=False):
         await self.rows("INSERT INTO fanline.consumers VALUES (%s, '{}')", name)

@@ -62,7 +62,7 @@ def embedded(tmp_path_factory):
 def sql(embedded, statement):
     with psycopg.connect(embedded.urls.database, autocommit=True) as connection:
         cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else None
+        return cursor.fetchall() if cursor.description is not None else None
 
 
 def redis_command(embedded, *words):

@@ -34,7 +34,7 @@ class Feeds:
 
     async def rows(self, query, *parameters):
         cursor = await self.db.execute(query, parameters or None)
-        return await cursor.fetchall() if cursor.description else []
+        return await cursor.fetchall() if cursor.description is not None else []
 
     async def column(self, query, *parameters):
         return [row[0] for row in await self.rows(query, *parameters)]

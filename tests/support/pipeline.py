@@ -156,7 +156,7 @@ class Pipeline:
         """On a new connection each time, so that it works across a restart of PostgreSQL."""
         async with database.connection(self.settings) as db:
             cursor = await db.execute(query, parameters)
-            return await cursor.fetchall() if cursor.description else []
+            return await cursor.fetchall() if cursor.description is not None else []
 
     async def value(self, query, parameters=None):
         rows = await self.rows(query, parameters)

@@ -99,7 +99,7 @@ class World:
 
     async def rows(self, query, parameters=None):
         cursor = await self.db.execute(query, parameters)
-        return await cursor.fetchall() if cursor.description else []
+        return await cursor.fetchall() if cursor.description is not None else []
 
     async def follow(self, *followers):
         await self.rows(

@@ -100,7 +100,7 @@ async def _sqlalchemy_async(given: Any, statement: str, parameters: Parameters) 
 def _on_cursor(cursor: Any, statement: str, parameters: Parameters) -> Any:
     with cursor:
         cursor.execute(_PLACEHOLDER.sub(r"%(\1)s", statement), parameters or None)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []
 
 
 def _is_in_transaction(conn: Any) -> bool:
