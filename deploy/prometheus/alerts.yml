@@ -19,6 +19,14 @@ groups:
           summary: 'RabbitMQ is away. Events wait in the outbox.'
           runbook: docs/how-to/runbook.md#fanlinebrokeraway
 
+      - alert: FanlineNodeAway
+        expr: max(fanline_concern{kind="node_away"}) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: 'A node of the RabbitMQ cluster is away.'
+          runbook: docs/how-to/runbook.md#fanlinenodeaway
+
       - alert: FanlineRedisAway
         expr: max(fanline_concern{kind="redis_away"}) > 0
         for: 15s

@@ -54,10 +54,12 @@ def delete_before_confirm():
     async def later(publisher, messages):
         await asyncio.sleep(0.5)
         with suppress(ServerAway):
-            if publisher._confirms.channel.raw.is_open:
+            if publisher._confirms and publisher._confirms.channel.raw.is_open:
                 await offer(publisher, messages)
 
     async def unconfirmed(publisher, messages):
+        if publisher._confirms is None:
+            return await offer(publisher, messages)
         _tasks.append(asyncio.create_task(later(publisher, messages)))
         return [Answer.TAKEN] * len(messages)
 

@@ -13,6 +13,7 @@ import yaml
 
 from fanline.app import load_consumers
 from fanline.embedded.install import install
+from fanline.processes.capacity import connections_of
 from fanline.producers.app import app as post_service
 from fanline.topology.layout import Layout
 from tests.deploy.commands import PROCESSES, longest_batch_seconds, parse
@@ -20,7 +21,6 @@ from tests.support.held import hold
 
 MANIFESTS = Path(__file__).parents[2] / "deploy/kubernetes"
 OLDEST, NEWEST = "1.31", "1.37"
-SPARE_CONNECTIONS = 5
 
 
 @pytest.fixture(scope="module")
@@ -153,8 +153,7 @@ async def test_each_consumer_scales_on_its_own_held_events(rendered, db):
 
 def test_the_workers_at_their_caps_keep_to_the_connections_that_the_manual_gives_them(rendered):
     connections = sum(
-        rendered["ScaledObject"][name]["spec"]["maxReplicaCount"]
-        * (len(set(consumer.handlers.values())) + SPARE_CONNECTIONS)
+        rendered["ScaledObject"][name]["spec"]["maxReplicaCount"] * connections_of(consumer)
         for name, consumer in load_consumers(post_service.consumers).items()
     )
     assert connections <= 140

@@ -33,6 +33,7 @@ RECEIPT = {
     "history": [{"id": "ID", "consumer": "app", "type": "order.paid", "since": AT, "until": AT}],
 }
 ANSWER = {"version": 1, "sending": ["order.paid"], "refused": ["a"], "served": ["b"], "waiting": 1}
+PART = {"version": 1, "id": "b", "after": "a", "part": 0, "parts": 2}
 PARCEL = [
     {
         "id": "ID",

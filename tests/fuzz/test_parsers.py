@@ -1,5 +1,6 @@
 """Each parser gives a result or its own refusal, in memory that is in proportion to its input."""
 
+import json
 import tracemalloc
 from contextlib import suppress
 
@@ -45,6 +46,14 @@ def control(kind):
     return lambda body: messages.read(received(body), kind)
 
 
+def part(body):
+    """AMQP's headers hold what JSON can."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(headers := json.loads(body), dict):
+            return messages.read_part(Received(1, "", BasicProperties(headers=headers), b""))
+    return None
+
+
 def searched(body):
     found = search.Search.parse([], None, None, ["data.n=1"], None, None)
     return found.has_fields(body, search.read(body))
@@ -59,6 +68,7 @@ MESSAGES = {
     "receipt": (samples.RECEIPT, control(messages.Receipt)),
     "answer": (samples.ANSWER, control(messages.Answer)),
     "parcel": (samples.PARCEL, messages.read_events),
+    "part": (samples.PART, part),
     "searched payload": (samples.ENVELOPE, searched),
 }
 OPTIONS = {
@@ -86,6 +96,31 @@ def test_any_message_is_read_or_refused_in_little_memory(kind):
     finally:
         tracemalloc.stop()
     assert read
+
+
+def is_read(kind, **changes):
+    document, parse = MESSAGES[kind]
+    with suppress(Malformed, messages.Unreadable):
+        return bool(parse(json.dumps(document | changes).encode()))
+    return False
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "of_size", "limit"),
+    [
+        ("envelope", "event_id", lambda n: "x" * n, 128),
+        ("envelope", "event_type", lambda n: "x" * n, 255),
+        ("envelope", "event_key", lambda n: "x" * n, 255),
+        ("pack", "events", lambda n: [{}] * n, 250),
+        ("receipt", "types", lambda n: dict.fromkeys(map(str, range(n)), samples.AT), 10_000),
+        ("answer", "sending", lambda n: ["a"] * n, 10_000),
+        ("part", "parts", int, 256),
+    ],
+)
+def test_a_message_is_read_up_to_its_stated_limit_and_no_further(kind, field, of_size, limit):
+    assert is_read(kind, **{field: of_size(limit)})
+    assert not is_read(kind, **{field: of_size(limit + 1)})
+    assert not is_read(kind, **{field: of_size(limit * 20)})
 
 
 @pytest.mark.parametrize("kind", OPTIONS)

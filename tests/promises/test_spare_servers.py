@@ -7,10 +7,14 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from fanline import Consumer
 from fanline.amqp.connection import connected
 from fanline.amqp.transport import open_connection
 from fanline.embedded.processes import send
 from fanline.errors import ServerAway
+from fanline.maintenance.monitoring.servers import ping_broker
+from fanline.postgres import database
+from fanline.postgres.queries import fetch_value
 from fanline.settings import Settings
 from tests.support.cluster import running_cluster
 from tests.support.waiting import eventually
@@ -28,16 +32,55 @@ def address_of(server):
     return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-async def test_a_silent_database_host_that_is_listed_first_is_no_outage(pipeline, silent):
+def put_first(pipeline, silent):
     url = urlsplit(pipeline.settings.database_url)
     login, _, primary = url.netloc.rpartition("@")
     both = url._replace(netloc=f"{login}@{address_of(silent)},{primary}")
     pipeline.configure(database_url=both.geturl())
+
+
+def assert_was_tried_once(silent):
+    silent.accept()[0].close()
+    with pytest.raises(BlockingIOError):
+        silent.accept()
+
+
+async def test_a_silent_database_host_that_is_listed_first_is_no_outage(pipeline, silent):
+    put_first(pipeline, silent)
     await pipeline.declare()
 
     concerns = (await pipeline.cli("status", "--json")).json["concerns"]
 
     assert "database_away" not in {each["kind"] for each in concerns}
+
+
+async def test_a_silent_database_host_is_tried_last_also_by_threads(pipeline, silent):
+    put_first(pipeline, silent)
+
+    for _ in range(2):
+        await pipeline.rows("SELECT")
+    async with database.pool(pipeline.settings, size=1, lent_to=Consumer("shop")) as pool:
+        database.connect_blocking(pool).close()
+
+    assert_was_tried_once(silent)
+
+
+async def test_a_silent_database_host_hides_no_other_hosts_refusal(pipeline, silent):
+    put_first(pipeline, silent)
+    url = urlsplit(pipeline.settings.database_url)._replace(path="/gone", query="connect_timeout=2")
+    pipeline.configure(database_url=url.geturl())
+
+    with pytest.raises(ServerAway, match=r'"gone" does not exist; .*timeout expired'):
+        await pipeline.rows("SELECT")
+
+
+async def test_either_side_gives_up_a_connection_whose_host_has_vanished(pipeline, silent):
+    put_first(pipeline, silent)
+
+    async with database.connection(pipeline.settings) as db:
+        with socket.fromfd(db.fileno(), socket.AF_INET, socket.SOCK_STREAM) as own:
+            assert own.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 2
+        assert await fetch_value(db, "SHOW tcp_keepalives_idle") == "10"
 
 
 async def test_a_silent_broker_node_is_tried_last_from_then_on(pipeline, silent):
@@ -47,9 +90,18 @@ async def test_a_silent_broker_node_is_tried_last_from_then_on(pipeline, silent)
         async with open_connection(pipeline.settings):
             pass
 
-    silent.accept()[0].close()
-    with pytest.raises(BlockingIOError):
-        silent.accept()
+    assert_was_tried_once(silent)
+
+
+async def test_a_silent_broker_node_is_a_concern_but_no_outage(pipeline, silent):
+    await pipeline.declare()
+    pipeline.configure(amqp_url=f"{pipeline.settings.amqp_url},amqp://{address_of(silent)}/")
+
+    concerns = (await pipeline.cli("status", "--json")).json["concerns"]
+
+    errors = {each["kind"]: each["error"] for each in concerns}
+    assert address_of(silent) in errors["node_away"]
+    assert "broker_away" not in errors
 
 
 @pytest.mark.slow
@@ -64,3 +116,5 @@ async def test_a_broker_node_in_the_minority_is_left_and_not_used_again(tmp_path
             with pytest.raises(ServerAway, match="cut off from most of its cluster"):
                 async with connect(settings):
                     pass
+        with pytest.raises(ServerAway):
+            await ping_broker(settings)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from pika import BasicProperties
 from pika.spec import Basic
 
-from fanline.amqp.transport import Channel, Connection, Node, away, first_node, first_of
+from fanline.amqp.transport import Channel, Connection, Node, first_node, first_of
 from fanline.errors import ServerAway
 from fanline.settings import Settings
 
@@ -133,8 +133,7 @@ class Publisher:
             raise channel.ended.result()
         # A blocked connection is kept: each new one would send the same messages again.
         _require_unblocked(channel.connection)
-        channel.connection.raw.abort()
-        raise away(channel.connection.node, f"no confirm in {CONFIRM_SECONDS} s")
+        raise channel.connection.abandon(f"no confirm in {CONFIRM_SECONDS} s")
 
     async def ready(self) -> _Confirms:
         """Connects if need be, and then returns a new object. Raises `Blocked` during an alarm."""

@@ -37,6 +37,7 @@ _failed_at: dict[str, float] = {}
 
 
 class Node(URLParameters):
+    url = ""
     absent_exchange = ""
     """Set in a cluster. Deleting it changes nothing, but takes a majority of the nodes.
 
@@ -84,6 +85,7 @@ def parameters_for(settings: Settings, url: str, heartbeat: int = 15) -> Node:
             node.ssl_options.context.load_verify_locations(settings.ca_file)
     except (ValueError, TypeError, AttributeError, SyntaxError, OSError) as error:
         raise UsageError(f"FANLINE_AMQP_URL is not usable: {one_line(error)}. Mend it.") from None
+    node.url = url
     if node.heartbeat is None:
         node.heartbeat = heartbeat
     node.socket_timeout = node.stack_timeout = CONNECT_SECONDS
@@ -154,14 +156,13 @@ class Channel:
             return reply.result()
         if self.ended.done():
             raise self.ended.result()
-        self.connection.raw.abort()
-        raise away(self.connection.node, f"no answer in {ANSWER_SECONDS} s")
+        raise self.connection.abandon(f"no answer in {ANSWER_SECONDS} s")
 
     def _on_close(self, _channel: object, reason: Exception) -> None:
         if isinstance(reason, ChannelClosedByBroker):
             _resolve(self.ended, refusal(reason.reply_text))
         else:
-            _resolve(self.ended, away(self.connection.node, reason))
+            _resolve(self.ended, away(self.connection.node, self.connection.abandoned or reason))
 
 
 class Connection:
@@ -171,6 +172,8 @@ class Connection:
         self.node = node
         self.blocked = ""
         """The broker's reason, while an alarm keeps it from reading this connection."""
+        self.abandoned = ""
+        """Why this side ended it, if it did."""
         self._opened, self._ended = asyncio.Future[None](), asyncio.Future[BaseException]()
         self._pings: Channel | None = None
         self.raw = FastConnection(
@@ -216,8 +219,14 @@ class Connection:
         finally:
             self.raw.abort()
 
+    def abandon(self, reason: str) -> ServerAway:
+        """Ends it at once. The owner's next connection tries the other nodes first."""
+        self.abandoned, _failed_at[self.node.url] = reason, time.monotonic()
+        self.raw.abort()
+        return away(self.node, reason)
+
     async def _begin_watching_majority(self) -> None:
-        """A node that lacks one is left, so that the owner's next connection is to another."""
+        """A node that lacks one is left. The watch ends if the user may not make the probe."""
         channel, name = await self.channel(), self.node.absent_exchange
 
         async def is_answered(seconds: int) -> bool:
@@ -229,7 +238,7 @@ class Connection:
         async def watch() -> None:
             while channel.raw.is_open:
                 if not (self.blocked or await is_answered(ANSWER_SECONDS) or self.blocked):
-                    self.raw.abort()
+                    self.abandon(NO_MAJORITY)
                 await first_of(channel.ended, seconds=_MAJORITY_SECONDS)
 
         if not await is_answered(CONNECT_SECONDS):

@@ -113,7 +113,7 @@ def _gauges(now: Figures) -> Iterator[Metric]:
     ):
         yield GaugeMetricFamily(f"fanline_{name}", text, value)
     depths = {queue.name: queue.ready for queue in status.queues if not queue.missing}
-    yield _gauge("queue_depth", "Messages that are ready.", "queue", depths)
+    yield _gauge("queue_depth", "Events that are ready.", "queue", depths)
     letters = {consumer.name: consumer.dead_letters for consumer in status.consumers}
     letters[""] = status.dead_letters - sum(letters.values())
     yield _gauge("dead_letters_open", "Neither replayed nor discarded.", "consumer", letters)

@@ -17,10 +17,10 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import AsyncConnectionPool
 
 from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
-from fanline.postgres.hosts import AnyHostConnection
+from fanline.postgres.hosts import AnyHostConnection, cause_of, connect_in_turn
 from fanline.postgres.pool_connection import LendingPool, PoolConnection
 from fanline.postgres.scripts import run_script
-from fanline.postgres.sessions import OWN_SETTINGS
+from fanline.postgres.sessions import GIVING_UP_ON_THE_HOST, OWN_SETTINGS
 from fanline.settings import Settings
 from fanline.text import one_line
 
@@ -45,6 +45,14 @@ _CONNECTION_DEFAULTS = {
     "tcp_user_timeout": 30_000,
     "application_name": "fanline",
 }
+_SEVERAL_HOSTS = {
+    # libpq would take the first that answers, even if it is a standby.
+    "target_session_attrs": "read-write",
+    # Another host may have taken over from a silent one, so all connections to that end soon.
+    "keepalives_idle": 4,
+    "keepalives_interval": 2,
+    "tcp_user_timeout": 10_000,
+}
 # A pooler tells its client a process id of its own making.
 _BACKEND_PID = "SELECT pg_backend_pid()"
 _FIRST_ANSWER_SECONDS = 15
@@ -64,7 +72,7 @@ async def connect(settings: Settings) -> Connection:
 
 def connect_blocking(like: LendingPool) -> psycopg.Connection[Any]:
     """For a handler's thread. It alone is not in autocommit."""
-    db = psycopg.Connection.connect(**cast(dict[str, Any], like.kwargs))
+    db = connect_in_turn(cast(dict[str, Any], like.kwargs))
     try:
         if db.execute(_BACKEND_PID).fetchone() != (db.info.backend_pid,):
             db.prepare_threshold = None
@@ -82,10 +90,13 @@ async def is_pooled(db: Connection) -> bool:
     return await cursor.fetchone() != (db.info.backend_pid,)
 
 
-def _own_session(settings: Settings) -> str:
-    """Sets `OWN_SETTINGS`, but for those that the URL has. Behind a pooler it must set nothing."""
+def _own_session(settings: Settings, lent_to: "Consumer | None" = None) -> str:
+    """Sets what fanline needs, but for what the URL has. Behind a pooler it must set nothing."""
+    if lent_to and lent_to.database_defaults:
+        return ""
+    wanted = OWN_SETTINGS if lent_to else OWN_SETTINGS | GIVING_UP_ON_THE_HOST
     given = str(_options(settings).get("options", "")).lower()
-    rows = (f"('{name}', '{v}')" for name, v in OWN_SETTINGS.items() if name.lower() not in given)
+    rows = (f"('{name}', '{v}')" for name, v in wanted.items() if name.lower() not in given)
     return f"""
         SELECT set_config(name, wanted, false) FROM (VALUES {", ".join(rows)}) own (name, wanted)
         WHERE current_setting(name, true) <> wanted AND pg_backend_pid() = %(pid)s
@@ -126,7 +137,7 @@ async def pool(
     keep_idle: whether connections stay open between uses.
     lent_to: its code uses the connections, so each is reset when it comes back.
     """
-    own_session = "" if lent_to and lent_to.database_defaults else _own_session(settings)
+    own_session = _own_session(settings, lent_to)
     # The pool would log every failed attempt. Its users report an outage once.
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
     opened: Pool = (LendingPool if lent_to else AsyncConnectionPool)(
@@ -168,10 +179,13 @@ def explained(settings: Settings) -> Iterator[None]:
             f"PostgreSQL refused: {one_line(error.diag.message_primary)}. Grant that to the role "
             "in FANLINE_DATABASE_URL."
         ) from error
+    except psycopg.errors.DiskFull as error:
+        raise ServerAway(
+            f"PostgreSQL's disk is full: {one_line(error.diag.message_primary)}. Make room on it."
+        ) from error
     except psycopg.Error as error:
         if is_away(error):
-            cause = str(error).partition("\n")[0].rpartition("failed: ")[2]
-            raise away(settings, cause) from error
+            raise away(settings, cause_of(error)) from error
         if error.sqlstate in _GIVEN_UP_SQLSTATES:
             raise ServerAway(
                 f"PostgreSQL gave up a statement: {one_line(error.diag.message_primary or error)}. "
@@ -213,8 +227,7 @@ def _options(settings: Settings) -> dict[str, Any]:
     prepare_threshold = 5 if settings.prepare_statements else None
     return {
         **_CONNECTION_DEFAULTS,
-        # Of several hosts, libpq would take the first that answers, even if it is a standby.
-        **({"target_session_attrs": "read-write"} if "," in str(given.get("host")) else {}),
+        **(_SEVERAL_HOSTS if "," in str(given.get("host")) else {}),
         **given,
         **tls_options(given, settings.ca_file),
         "autocommit": True,

@@ -20,6 +20,17 @@ OWN_SETTINGS = {
 }
 """Whatever defaults the database or the role has. fanline keeps its own deadlines."""
 
+GIVING_UP_ON_THE_HOST = {
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+}
+"""By default PostgreSQL keeps the locks of a host that has vanished for two hours.
+
+A handler's session has its time limit instead, since it may read a result slowly.
+"""
+
 RESET = (
     "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; UNLISTEN *; "
     "DISCARD TEMP; DISCARD SEQUENCES; SELECT pg_advisory_unlock_all()"

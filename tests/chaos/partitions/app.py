@@ -10,6 +10,7 @@ from tests.chaos.partitions.workload import (
     MAX_RUNNING,
     OTHER,
     RATE,
+    RIGHTLY_DEAD,
     TICK_SECONDS,
     UNTIL_REPLAYED,
     note_effects,
@@ -31,7 +32,7 @@ def fail_at_first(event):
 async def misbehave(event, db):
     fail_at_first(event)
     if event.data["kind"] == "poison":
-        raise Permanent("It is rightly dead.")
+        raise Permanent(RIGHTLY_DEAD)
     if event.data["kind"] == "doomed":
         deaths = await db.execute("SELECT FROM deaths WHERE id = %s", [event.event_id])
         if not deaths.rowcount:

@@ -8,7 +8,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tests.chaos.partitions.workload import MAX_RUNNING, OTHER, RATE, TICK_SECONDS
+from tests.chaos.partitions.workload import (
+    MAX_RUNNING,
+    OTHER,
+    RATE,
+    RIGHTLY_DEAD,
+    TICK_SECONDS,
+    UNTIL_REPLAYED,
+)
 from tests.chaos.partitions.writer import RECORD_FILE
 
 KINDS = (
@@ -31,6 +38,7 @@ _PATHS = {
     "step.booked": ("orders", "neighbour"),
     "step.sent": ("orders", "neighbour"),
 }
+_CAUSES = {"poison": RIGHTLY_DEAD, "doomed": UNTIL_REPLAYED}
 _WINDOW_SECONDS = 2
 _WAKING_SECONDS = 2
 
@@ -141,7 +149,7 @@ def _of_effects(books, calls, erased, erased_anywhere):
         if kind == "poison" and deaths[event_id] != 1:
             yield "doubled" if deaths[event_id] else "lost", f"the death of {event_id}"
     for event_id, error in books.deaths:
-        if kinds.get(event_id) not in ("poison", "doomed"):
+        if (cause := _CAUSES.get(kinds.get(event_id))) is None or cause not in error:
             yield "wrongly dead", f"{event_id} of {error}"
 
 

@@ -15,6 +15,8 @@ from tests.chaos.partitions.workload import OTHER, PEOPLE, UNTIL_REPLAYED
 
 SERVICES = [*OTHER]
 _SHOWS_WITHIN_SECONDS = 5
+# Another fault may have cut the host from every node.
+_NODE_CONCERNS = "node_away", "broker_away"
 _END_WAITING_COMMITS = (
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 )
@@ -52,18 +54,21 @@ async def _drop(stage, links, seconds):
         await asyncio.sleep(seconds)
 
 
-@fault("a node alone", "RabbitMQ", is_bearable=True)
+# Neither is bearable: for 75 s RabbitMQ still delivers to the consumers of a silent node.
+@fault("a node alone", "RabbitMQ")
 async def node_alone(stage, random, seconds):
     others = [*stage.brokers.hosts, *stage.app_hosts]
-    await _drop(stage, between([random.choice(stage.brokers.hosts)], others), seconds)
+    with stage.network.dropping(between([random.choice(stage.brokers.hosts)], others)):
+        await _shown(stage, random.choice([*stage.app_hosts]), seconds, *_NODE_CONCERNS)
 
 
-@fault("a queue's leader in the minority", "RabbitMQ", is_bearable=True)
+@fault("a queue's leader in the minority", "RabbitMQ")
 async def leader_in_minority(stage, random, seconds):
     """Clients still reach it."""
     queue = f"{random.choice(SERVICES)}.{random.choice(['ledger', 'orders', 'mailer'])}.worker"
     leader = await stage.brokers.leader_of(queue)
-    await _drop(stage, between([leader], stage.brokers.hosts), seconds)
+    with stage.network.dropping(between([leader], stage.brokers.hosts)):
+        await _shown(stage, random.choice([*stage.app_hosts]), seconds, *_NODE_CONCERNS)
 
 
 @fault("one direction between two nodes", "RabbitMQ")
@@ -103,7 +108,7 @@ async def wipe_cluster(stage, random, seconds):
         await asyncio.sleep(2)
         for node in stage.brokers.nodes.values():
             node.kill()
-    await _shown(stage, random.choice([*stage.app_hosts]), "broker_away", seconds)
+    await _shown(stage, random.choice([*stage.app_hosts]), seconds, "broker_away")
     await _replace(stage, stage.brokers.hosts)
 
 
@@ -145,7 +150,7 @@ async def crash_and_promote(stage, random, seconds):
     with databases.servers[databases.standby].frozen():  # So that commits are in flight.
         await asyncio.sleep(0.5)
         databases.servers[databases.primary].kill()
-    await _shown(stage, random.choice([*stage.app_hosts]), "database_away", seconds)
+    await _shown(stage, random.choice([*stage.app_hosts]), seconds, "database_away")
     await databases.promote()
     await databases.rebuild_standby()
 
@@ -212,13 +217,15 @@ async def split_redis(stage, random, seconds):
     await _drop(stage, between([await stage.sentinels.primary()], others), seconds)
 
 
-async def _shown(stage, host, kind, seconds):
+async def _shown(stage, host, seconds, *kinds):
     """Lets the seconds pass, in which `status` on that host must name the trouble."""
 
     async def ask():
         await asyncio.sleep(_SHOWS_WITHIN_SECONDS)
-        if kind not in (found := await stage.concerns(stage.app_hosts[host], host)):
-            stage.violations["falsely calm"].append(f"{host.name} saw {found or None}, not {kind}.")
+        if (found := await stage.concerns(stage.app_hosts[host], host)).isdisjoint(kinds):
+            stage.violations["falsely calm"].append(
+                f"{host.name} saw {found or None}, not {kinds[0]}."
+            )
 
     await asyncio.gather(asyncio.sleep(seconds), *([ask()] if seconds > 10 else []))
 
@@ -226,7 +233,7 @@ async def _shown(stage, host, kind, seconds):
 async def _cut_host_from(stage, servers, kind, random, seconds):
     host = random.choice([*stage.app_hosts])
     with stage.network.dropping(between([host], servers)):
-        await _shown(stage, host, kind, seconds)
+        await _shown(stage, host, seconds, kind)
 
 
 @fault("a host cut from PostgreSQL", "links", most=2)
@@ -268,7 +275,7 @@ async def lossy_host(stage, random, seconds):
 
 @fault("a process killed", "processes", most=3)
 async def kill_process(stage, random, seconds):
-    random.choice(stage.roles).process.kill()
+    random.choice(stage.running()).process.kill()
 
 
 @fault("a host's processes killed", "processes", most=3)
@@ -288,13 +295,17 @@ async def _freeze(stage, role, seconds):
 
 @fault("a process frozen", "processes", most=3)
 async def freeze_process(stage, random, seconds):
-    await _freeze(stage, random.choice(stage.roles), seconds)
+    await _freeze(stage, random.choice(stage.running()), seconds)
 
 
 @fault("a worker frozen past its leases", "processes", most=3)
 async def freeze_caller(stage, random, seconds):
-    callers = [role for role in stage.roles if role.name in ("orders", "mailer")]
-    await _freeze(stage, random.choice(callers), seconds)
+    """In the middle of a call, if it makes one within a second."""
+    callers = {role.process.name: role for role in stage.running("orders", "mailer")}
+    caller = random.choice([*callers])
+    with suppress(TimeoutError):
+        caller = await asyncio.wait_for(stage.outside.next_caller(), 1)
+    await _freeze(stage, callers.get(caller) or random.choice([*callers.values()]), seconds)
 
 
 @fault("clocks minutes apart", "clocks")
@@ -311,8 +322,7 @@ async def deploy(stage, random, seconds):
     service = random.choice(SERVICES)
     await stage.operate(service, "topology", "declare")
     for host in stage.hosts_of(service):
-        old = [role.process for role in stage.roles if role.host is host]
-        await asyncio.gather(*(process.stop() for process in old))
+        await stage.stop([role.process for role in stage.roles if role.host is host])
 
 
 @fault("a migration", "operator")
@@ -339,7 +349,7 @@ async def rename(stage, random, seconds):
     with stage.not_restarting(roles := stage.roles_of(service, "copier")):
         await stage.operate(service, "consumers", "rename", stage.copiers[service], new, "--yes")
         stage.copiers[service] = new
-        await asyncio.gather(*(role.process.stop() for role in roles))
+        await stage.stop([role.process for role in roles])
 
 
 @fault("an erasure", "operator")

@@ -14,6 +14,9 @@ from fanline.embedded.processes import send, wait_for_exit, with_descendants
 from fanline.processes.children import tie_to_parent
 from tests.support.waiting import eventually
 
+CLOCK_FILE = "clock"
+"""The seconds by which a host is ahead."""
+
 
 class Process:
     def __init__(self, host, name, command, environment):

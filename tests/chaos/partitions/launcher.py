@@ -11,9 +11,7 @@ import time_machine
 
 from fanline.cli.app import main
 from tests.chaos.bugs import BUGS
-
-CLOCK_FILE = "clock"
-"""The seconds by which this host is ahead."""
+from tests.chaos.partitions.hosts import CLOCK_FILE
 
 
 def follow_clock():

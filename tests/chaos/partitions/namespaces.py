@@ -51,7 +51,7 @@ class Namespaces:
 
     def __init__(self, directory):
         self._directory, self._hosts, self._disks = directory, [], []
-        self._numbers, self._slow = count(), {}
+        self._numbers, self._slow = count(), []
 
     def __enter__(self):
         subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run"], check=True)
@@ -109,10 +109,11 @@ class Namespaces:
     @contextmanager
     def slowing(self, links, seconds=0.0, loss=0.0):
         ends = [(a.address, b.address) for a, b in links]
-        self._slow |= dict.fromkeys(ends, (seconds, loss))
+        self._slow.append(slow := (ends, seconds, loss))
         rules = [f"iif {a.name} to {b.address} lookup {_SLOW_TABLE}" for a, b in links]
         with self._rules(16_000, rules):
             yield
+        self._slow.remove(slow)
 
     @contextmanager
     def _rules(self, first_priority, rules):
@@ -126,8 +127,9 @@ class Namespaces:
     def _hold_packet(self):
         packet = os.read(self._tunnel, 65_536)
         ends = tuple(".".join(map(str, packet[at : at + 4])) for at in (12, 16))
-        seconds, loss = self._slow.get(ends, (0, 1))
-        if random.random() >= loss:
+        met = [(seconds, loss) for links, seconds, loss in self._slow if ends in links]
+        if all(random.random() >= loss for _, loss in met):
+            seconds = sum(seconds for seconds, _ in met)
             asyncio.get_running_loop().call_later(seconds, self._pass_on, packet)
 
     def _pass_on(self, packet):

@@ -23,7 +23,12 @@ class Call:
 
 class Outside:
     def __init__(self):
-        self.calls = []
+        self.calls, self._called = [], asyncio.Event()
+
+    async def next_caller(self):
+        self._called.clear()
+        await self._called.wait()
+        return self.calls[-1].caller
 
     async def listen(self, address):
         self.server = await asyncio.start_server(self._serve, address, 0)
@@ -33,6 +38,7 @@ class Outside:
         try:
             if line := await reader.readline():
                 self.calls.append(call := Call(**json.loads(line), began=time.monotonic()))
+                self._called.set()
                 await asyncio.sleep(_SECONDS.get(call.tenant, 0.005))
                 call.ended = time.monotonic()
                 writer.write(b".")

@@ -1,4 +1,4 @@
-"""Whether work flows: one event on each path of each service, written now."""
+"""Whether work flows: a new event on each path of each service, and its job's latest tick."""
 
 import asyncio
 import secrets
@@ -9,11 +9,14 @@ import psycopg
 
 from tests.chaos.partitions import writer
 from tests.chaos.partitions.checker import due_effects
-from tests.chaos.partitions.workload import OTHER, Transaction
+from tests.chaos.partitions.workload import OTHER, TICK_SECONDS, Transaction
 
 _POLL_SECONDS = 0.5
 _WRITTEN = "SELECT * FROM written WHERE starts_with(id, %s)"
-_EFFECTS = "SELECT path, id FROM effects WHERE id = ANY(%s)"
+_EFFECTS = """
+    SELECT path, id FROM effects WHERE id = ANY(%s)
+    UNION ALL SELECT 'tick', current_database()::text FROM ticks WHERE tick > %s
+"""
 
 
 class Probe:
@@ -26,17 +29,19 @@ class Probe:
         """Its result is the seconds that it took."""
 
     async def _run(self):
+        last_tick = time.time() - TICK_SECONDS
         while True:
             with suppress(psycopg.Error):
                 if due := await self._write():
                     break
             await asyncio.sleep(_POLL_SECONDS)
-        ids, self.missing = [event_id for _, event_id in due], set(due)
+        wanted = [[event_id for _, event_id in due], last_tick]
+        self.missing = {*due, ("tick", self.service)}
         while self.missing:
             await asyncio.sleep(_POLL_SECONDS)
             for service in OTHER:
                 with suppress(psycopg.Error):
-                    self.missing -= set(await self._stage.databases.rows(service, _EFFECTS, [ids]))
+                    self.missing -= set(await self._stage.databases.rows(service, _EFFECTS, wanted))
         return time.monotonic() - self._began
 
     async def _write(self):

@@ -24,7 +24,7 @@ class Proxies:
     def __init__(self, directory):
         self._directory, self._hosts, self._servers = directory, {}, []
         self._subnet = f"127.{1 + secrets.randbelow(250)}"
-        self._dropped, self._slow = Counter(), {}
+        self._dropped, self._slow = Counter(), []
 
     def __enter__(self):
         return self
@@ -55,12 +55,9 @@ class Proxies:
 
     @contextmanager
     def slowing(self, links, seconds=0.0, loss=0.0):
-        self._slow |= dict.fromkeys(links, (seconds, loss))
-        try:
-            yield
-        finally:
-            for link in links:
-                self._slow.pop(link, None)
+        self._slow.append(slow := (links, seconds, loss))
+        yield
+        self._slow.remove(slow)
 
     def _host_at(self, client_address):
         """A process works in its host's directory. The run itself is on no host."""
@@ -99,8 +96,7 @@ class Proxies:
         writer.close()
 
     async def _passage(self, link):
-        if link in self._slow:
-            seconds, loss = self._slow[link]
+        for _, seconds, loss in [slow for slow in self._slow if link in slow[0]]:
             await asyncio.sleep(seconds + _RETRANSMISSION_SECONDS * (random.random() < loss))
         while self._dropped[link]:
             await asyncio.sleep(0.1)

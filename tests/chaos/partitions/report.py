@@ -1,7 +1,7 @@
 """Runs the plans that the options ask for, and prints what came of them."""
 
+import traceback
 from collections import Counter, defaultdict
-from dataclasses import replace
 from statistics import median
 
 from fanline.cli.running import run as run_loop
@@ -9,7 +9,7 @@ from tests.chaos.partitions import namespaces, postgres, rabbitmq, redis
 from tests.chaos.partitions.checker import KINDS
 from tests.chaos.partitions.faults import FAULTS
 from tests.chaos.partitions.proxies import Proxies
-from tests.chaos.partitions.run import Plan, run
+from tests.chaos.partitions.run import Outcome, Plan, run
 
 # Each planted bug, the violation that must show it, and the fault that brings it out.
 PLANTED = {
@@ -69,7 +69,7 @@ def catches(new_network, bugs, say):
     missed = []
     for bug in bugs:
         kind, fault = PLANTED[bug]
-        plan = replace(Plan(1, 3, long_share=0), only=(fault,), bug=bug, patience=45)
+        plan = Plan(1, 3, long_share=0, only=(fault,), bug=bug, patience=45)
         found = _run(new_network, plan, say).violations.get(kind, ())
         say(f"Planted {bug}: {len(found):,} {kind}.")
         missed += [] if found else [bug]
@@ -78,7 +78,10 @@ def catches(new_network, bugs, say):
 
 
 def _run(new_network, plan, say):
-    outcome = run_loop(run(new_network, plan, say))
+    try:
+        outcome = run_loop(run(new_network, plan, say))
+    except Exception:  # The other seeds still run, and the totals still come last.
+        outcome = Outcome({"gave up": [f"The run itself: {traceback.format_exc()}"]})
     for kind, found in outcome.violations.items():
         say(f"{len(found):,} {kind}, such as:")
         for example in found[:_EXAMPLES]:

@@ -13,8 +13,9 @@ from fanline.lifecycle import task_group
 from tests.chaos.partitions import checker, schedule
 from tests.chaos.partitions.faults import FAULTS, full_disk, replay_doomed
 from tests.chaos.partitions.probing import Probe, unfinished
-from tests.chaos.partitions.stage import set_up
+from tests.chaos.partitions.stage import OF_THE_POISON, set_up
 from tests.chaos.partitions.workload import OTHER
+from tests.chaos.partitions.writer import HURRY_FILE
 from tests.support.waiting import eventually
 
 RECOVERY_SECONDS = 60
@@ -54,7 +55,7 @@ async def run(new_network, plan, say):
         await _storm(plan, stage, outcome, say)
         if not all(writer.running for writer in writers):
             raise RuntimeError(f"A writer has ended. Its log is in {directory}.")
-        await asyncio.gather(*(writer.stop() for writer in writers))
+        await stage.stop(writers)
         found = await _settled(plan, stage, say)
         if not (found or stage.violations):
             await _until_calm(stage)
@@ -81,12 +82,15 @@ async def _storm(plan, stage, outcome, say):
         if any(part in fault.name for part in plan.only or [""])
         and (fault.strike is not full_disk or stage.network.has_disks)
     ]
+    if not faults:
+        raise RuntimeError(f"No fault that can strike here has {plan.only} in its name.")
     rounds = schedule.rounds(faults, plan.faults, plan.seed, plan.long_share)
     for number, strikes in enumerate(rounds, 1):
         longest = max(strike.seconds for strike in strikes)
         names = "; ".join(strike.fault.name for strike in strikes)
         say(f"{number:2}/{len(rounds)} at {time.strftime('%T')}, for {longest:.0f} s: {names}")
         async with task_group() as group:
+            group.create_task(_hurry_writers(stage, strikes))
             for strike in strikes:
                 group.create_task(_strike(stage, strike))
             if longest >= schedule.LONG_SECONDS:
@@ -99,6 +103,12 @@ async def _storm(plan, stage, outcome, say):
         seconds = max(probe.task.result() for probe in probes)
         say(f"      Work flowed {seconds:.1f} s after the end.")
         outcome.recoveries += [(strike.fault.name, seconds) for strike in strikes]
+
+
+async def _hurry_writers(stage, strikes):
+    (file := stage.desk.directory / HURRY_FILE).touch()
+    await asyncio.sleep(max(strike.after for strike in strikes) + 2)
+    file.unlink()
 
 
 async def _strike(stage, strike):
@@ -143,7 +153,7 @@ async def _settled(plan, stage, say):
 async def _until_calm(stage):
     deadline = time.monotonic() + RECOVERY_SECONDS
     for service in OTHER:
-        while kinds := await stage.concerns(service, stage.desk):
+        while kinds := await stage.concerns(service, stage.desk, but_for=OF_THE_POISON):
             if time.monotonic() > deadline:
                 stage.violations["stalled"].append(
                     f"When all is done, {service} still has {kinds}."

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fanline.lifecycle import in_background
 from tests.chaos.partitions import postgres, rabbitmq, redis
-from tests.chaos.partitions.hosts import Host, Process
+from tests.chaos.partitions.hosts import CLOCK_FILE, Host, Process
 from tests.chaos.partitions.outside import Outside
 from tests.chaos.partitions.workload import OTHER, TABLES
 from tests.support.waiting import eventually
@@ -23,8 +23,9 @@ _LAUNCHER = [sys.executable, "-m", f"{_PACKAGE}.launcher"]
 _ON_EACH_HOST = ("relay", "ledger", "orders", "mailer", "scheduler")
 _RESTART_SECONDS = 3
 _STARTED = '"level": "info"'
-# The poison is rightly dead, and a key waits behind a doomed event until somebody replays it.
-_LASTING = {"dead_letters", "old_dead_letters", "key_held"}
+OF_THE_POISON = {"dead_letters", "old_dead_letters"}
+# A key waits behind a doomed event until somebody replays it.
+_LASTING = OF_THE_POISON | {"key_held"}
 
 
 @dataclass(eq=False)
@@ -91,7 +92,7 @@ class Stage:
         return [role for role in self.roles if (role.service, role.name) == (service, name)]
 
     def set_clock(self, host, seconds_ahead):
-        (host.directory / "clock").write_text(str(seconds_ahead))
+        (host.directory / CLOCK_FILE).write_text(str(seconds_ahead))
 
     def environment(self, service):
         """All but the servers' addresses is at its default."""
@@ -130,7 +131,7 @@ class Stage:
             if time.monotonic() < old.started_at + _RESTART_SECONDS:
                 return
             # One that meets an outage as it starts is right to exit, in one line.
-            if not old.was_ended and (_STARTED in old.log or "Traceback" in old.log):
+            if "\nTraceback" in f"\n{old.log}" or (_STARTED in old.log and not old.was_ended):
                 self.violations["gave up"].append(f"{old.name}: {old.log[-1500:]}")
         environment = self.environment(role.service)
         environment["CHAOS_PROCESS"] = f"{role.host.name} {role.name}"
@@ -145,6 +146,17 @@ class Stage:
             case _:
                 command = ["consume", role.name]
         role.process = role.host.start(role.name, [*_LAUNCHER, *command], environment)
+
+    async def stop(self, processes):
+        async def stop(process):
+            if not await process.stop():
+                self.violations["stalled"].append(f"{process.name} did not end on SIGTERM.")
+
+        await asyncio.gather(*map(stop, processes))
+
+    def running(self, *names):
+        """The roles of those names, or of any, that a fault can strike now."""
+        return [r for r in self.roles if r.name in (names or [r.name]) and r.process.running]
 
     @contextmanager
     def not_restarting(self, roles):
@@ -170,7 +182,7 @@ class Stage:
 
         return (await eventually(works, timeout=300)).stdout
 
-    async def concerns(self, service, host):
+    async def concerns(self, service, host, but_for=_LASTING):
         """The kinds that `fanline status` names on that host, but for those that always hold."""
         command = [*_LAUNCHER, "status", "--json"]
         done = await host.run(command, self.environment(service), check=False)
@@ -179,7 +191,7 @@ class Stage:
         if not done.stdout:
             self.violations["gave up"].append(f"status on {host.name}: {done.stderr[-1500:]}")
             return {"no answer"}
-        return {concern["kind"] for concern in json.loads(done.stdout)["concerns"]} - _LASTING
+        return {concern["kind"] for concern in json.loads(done.stdout)["concerns"]} - but_for
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ BLOB_BYTES = 1_500_000
 RATE, MAX_RUNNING = 20, 2
 """The mailer's limits, for each tenant."""
 TICK_SECONDS = 5
-UNTIL_REPLAYED = "It fails until it is replayed."
+RIGHTLY_DEAD, UNTIL_REPLAYED = "It is rightly dead.", "It fails until it is replayed."
 PEOPLE = [f"person-{n}" for n in range(10)]
 TABLES = """
     CREATE TABLE commits (id text);
@@ -87,7 +87,7 @@ class Transaction:
         await self._steps("step.booked", self.name, [{"kind": "plain"}])
         await self._steps("step.sent", self.name, [{"kind": "plain"}])
         await self._emit("entry.booked", [{"kind": "plain"}])
-        await self._emit("mail.wanted", [{"kind": "plain"}], headers={"tenant": "probe"})
+        await self._emit("mail.wanted", [{"kind": "plain"}], headers={"tenant": "slow"})
         await self._timer(0.1)
         await self._finish()
 

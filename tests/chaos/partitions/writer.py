@@ -14,7 +14,9 @@ import psycopg
 from tests.chaos.partitions.workload import Transaction
 
 RECORD_FILE = "commits.txt"
-_PAUSE_SECONDS = 0.4
+HURRY_FILE = "../hurry"
+"""It exists while faults begin, so that they meet much work in flight."""
+_PAUSE_SECONDS, _CALM_PAUSES = 0.2, 10
 _CONNECTION = {
     "target_session_attrs": "read-write",
     "connect_timeout": 2,
@@ -60,5 +62,13 @@ async def write():
                         lambda transaction: transaction.at_random(random, timers),
                         roll_back=random.random() < 0.05,
                     )
-                    await asyncio.sleep(random.uniform(0, 2 * _PAUSE_SECONDS))
-        await asyncio.sleep(_PAUSE_SECONDS)
+                    await _pause(random)
+        await _pause(random)
+
+
+async def _pause(random):
+    seconds = random.uniform(0, 2 * _PAUSE_SECONDS)
+    for _ in range(_CALM_PAUSES):
+        await asyncio.sleep(seconds)
+        if os.access(HURRY_FILE, os.F_OK):
+            return

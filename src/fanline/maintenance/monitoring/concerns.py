@@ -33,6 +33,8 @@ KINDS = {
         "Bring PostgreSQL back. `fanline doctor` checks the way to it."),
     "broker_away": Kind("FanlineBrokerAway", "critical", 60, "",
         "Bring RabbitMQ back. `fanline doctor` checks the way to it."),
+    "node_away": Kind("FanlineNodeAway", "warning", 300, "",
+        "Bring the node back, or take it out of FANLINE_AMQP_URL."),
     "redis_away": Kind("FanlineRedisAway", "critical", 15, "",
         "Bring Redis back. `fanline doctor` checks the way to it."),
     "unreadable": Kind("FanlineUnreadable", "critical", 60, "",

@@ -115,6 +115,8 @@ class Reading:
     reading_error: str | None = None
     """Why there are no figures, though PostgreSQL answers."""
     broker_error: str | None = None
+    node_error: str | None = None
+    """Of one node of a RabbitMQ cluster whose others answer."""
     redis_error: str | None = None
 
 
@@ -123,12 +125,14 @@ class Lookouts:
     """What is known of the other servers while a reading is being taken."""
 
     broker: servers.Lookout = field(default_factory=lambda: servers.Lookout(servers.ping_broker))
+    cluster: servers.Lookout = field(default_factory=lambda: servers.Lookout(servers.ping_cluster))
     redis: servers.Lookout = field(default_factory=lambda: servers.Lookout(servers.ping_redis))
 
     def added_to(self, reading: Reading) -> Reading:
         return replace(
             reading,
             broker_error=reading.broker_error or self.broker.error,
+            node_error=reading.node_error or self.cluster.error,
             redis_error=reading.redis_error or self.redis.error,
         )
 
@@ -140,6 +144,7 @@ async def take_reading(
     at, lookouts = datetime.now(UTC), lookouts or Lookouts()
     async with (
         servers.started(lookouts.redis.watch(settings)) as redis,
+        servers.started(lookouts.cluster.watch(settings)) as cluster,
         # The figures tell of the broker, unless they are slow or cannot be read.
         servers.started(lookouts.broker.watch(settings, after=servers.SLOW_SECONDS)) as broker,
     ):
@@ -155,6 +160,7 @@ async def take_reading(
             }
             reading = Reading(at, None, broker_error=await lookouts.broker.answer(broker), **cause)
         await lookouts.redis.answer(redis)
+        await lookouts.cluster.answer(cluster)
         return lookouts.added_to(reading)
 
 

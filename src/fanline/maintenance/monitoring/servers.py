@@ -4,9 +4,10 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
-from fanline.amqp.connection import connected
+from fanline.amqp.connection import Broker
 from fanline.amqp.transport import away, parameters_for
 from fanline.errors import FanlineError, ServerAway, connection_remedy
 from fanline.postgres import database
@@ -122,18 +123,29 @@ async def ping_database(settings: Settings) -> None:
 
 async def ping_broker(settings: Settings) -> None:
     """Of a cluster, any node will do."""
-
-    nodes = [settings.model_copy(update={"amqp_url": url}) for url in settings.amqp_urls]
-    if all(errors := await asyncio.gather(*(error_of(_ping_node, node) for node in nodes))):
+    if len(errors := await _errors_of_nodes(settings)) == len(settings.amqp_urls):
         raise ServerAway(errors[-1])
 
 
-async def _ping_node(settings: Settings) -> None:
-    async def ask() -> None:
-        async with connected(settings):
-            pass
+async def ping_cluster(settings: Settings) -> None:
+    """Raises if some nodes fail, but not all."""
+    nodes = len(settings.amqp_urls)
+    if nodes > 1 and 0 < len(errors := await _errors_of_nodes(settings)) < nodes:
+        raise ServerAway(errors[0])
 
-    await _answered(ask(), away(parameters_for(settings, settings.amqp_url), _SILENCE))
+
+async def _errors_of_nodes(settings: Settings) -> list[str]:
+    pings = [error_of(partial(_ping_node, url), settings) for url in settings.amqp_urls]
+    return [error for error in await asyncio.gather(*pings) if error]
+
+
+async def _ping_node(url: str, settings: Settings) -> None:
+    node = parameters_for(settings, url)
+
+    async def ask() -> None:
+        await (await Broker.open(node)).close()
+
+    await _answered(ask(), away(node, _SILENCE))
 
 
 async def ping_redis(settings: Settings) -> None:

@@ -60,7 +60,7 @@ def concerns_of(reading: Reading) -> list[Concern]:
 def unknown_kinds(reading: Reading) -> set[str]:
     """Those that may hold although `concerns_of` does not name them."""
     if not reading.figures:
-        return EVERY_KIND.keys() - {"database_away", "broker_away", "redis_away"}
+        return EVERY_KIND.keys() - {"database_away", "broker_away", "node_away", "redis_away"}
     if reading.broker_error:
         return _NEED_THE_BROKER | _NEED_RECEIPTS
     is_deaf = any(each.state == "unheard" for each in reading.figures.status.subscribers)
@@ -77,6 +77,9 @@ def _of_servers(now: Reading) -> Concerns:
     if error := now.broker_error:
         message = "RabbitMQ is not available. Events wait in the outbox."
         yield concern("broker_away", message, now.at, error=error)
+    if error := now.node_error:
+        message = "A RabbitMQ node is not available. What its workers held may wait a minute."
+        yield concern("node_away", message, now.at, error=error)
     if error := now.redis_error:
         message = "Redis is not available. The events of external handlers wait."
         yield concern("redis_away", message, now.at, error=error)
