@@ -22,10 +22,24 @@ from fanline.store.processes import ROLES
 
 Result = TypeVar("Result")
 
+_FAREWELL_SECONDS = (2, *[0.05] * 10)
+
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
     log_as_a_last_resort()
-    return uvloop.run(work)
+    return uvloop.run(_to_the_end(work))
+
+
+async def _to_the_end(work: Coroutine[Any, Any, Result]) -> Result:
+    """asyncio cancels leftover tasks only once, and aio-pika's may then wait for ever."""
+    try:
+        return await work
+    finally:
+        for seconds in _FAREWELL_SECONDS:
+            if left := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in left:
+                    task.cancel()
+                await asyncio.wait(left, timeout=seconds)
 
 
 def load_app(settings: Settings, *, required: bool = False) -> dict[str, Consumer]:
