@@ -20,7 +20,7 @@ from fanline.postgres import database
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch, read_committed
 from fanline.settings import Settings
-from fanline.store import consumers, event_log, packs
+from fanline.store import consumers, event_log, packs, watermarks
 
 ROUND_SECONDS = 15
 _IDLE_SECONDS = 120
@@ -135,7 +135,9 @@ async def _advance(owed: OwedEvents, vip: bool, rows: int) -> Literal["done", "m
         [(alone, _)] = await fetch(owed.db, _BEGIN_STEP, [owed.consumer])
         if not alone:
             return "done"
-        after = await owed.watermark(vip)
+        if (after := await owed.watermark(vip)).published_at > until:
+            await owed.run(watermarks.SET_BACK_IF_AHEAD, vip=vip)
+            after = await owed.watermark(vip)
         end = await owed.end_of_step(after, until, rows)
         events = await owed.unfinished(vip, after, end)
         await owed.advance(vip, losses.just_before(events[0]) if events else end)

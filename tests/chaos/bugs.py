@@ -9,6 +9,7 @@ import psycopg
 from fanline.errors import ServerAway
 
 BUGS = {}
+_LATE_SECONDS = 3
 _tasks = []
 
 
@@ -32,7 +33,7 @@ def ack_before_commit():
     attempt = transactional.Transactional.attempt
 
     async def later(runner, part, began):
-        await asyncio.sleep(1)
+        await asyncio.sleep(_LATE_SECONDS)
         await attempt(runner, part, began)
 
     async def at_once(runner, part, began):
@@ -52,7 +53,7 @@ def delete_before_confirm():
     offer = Publisher.offer
 
     async def later(publisher, messages):
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(_LATE_SECONDS)
         with suppress(ServerAway):
             if publisher._confirms and publisher._confirms.channel.raw.is_open:
                 await offer(publisher, messages)

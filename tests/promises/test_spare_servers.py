@@ -5,6 +5,7 @@ import socket
 from urllib.parse import urlsplit
 
 import psutil
+import psycopg
 import pytest
 
 from fanline import Consumer
@@ -81,6 +82,20 @@ async def test_either_side_gives_up_a_connection_whose_host_has_vanished(pipelin
         with socket.fromfd(db.fileno(), socket.AF_INET, socket.SOCK_STREAM) as own:
             assert own.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 2
         assert await fetch_value(db, "SHOW tcp_keepalives_idle") == "10"
+
+
+@pytest.mark.parametrize("lent_to", [None, Consumer("shop")])
+async def test_one_broken_connection_of_a_pool_fails_one_call_for_all(pipeline, lent_to):
+    async with database.pool(pipeline.settings, size=2, lent_to=lent_to) as pool:
+        async with pool.connection() as one, pool.connection() as another:
+            pids = [one.info.backend_pid, another.info.backend_pid]
+        await pipeline.rows("SELECT pg_terminate_backend(unnest(%s::int[]), 5000)", [pids])
+
+        with pytest.raises(psycopg.OperationalError):
+            async with pool.connection() as db:
+                await db.execute("SELECT")
+        async with pool.connection() as db:
+            assert await fetch_value(db, "SELECT pg_backend_pid()") not in pids
 
 
 async def test_a_silent_broker_node_is_tried_last_from_then_on(pipeline, silent):

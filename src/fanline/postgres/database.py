@@ -14,11 +14,11 @@ import certifi
 import psycopg
 from psycopg import AsyncConnection
 from psycopg.conninfo import conninfo_to_dict
-from psycopg_pool import AsyncConnectionPool
 
 from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
 from fanline.postgres.hosts import AnyHostConnection, cause_of, connect_in_turn
 from fanline.postgres.pool_connection import LendingPool, PoolConnection
+from fanline.postgres.pool_connection import Pool as Pool
 from fanline.postgres.scripts import run_script
 from fanline.postgres.sessions import GIVING_UP_ON_THE_HOST, OWN_SETTINGS
 from fanline.settings import Settings
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from fanline import Consumer
 
 Connection = AsyncConnection[Any]
-Pool = AsyncConnectionPool[Connection]
 
 OUTBOX_CHANNEL = "fanline_outbox"
 """A notification here wakes the relays before their next poll."""
@@ -140,7 +139,7 @@ async def pool(
     own_session = _own_session(settings, lent_to)
     # The pool would log every failed attempt. Its users report an outage once.
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
-    opened: Pool = (LendingPool if lent_to else AsyncConnectionPool)(
+    opened = (LendingPool if lent_to else Pool)(
         connection_class=PoolConnection,
         kwargs=({"target_session_attrs": "read-write"} if writable else {}) | _options(settings),
         configure=partial(_set_up, own_session),

@@ -53,7 +53,16 @@ class PoolConnection(AnyHostConnection):
             )
 
 
-class LendingPool(AsyncConnectionPool[AsyncConnection[Any]]):
+class Pool(AsyncConnectionPool[AsyncConnection[Any]]):
+    async def putconn(self, conn: AsyncConnection[Any]) -> None:
+        """The others have most likely broken with this one, and each would fail a call."""
+        is_broken = conn.broken
+        await super().putconn(conn)
+        if is_broken:
+            await self.drain()
+
+
+class LendingPool(Pool):
     """Resets each connection that comes back, so that no call's session state reaches another."""
 
     own_session = ""

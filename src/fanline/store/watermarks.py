@@ -18,6 +18,14 @@ ADVANCE = """
     ON CONFLICT (consumer, vip) DO UPDATE SET published_at = excluded.published_at, id = excluded.id
     WHERE (mark.published_at, mark.id) <> (excluded.published_at, excluded.id)
 """
+# The clock has gone back, as at a failover, so rows have lately been logged behind the watermark.
+SET_BACK_IF_AHEAD = """
+    UPDATE fanline.watermarks SET (published_at, id) = (
+        SELECT published_at, id FROM fanline.event_log
+        WHERE published_at < now() - interval '10 minutes' UNION ALL SELECT '-infinity', 0
+        ORDER BY 1 DESC, 2 DESC LIMIT 1)
+    WHERE consumer = %(name)s AND vip = %(vip)s AND published_at > clock_timestamp()
+"""
 SET_PASSED = """
     INSERT INTO fanline.watermarks (consumer, vip, passed_at) VALUES (%(name)s, %(vip)s, %(at)s)
     ON CONFLICT (consumer, vip) DO UPDATE SET passed_at = excluded.passed_at

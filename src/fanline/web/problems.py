@@ -8,7 +8,6 @@ import psycopg
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from psycopg_pool import PoolTimeout
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
@@ -122,10 +121,6 @@ def _fault(fault: Mapping[str, Any]) -> dict[str, str]:
 async def _away(request: Request, error: Exception) -> Problem:
     """Addresses go to the log alone, since /readyz answers without the token."""
     log.warning("PostgreSQL is away", error=one_line(error))
-    cause = error.__cause__ if isinstance(error, ServerAway) else error
-    if not isinstance(cause, PoolTimeout | TimeoutError):
-        # The other connections broke with this one, and each would fail a request of its own.
-        await request.app.state.pool.drain()
     detail = "PostgreSQL does not answer. Try again, and keep the request's Idempotency-Key."
     return Problem(503, detail, _SOON)
 

@@ -140,7 +140,7 @@ async def disk_alarm(stage, random, seconds):
 @fault("a rolling restart", "RabbitMQ", is_bearable=True)
 async def rolling_restart(stage, random, seconds):
     for host in random.sample(stage.brokers.hosts, 3):
-        await stage.brokers.nodes[host].stop()
+        await stage.brokers.stop(host)
         await stage.brokers.start(host)
 
 

@@ -73,6 +73,11 @@ class Brokers:
 
         await asyncio.gather(*(self._until(lambda host=host: serves(host)) for host in hosts))
 
+    async def stop(self, host):
+        """In good order. After that, Erlang itself may take half a minute to end."""
+        await self.insist(host, "ok = rabbit:stop()")
+        self.nodes[host].kill()
+
     async def replace(self, *hosts):
         """Starts these nodes with empty disks, and gives each queue its three members."""
         seed = next((host for host in self.hosts if host not in hosts), hosts[0])

@@ -14,7 +14,7 @@ from tests.chaos.partitions.run import Outcome, Plan, run
 # Each planted bug, the violation that must show it, and the fault that brings it out.
 PLANTED = {
     "ack-before-commit": ("lost", "a host's processes killed"),
-    "delete-before-confirm": ("lost", "a node killed"),
+    "delete-before-confirm": ("lost", "a host's processes killed"),
     "watermark-ahead": ("lost", "all nodes lose"),
     "no-resend-to-services": ("lost", "all nodes lose"),
     "no-dedupe": ("doubled", "answers are lost"),

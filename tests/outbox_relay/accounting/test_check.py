@@ -62,6 +62,23 @@ async def take_from_head(pipeline, count):
             await queue.get(no_ack=True)
 
 
+async def test_a_loss_is_found_after_the_databases_clock_has_gone_back(shop, pipeline):
+    await shop.declare()
+    await pipeline.rows("UPDATE fanline.subscriptions SET since = now() - interval '1 hour'")
+    [done] = await shop.queue_up("order.paid", {})
+    await pipeline.rows(
+        "INSERT INTO fanline.inbox (consumer, event_id) VALUES ('shop', %s)", [done]
+    )
+    assert await two_rounds(pipeline) == 0
+    for table in ("event_log", "watermarks"):
+        await pipeline.rows(f"UPDATE fanline.{table} SET published_at = published_at + '5 minutes'")
+    lost = await shop.queue_up("order.paid", {}, {})
+    await purge(pipeline, "shop.worker")
+
+    assert await two_rounds(pipeline) == 2
+    assert await resent(pipeline) == sorted(lost)
+
+
 async def test_several_relays_resend_a_stopped_consumers_losses_once(shop, pipeline, monkeypatch):
     monkeypatch.setattr(losses, "FIRST_STEP_ROWS", 3)
     monkeypatch.setattr(losses, "STEP_ROWS", 4)
