@@ -15,22 +15,28 @@ PLANTED = {
     "no-retry": ("wrongly_dead", "flush redis"),
     "no-order-check": ("out_of_order", "kill -9 orders"),
 }
+_PLANT_HELP = (
+    f"pass only if these bugs are caught; by default all: {', '.join(PLANTED)}, "
+    f"or with --partitions {', '.join(report.PLANTED)}"
+)
 
 
 def main():
     parser = argparse.ArgumentParser(
-        prog="make chaos", description=sys.modules["tests.chaos"].__doc__
+        usage='make chaos ARGS="[options]"',
+        prog="make chaos",
+        description=sys.modules["tests.chaos"].__doc__,
     )
     add = parser.add_argument
     add("--partitions", action="store_true", help="replicated servers, in a network that fails")
     add("--proxies", action="store_true", help="with --partitions: use no network namespaces")
-    add("--seed", type=int, nargs="+", default=[1], help="one run for each")
-    add("--events", type=int, default=100_000, help="without --partitions")
+    add("--seed", type=int, nargs="+", default=[1], help="one run for each; 1 by default")
+    add("--events", type=int, default=100_000, help="how many to write, without --partitions")
     add("--faults", type=int, help="in each run: 50, or 100 with --partitions")
     add("--only", nargs="+", default=(), help="only the faults whose name contains one of these")
     add("--long", action="store_true", help="with --partitions: each fault lasts over a minute")
-    add("--quick", action="store_true", help="a run of a few minutes")
-    add("--plant", nargs="*", metavar="BUG", help="pass only if these are caught; by default all")
+    add("--quick", action="store_true", help="20,000 events, or 20 faults with --partitions")
+    add("--plant", nargs="*", metavar="BUG", help=_PLANT_HELP)
     options = parser.parse_args()
     bugs = report.PLANTED if options.partitions else PLANTED
     if unknown := set(options.plant or ()) - bugs.keys():

@@ -55,6 +55,17 @@ async def test_a_silent_database_host_that_is_listed_first_is_no_outage(pipeline
     assert "database_away" not in {each["kind"] for each in concerns}
 
 
+async def test_doctor_names_each_database_host_and_a_primary_that_waits_for_none(pipeline, silent):
+    put_first(pipeline, silent)
+
+    findings = (await pipeline.cli("doctor", "--json", code=None)).json
+
+    away, primary = [each for each in findings if each["check"] == "postgres.hosts"]
+    assert away["status"] == primary["status"] == "warning"
+    assert address_of(silent) in away["detail"]
+    assert "is a primary. It waits for no standby" in primary["detail"]
+
+
 async def test_a_silent_database_host_is_tried_last_also_by_threads(pipeline, silent):
     put_first(pipeline, silent)
 

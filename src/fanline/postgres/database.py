@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import certifi
 import psycopg
 from psycopg import AsyncConnection
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_attempts_async, conninfo_to_dict, make_conninfo
 
 from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
 from fanline.postgres.hosts import AnyHostConnection, cause_of, connect_in_turn
@@ -67,6 +67,14 @@ async def connect(settings: Settings) -> Connection:
         await db.close()
         raise
     return db
+
+
+async def each_host(settings: Settings) -> list[Settings]:
+    """If the URL has several hosts, settings that reach each alone, even if it is a standby."""
+    if "," not in str((given := conninfo_to_dict(settings.database_url)).get("host")):
+        return []
+    hosts: list[Any] = await conninfo_attempts_async(given | {"target_session_attrs": "any"})
+    return [settings.model_copy(update={"database_url": make_conninfo(**h)}) for h in hosts]
 
 
 def connect_blocking(like: LendingPool) -> psycopg.Connection[Any]:

@@ -1,11 +1,15 @@
 """Whether PostgreSQL keeps what it commits, and has room for fanline."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 
+from fanline.errors import ServerAway
 from fanline.maintenance.doctor.finding import Finding, failed, ok, supported, warning
+from fanline.postgres import database
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
 from fanline.processes.capacity import connection_room
+from fanline.settings import Settings
 
 OLDEST = "15"
 # What a relay, an HTTP server and three workers can open.
@@ -15,6 +19,10 @@ _SETTINGS = """
     SELECT name, current_setting(name) FROM unnest(ARRAY[
         'server_version', 'server_encoding', 'fsync', 'synchronous_commit', 'full_page_writes',
         'transaction_read_only', 'default_transaction_isolation']) AS name
+"""
+_REPLICATION = """
+    SELECT pg_is_in_recovery(), current_setting('synchronous_standby_names') <> ''
+           AND current_setting('synchronous_commit') NOT IN ('off', 'local')
 """
 
 
@@ -26,6 +34,24 @@ async def check_postgres(db: Connection) -> list[Finding]:
         return [*findings, ok("postgres.connections", detail)]
     remedy = "Raise max_connections or the role's or database's limit, or use PgBouncer."
     return [*findings, warning("postgres.connections", f"{detail} {remedy}")]
+
+
+async def check_hosts(settings: Settings) -> list[Finding]:
+    """A standby that is dead or misspelt would otherwise show only at a failover."""
+    return await asyncio.gather(*map(_host, await database.each_host(settings)))
+
+
+async def _host(settings: Settings) -> Finding:
+    try:
+        async with database.connection(settings) as db:
+            [(is_standby, waits)] = await fetch(db, _REPLICATION)
+            role = f"{db.info.host}:{db.info.port} is {'a standby' if is_standby else 'a primary'}."
+    except ServerAway as error:
+        return warning("postgres.hosts", str(error))
+    if is_standby or waits:
+        return ok("postgres.hosts", role)
+    harm = "It waits for no standby, so a failover can lose commits."
+    return warning("postgres.hosts", f"{role} {harm} Make one synchronous.")
 
 
 def judge_settings(settings: Mapping[str, str]) -> Iterator[Finding]:

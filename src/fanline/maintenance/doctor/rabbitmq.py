@@ -9,7 +9,7 @@ from fanline import Consumer
 from fanline.amqp.connection import Broker, connected
 from fanline.amqp.entities import Exchange
 from fanline.amqp.management import Management, NoAnswer
-from fanline.amqp.transport import Denied, Refused
+from fanline.amqp.transport import Denied, Refused, parameters_for
 from fanline.errors import FanlineError
 from fanline.maintenance.doctor.finding import Finding, Findings, failed, ok, supported, warning
 from fanline.settings import Settings
@@ -73,10 +73,11 @@ async def _is_cluster(settings: Settings) -> bool:
 
 async def _node(settings: Settings, url: str) -> Finding:
     try:
-        async with connected(settings.model_copy(update={"amqp_url": url})) as broker:
-            return ok("rabbitmq.node", broker.address)
+        broker = await Broker.open(parameters_for(settings, url))
     except FanlineError as error:
         return warning("rabbitmq.node", error)
+    await broker.close()
+    return ok("rabbitmq.node", broker.address)
 
 
 async def _alarm(settings: Settings, broker: Broker) -> str:
