@@ -70,8 +70,11 @@ def delete_before_confirm():
 
 @bug
 def watermark_ahead():
+    """The repair of a missing queue trusts no watermark, and would hide the bug. Here it does."""
+    from fanline.outbox_relay import repair
     from fanline.outbox_relay.accounting.owed import OwedEvents
 
+    repair._REFILL = repair._REFILL.replace("published_at <= ", "published_at > ")
     OwedEvents.unfinished = lambda *_: asyncio.sleep(0, [])
 
 

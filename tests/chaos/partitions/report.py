@@ -11,22 +11,22 @@ from tests.chaos.partitions.faults import FAULTS
 from tests.chaos.partitions.proxies import Proxies
 from tests.chaos.partitions.run import Outcome, Plan, run
 
-# Each planted bug, the violation that must show it, and the fault that brings it out.
+# Each planted bug, the violation that must show it, the fault that brings it out, and how often.
 PLANTED = {
-    "ack-before-commit": ("lost", "a host's processes killed"),
-    "delete-before-confirm": ("lost", "a host's processes killed"),
-    "watermark-ahead": ("lost", "all nodes lose"),
-    "no-resend-to-services": ("lost", "all nodes lose"),
-    "no-dedupe": ("doubled", "answers are lost"),
-    "emit-outside-transaction": ("invented", "a process killed"),
-    "no-retry": ("wrongly dead", "a host cut from Redis"),
-    "no-order-check": ("out of order", "a process frozen"),
-    "no-rate": ("over a limit", "a host cut from Redis"),
-    "no-max-running": ("over a limit", "a host cut from Redis"),
-    "cancel-does-nothing": ("fired though cancelled", "a long snapshot"),
-    "job-goes-on": ("ticked twice", "a long snapshot"),
-    "always-calm": ("falsely calm", "a host cut from PostgreSQL"),
-    "no-reconnect": ("stalled", "a failover after a crash"),
+    "ack-before-commit": ("lost", "a host's processes killed", 3),
+    "delete-before-confirm": ("lost", "a host's processes killed", 3),
+    "watermark-ahead": ("lost", "all nodes lose", 1),
+    "no-resend-to-services": ("lost", "all nodes lose", 1),
+    "no-dedupe": ("doubled", "answers are lost", 2),
+    "emit-outside-transaction": ("invented", "a long snapshot", 3),
+    "no-retry": ("wrongly dead", "a host cut from Redis", 1),
+    "no-order-check": ("out of order", "a process frozen", 3),
+    "no-rate": ("over a limit", "a host cut from Redis", 1),
+    "no-max-running": ("over a limit", "a host cut from Redis", 1),
+    "cancel-does-nothing": ("fired though cancelled", "a long snapshot", 1),
+    "job-goes-on": ("ticked twice", "a long snapshot", 1),
+    "always-calm": ("falsely calm", "a host cut from PostgreSQL", 2),
+    "no-reconnect": ("stalled", "a failover after a crash", 1),
 }
 _EXAMPLES = 5
 
@@ -68,8 +68,8 @@ def passes(new_network, plans, say):
 def catches(new_network, bugs, say):
     missed = []
     for bug in bugs:
-        kind, fault = PLANTED[bug]
-        plan = Plan(1, 3, long_share=0, only=(fault,), bug=bug, patience=45)
+        kind, fault, times = PLANTED[bug]
+        plan = Plan(1, times, 0, (fault,), bug, patience=45 if kind == "lost" else 0)
         found = _run(new_network, plan, say).violations.get(kind, ())
         say(f"Planted {bug}: {len(found):,} {kind}.")
         missed += [] if found else [bug]
