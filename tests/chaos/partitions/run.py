@@ -15,7 +15,7 @@ from tests.chaos.partitions.faults import FAULTS, full_disk, replay_doomed
 from tests.chaos.partitions.probing import Probe, unfinished
 from tests.chaos.partitions.stage import OF_THE_POISON, set_up
 from tests.chaos.partitions.workload import OTHER
-from tests.chaos.partitions.writer import HURRY_FILE
+from tests.chaos.partitions.writer import HURRY_FILE, RECORD_FILE
 from tests.support.waiting import eventually
 
 RECOVERY_SECONDS = 60
@@ -52,6 +52,8 @@ async def run(new_network, plan, say):
             raise RuntimeError(f"Without any fault, {late[0].service} lacks {late[0].missing}.")
         await eventually(stage.have_all_started, timeout=_START_SECONDS)
         writers = stage.start_writers()
+        records = [host.directory / RECORD_FILE for host in stage.app_hosts]
+        await eventually(lambda: all(map(Path.exists, records)), timeout=_START_SECONDS)
         await _storm(plan, stage, outcome, say)
         if not all(writer.running for writer in writers):
             raise RuntimeError(f"A writer has ended. Its log is in {directory}.")
