@@ -181,7 +181,7 @@ class Broker:
         try:
             await first_of(task, seconds=seconds)
         finally:
-            task.cancel()
+            _cancel_until_done(task)
         if not task.done():
             raise away(self.node, f"no answer in {seconds} s")
         match error := "the connection was closed" if task.cancelled() else task.exception():
@@ -202,6 +202,12 @@ async def connected(settings: Settings, *, heartbeat: int = 15) -> AsyncIterator
         yield broker
     finally:
         await broker.close()
+
+
+def _cancel_until_done(task: asyncio.Task[Any]) -> None:
+    """Cancelled once, aio-pika's `close` waits for ever for a connection that is silent."""
+    if task.cancel():
+        task.get_loop().call_later(0.05, _cancel_until_done, task)
 
 
 def _allow_any_name() -> None:
