@@ -6,6 +6,7 @@ import secrets
 from collections import Counter
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,7 @@ class Proxies:
         self._directory, self._hosts, self._servers = directory, {}, []
         self._subnet = f"127.{1 + secrets.randbelow(250)}"
         self._dropped, self._slow = Counter(), []
+        self._clients, self._sought, self._searching = {}, set(), asyncio.Lock()
 
     def __enter__(self):
         return self
@@ -59,44 +61,61 @@ class Proxies:
         yield
         self._slow.remove(slow)
 
-    def _host_at(self, client_address):
-        """A process works in its host's directory. The run itself is on no host."""
-        for connection in psutil.net_connections("tcp4"):
-            if connection.laddr == client_address and connection.pid:
-                with suppress(psutil.Error, ValueError):
-                    place = Path(psutil.Process(connection.pid).cwd())
-                    return self._hosts[place.relative_to(self._directory).parts[0]]
-        return None
-
     async def _serve(self, server, port, client_reader, client_writer):
-        writers = [client_writer]
+        writers, client = [client_writer], client_writer.get_extra_info("peername")
+        there = partial(self._passage, server, client, inward=True)
+        back = partial(self._passage, server, client, inward=False)
         try:
             with suppress(OSError, asyncio.CancelledError):
-                peer = client_writer.get_extra_info("peername")
-                client = await asyncio.to_thread(self._host_at, peer)
-                await self._passage((client, server))
-                await self._passage((server, client))
+                await there()
+                await back()
                 reader, writer = await asyncio.open_connection(server.own_address, port)
                 writers.append(writer)
                 await asyncio.gather(
-                    self._pipe(client_reader, writer, (client, server)),
-                    self._pipe(reader, client_writer, (server, client)),
+                    _pipe(client_reader, writer, there), _pipe(reader, client_writer, back)
                 )
         finally:
+            self._clients.pop(client, None)
             for writer in writers:
                 writer.close()
 
-    async def _pipe(self, reader, writer, link):
-        with suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
-            while data := await reader.read(2**20):
-                await self._passage(link)
-                writer.write(data)
-                await writer.drain()
-        await self._passage(link)
-        writer.close()
-
-    async def _passage(self, link):
+    async def _passage(self, server, client, *, inward):
+        faulty = chain(self._dropped, *(links for links, _, _ in self._slow))
+        if not any(server in link for link in faulty):
+            return
+        host = await self._host_at(client)
+        link = (host, server) if inward else (server, host)
         for _, seconds, loss in [slow for slow in self._slow if link in slow[0]]:
             await asyncio.sleep(seconds + _RETRANSMISSION_SECONDS * (random.random() < loss))
         while self._dropped[link]:
             await asyncio.sleep(0.1)
+
+    async def _host_at(self, client):
+        """A search reads every process's files, so those who wait for one share it."""
+        if client not in self._clients:
+            self._sought.add(client)
+            async with self._searching:
+                if client not in self._clients:
+                    sought, self._sought = self._sought, set()
+                    self._clients |= await asyncio.to_thread(self._search, sought)
+        return self._clients[client]
+
+    def _search(self, clients):
+        """A process works in its host's directory. The run itself is on no host."""
+        found = dict.fromkeys(clients)
+        for connection in psutil.net_connections("tcp4"):
+            if connection.laddr in found and connection.pid:
+                with suppress(psutil.Error, ValueError):
+                    place = Path(psutil.Process(connection.pid).cwd()).relative_to(self._directory)
+                    found[connection.laddr] = self._hosts[place.parts[0]]
+        return found
+
+
+async def _pipe(reader, writer, passage):
+    with suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
+        while data := await reader.read(2**20):
+            await passage()
+            writer.write(data)
+            await writer.drain()
+    await passage()
+    writer.close()
