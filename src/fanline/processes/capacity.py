@@ -11,8 +11,8 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
 from fanline.worker.worker import pool_size
 
-SERVICE_CONNECTIONS = 20
-"""Kept free for serve, the relay, the archiver, planning jobs, the monitor and an operator."""
+SERVICE_CONNECTIONS = 32
+"""Kept free for serve, the relay, the archiver, the scheduler, the monitor and an operator."""
 _BESIDE_THE_POOL = 2  # For the heartbeat, and for declaring.
 
 # The tightest of three limits, less what others use of it. Any role may see these columns.
