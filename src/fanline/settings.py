@@ -2,7 +2,6 @@
 
 import re
 import ssl
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import parse_qs, quote, urlsplit
@@ -148,14 +147,28 @@ class Settings(AppSetting):
         return service_name(self.namespace)
 
 
+def check_host(name: str, host: str) -> None:
+    """On such a name a resolver raises what no client takes for a failed connection."""
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise UsageError(
+            f"FANLINE_{name}_URL has a host name with an empty part, or one of over 63 "
+            "characters. Look for a doubled dot, or a variable that was not filled in."
+        ) from None
+
+
 def _check_url(name: str, url: str, schemes: tuple[str, ...]) -> None:
-    with suppress(ValueError):
-        if (parts := urlsplit(url)).scheme in schemes and parts.port != 0:
-            return
-    raise ValueError(
-        f"FANLINE_{name}_URL must look like {schemes[0]}://user:password@host:port, with special "
-        "characters in the password percent-encoded."
-    )
+    try:
+        is_url = (parts := urlsplit(url)).scheme in schemes and parts.port != 0
+    except ValueError:
+        is_url = False
+    if not is_url:
+        raise ValueError(
+            f"FANLINE_{name}_URL must look like {schemes[0]}://user:password@host:port, with "
+            "special characters in the password percent-encoded."
+        )
+    check_host(name, parts.hostname or "")
 
 
 def _check_redis_url(url: str) -> None:

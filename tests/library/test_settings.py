@@ -41,6 +41,9 @@ def test_several_nodes_are_split_and_no_secret_is_shown(load):
     [
         ({"DATABASE_URL": "postgresql://u:s3cret@h/d"}, "FANLINE_AMQP_URL and FANLINE_REDIS_URL"),
         (URLS | {"AMQP_URL": "amqp://u:s3cret@h:port"}, "FANLINE_AMQP_URL must look like"),
+        (URLS | {"AMQP_URL": "amqp://u:s3cret@mq..svc"}, "FANLINE_AMQP_URL has a host name with"),
+        (URLS | {"REDIS_URL": f"redis://{'r' * 64}"}, "FANLINE_REDIS_URL has a host name with"),
+        (URLS | {"REDIS_URL": "redis+sentinel://a,.b/m"}, "FANLINE_REDIS_URL has a host name with"),
         ({"RETRY_DELAYS": "1s,soon"}, "FANLINE_RETRY_DELAYS: 'soon' is no duration"),
         ({"RETRY_DELAYS": "0s"}, "FANLINE_RETRY_DELAYS: A retry delay is out of range"),
         ({"NAMESPACE": "amq"}, "FANLINE_NAMESPACE"),
@@ -76,3 +79,9 @@ async def test_a_password_that_is_not_percent_encoded_is_not_shown(password):
     with pytest.raises(UsageError, match="percent-encoded") as refused:
         await database.connect(Settings.model_construct(database_url=url))
     assert "s3cret" not in str(refused.value)
+
+
+@pytest.mark.parametrize("hosts", ["db..svc", "127.0.0.1,.svc"])
+async def test_a_database_host_with_an_empty_part_is_named(hosts):
+    with pytest.raises(UsageError, match="FANLINE_DATABASE_URL has a host name with an empty part"):
+        await database.connect(Settings.model_construct(database_url=f"postgresql://{hosts}/d"))

@@ -70,6 +70,17 @@ async def test_somebodys_full_queue_is_named_and_stops_nobody(two, pipeline):
     await pipeline.start("relay", FANLINE_MANAGEMENT_URL=url).logged("rabbitmqctl list_queues")
 
 
+async def test_a_command_names_a_full_disk(two, pipeline):
+    await pipeline.rows(
+        f"{FULL_DISK}; CREATE TRIGGER broken BEFORE UPDATE ON fanline.consumers "
+        "EXECUTE FUNCTION fail(53100)"
+    )
+
+    (line,) = (await pipeline.cli("consumers", "pause", "shop", code=1)).err.splitlines()
+
+    assert "PostgreSQL's disk is full: could not extend file. Make room on it." in line
+
+
 async def test_a_full_lane_loses_nothing_and_holds_up_no_other(two, pipeline):
     async with pipeline.management() as api:
         policy = {"pattern": r"^shop\.worker$", "definition": {"max-length": 4}}

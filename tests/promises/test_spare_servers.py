@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import psutil
 import psycopg
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
 from fanline import Consumer
 from fanline.amqp.connection import connected
@@ -64,6 +65,18 @@ async def test_doctor_names_each_database_host_and_a_primary_that_waits_for_none
     assert away["status"] == primary["status"] == "warning"
     assert address_of(silent) in away["detail"]
     assert "is a primary. It waits for no standby" in primary["detail"]
+
+
+def test_doctor_tries_a_database_host_whatever_its_name_resolves_to():
+    url = "postgresql://app@127.0.0.1:1,misspelt.invalid:2/shop"
+
+    hosts = database.each_host(Settings.model_construct(database_url=url))
+
+    given = [conninfo_to_dict(each.database_url) for each in hosts]
+    assert [(g["host"], g["port"]) for g in given] == [
+        ("127.0.0.1", "1"),
+        ("misspelt.invalid", "2"),
+    ]
 
 
 async def test_a_silent_database_host_is_tried_last_also_by_threads(pipeline, silent):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import certifi
 import psycopg
 from psycopg import AsyncConnection
-from psycopg.conninfo import conninfo_attempts_async, conninfo_to_dict, make_conninfo
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from fanline.errors import FanlineError, ServerAway, UsageError, connection_remedy
 from fanline.postgres.hosts import AnyHostConnection, cause_of, connect_in_turn
@@ -21,7 +21,7 @@ from fanline.postgres.pool_connection import LendingPool, PoolConnection
 from fanline.postgres.pool_connection import Pool as Pool
 from fanline.postgres.scripts import run_script
 from fanline.postgres.sessions import GIVING_UP_ON_THE_HOST, OWN_SETTINGS
-from fanline.settings import Settings
+from fanline.settings import Settings, check_host
 from fanline.text import one_line
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ _SEVERAL_HOSTS = {
     "keepalives_interval": 2,
     "tcp_user_timeout": 10_000,
 }
+_OF_A_HOST = ("host", "hostaddr", "port")
 # A pooler tells its client a process id of its own making.
 _BACKEND_PID = "SELECT pg_backend_pid()"
 _FIRST_ANSWER_SECONDS = 15
@@ -69,12 +70,17 @@ async def connect(settings: Settings) -> Connection:
     return db
 
 
-async def each_host(settings: Settings) -> list[Settings]:
+def each_host(settings: Settings) -> list[Settings]:
     """If the URL has several hosts, settings that reach each alone, even if it is a standby."""
-    if "," not in str((given := conninfo_to_dict(settings.database_url)).get("host")):
-        return []
-    hosts: list[Any] = await conninfo_attempts_async(given | {"target_session_attrs": "any"})
-    return [settings.model_copy(update={"database_url": make_conninfo(**h)}) for h in hosts]
+    given = conninfo_to_dict(settings.database_url)
+    lists = {key: str(given[key]).split(",") for key in _OF_A_HOST if "," in str(given.get(key))}
+    urls = (
+        make_conninfo(
+            settings.database_url, target_session_attrs="any", **dict(zip(lists, own, strict=True))
+        )
+        for own in zip(*lists.values(), strict=True)
+    )
+    return [settings.model_copy(update={"database_url": url}) for url in urls]
 
 
 def connect_blocking(like: LendingPool) -> psycopg.Connection[Any]:
@@ -231,6 +237,9 @@ def _options(settings: Settings) -> dict[str, Any]:
             "FANLINE_DATABASE_URL must look like postgresql://user:password@host:port/database, "
             "with special characters in the password percent-encoded."
         )
+    for host in str(given.get("host", "")).split(","):
+        if not host.startswith(("/", "@")):  # Those name a socket.
+            check_host("DATABASE", host)
     prepare_threshold = 5 if settings.prepare_statements else None
     return {
         **_CONNECTION_DEFAULTS,

@@ -96,9 +96,8 @@ class _Installation:
     async def check_postgres(self) -> Findings:
         self.db = db = await self._stack.enter_async_context(await database.connect(self.settings))
         yield ok("postgres", f"{db.info.host}:{db.info.port}/{db.info.dbname}")
-        for finding in await postgres.check_postgres(db) + await postgres.check_hosts(
-            self.settings
-        ):
+        findings = await postgres.check_postgres(db)
+        for finding in findings + await postgres.check_hosts(self.settings):
             yield finding
 
     async def check_schema(self) -> Findings:

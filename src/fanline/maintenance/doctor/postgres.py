@@ -38,7 +38,7 @@ async def check_postgres(db: Connection) -> list[Finding]:
 
 async def check_hosts(settings: Settings) -> list[Finding]:
     """A standby that is dead or misspelt would otherwise show only at a failover."""
-    return await asyncio.gather(*map(_host, await database.each_host(settings)))
+    return await asyncio.gather(*map(_host, database.each_host(settings)))
 
 
 async def _host(settings: Settings) -> Finding:
