@@ -1,3 +1,5 @@
+import re
+
 from pydantic import TypeAdapter
 
 from fanline.web.admin import controls, overview
@@ -27,3 +29,18 @@ async def test_an_answer_has_just_the_fields_of_its_schema(billing, admin):
             model, checked = TypeAdapter(route.response_model), checked + 1
             assert model.dump_python(model.validate_json(answer.text), mode="json") == answer.json()
     assert checked >= 9
+
+
+async def test_no_route_that_changes_anything_ignores_an_unknown_parameter(admin):
+    paths = (await admin.get("/openapi.json")).json()["paths"]
+    changing = [
+        (method, re.sub(r"{\w+}", "1", path))
+        for path, operations in paths.items()
+        for method in operations
+        if path.startswith("/retry/") and method != "get"
+    ]
+    assert len(changing) >= 16
+    for method, path in changing:
+        answer = await admin.request(method, f"{path}?dryrun=true", json={})
+        assert answer.status_code == 422, path
+        assert re.search("dryrun|no query string", answer.json()["detail"]), path

@@ -133,7 +133,14 @@ async def _admit(request: Request) -> AsyncIterator[AdminCall]:
         slots.release()
 
 
+async def _refuse_query(request: Request) -> None:
+    if request.query_params:
+        raise Problem(422, "This call takes no query string. Leave it out.")
+
+
 Call = Annotated[AdminCall, Depends(_admit)]
+NO_QUERY = (Depends(_refuse_query),)
+"""For a route that changes something and has no `Parameters`: a `dry_run` must not be ignored."""
 
 
 def answer(result: object) -> Response:

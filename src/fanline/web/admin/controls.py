@@ -19,7 +19,7 @@ from fanline.settings import EnvironmentSettings, Settings
 from fanline.store import consumers
 from fanline.store.jobs import Definition
 from fanline.web.admin import shapes
-from fanline.web.admin.calls import Call, Parameters, answer
+from fanline.web.admin.calls import NO_QUERY, Call, Parameters, answer
 from fanline.web.routing import Problem
 
 _DRILL_ERROR = "A drill: nothing has failed, and it ends by itself."
@@ -37,12 +37,18 @@ class Drill(Parameters):
     seconds: float = Field(10, gt=0, le=300)
 
 
+class RunRequest(Parameters):
+    tick: str | None = None
+
+
 @router.get("/circuit-breakers", response_model=shapes.Breakers)
 async def list_breakers(call: Call) -> Response:
     return answer(shapes.Breakers([_breaker(each) for each in await list_consumers(call.db)]))
 
 
-@router.post("/circuit-breakers/{task_type}/reset", response_model=shapes.ResetBreaker)
+@router.post(
+    "/circuit-breakers/{task_type}/reset", response_model=shapes.ResetBreaker, dependencies=NO_QUERY
+)
 async def reset_breaker(call: Call, task_type: str) -> Response:
     """Closes it. An outage that lasts opens it again."""
     was_open = await control.reset_breaker(call.db, task_type)
@@ -68,14 +74,14 @@ async def end_drills(settings: Settings) -> None:
     await repeat_with(partial(database.connection, settings), end_due, 0.5)
 
 
-@router.post("/consumers/{name}/pause", response_model=shapes.Paused)
+@router.post("/consumers/{name}/pause", response_model=shapes.Paused, dependencies=NO_QUERY)
 async def pause_consumer(call: Call, name: str) -> Response:
     """`stopped` tells whether all its workers had stopped by the time of the answer."""
     stopped = await control.pause(call.settings, call.db, name, by=call.actor)
     return answer(shapes.Paused(name, stopped, pause_message(name, stopped=stopped)))
 
 
-@router.post("/consumers/{name}/resume", response_model=shapes.Resumed)
+@router.post("/consumers/{name}/resume", response_model=shapes.Resumed, dependencies=NO_QUERY)
 async def resume_consumer(call: Call, name: str) -> Response:
     return answer(shapes.Resumed(name, await control.resume(call.db, name)))
 
@@ -96,12 +102,12 @@ async def list_job_runs(call: Call, name: str, limit: Limit = 20) -> Response:
 
 
 @router.post("/jobs/{name}/runs", response_model=shapes.RequestedRun)
-async def run_job(call: Call, name: str, tick: str | None = None) -> Response:
+async def run_job(call: Call, name: str, asked: Annotated[RunRequest, Query()]) -> Response:
     """Asks for a run now. With `tick` it is the run of that time, which happens only once.
 
     Without, `advice` tells of a failed or held run that this one leaves as it is.
     """
-    wanted = None if tick is None else manual.parse_tick(tick)
+    wanted = None if asked.tick is None else manual.parse_tick(asked.tick)
     job = await _find_job(call, name)
     begun = await manual.request_run(call.settings, call.db, job, wanted, actor=call.actor)
     [run], advice = await explained(call.db, [begun]), await advice_for(call.db, job)

@@ -7,14 +7,14 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from fanline.dead_letters import moment
-from fanline.errors import FanlineError, UsageError
+from fanline.errors import FanlineError
 from fanline.maintenance import events, failing
 from fanline.maintenance.accounting.tracing import MAX_KEY_EVENTS, KeyTrace, trace_key
 from fanline.maintenance.events import Erasure, Page, Search
 from fanline.maintenance.events.finding import MAX_PAGE
 from fanline.maintenance.failing import Choice, Failing, Outcome
 from fanline.maintenance.failing.listing import State
-from fanline.web.admin.calls import AdminCall, Call, Parameters, answer
+from fanline.web.admin.calls import NO_QUERY, AdminCall, Call, Parameters, answer
 
 _TIME = "Such as 2h, or an ISO 8601 time."
 
@@ -114,12 +114,10 @@ async def list_events(call: Call, wanted: Annotated[EventListing, Query()]) -> R
     return answer(await events.find(call.db, wanted.search(), wanted.limit, wanted.cursor))
 
 
-@router.post("/events/erase", response_model=Erasure)
+# Its filter is in the body, since a proxy logs the query.
+@router.post("/events/erase", response_model=Erasure, dependencies=NO_QUERY)
 async def erase_events(call: Call, wanted: EventErasure) -> Response:
     """Removes the matching events' data from every table, for good. It needs a filter."""
-    # A proxy logs the query. And a `dry_run` there must not be overlooked.
-    if call.request.query_params:
-        raise UsageError("An erasure takes no query string. Put everything in its JSON body.")
     search = wanted.search()
 
     async def work() -> Erasure:
