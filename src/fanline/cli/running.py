@@ -66,7 +66,7 @@ def run_on_database(work: Callable[[Settings, Connection], Awaitable[Result]]) -
 def run_process(name: str, serve: Callable[[Settings, asyncio.Event], Awaitable[None]]) -> None:
     """Calls `serve(settings, stop)`, and sets `stop` on SIGTERM or SIGINT.
 
-    A server that is away at the start is an error, since the likely cause is a wrong setting.
+    A database that is away at the start is an error, since the likely cause is a wrong setting.
     Later outages are for `serve` to wait out.
     """
     from fanline.observability.process import observed  # Too heavy for the short commands.

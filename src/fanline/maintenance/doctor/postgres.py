@@ -8,12 +8,12 @@ from fanline.maintenance.doctor.finding import Finding, failed, ok, supported, w
 from fanline.postgres import database
 from fanline.postgres.database import Connection
 from fanline.postgres.queries import fetch
-from fanline.processes.capacity import connection_room
+from fanline.processes.capacity import SERVICE_CONNECTIONS, connection_room
 from fanline.settings import Settings
 
 OLDEST = "15"
-# What a relay, an HTTP server and three workers can open.
-_WANTED_CONNECTIONS = 40
+_WANTED_CONNECTIONS = SERVICE_CONNECTIONS + 28  # And four workers of one handler each.
+_WANTED_FREE = 10
 
 _SETTINGS = """
     SELECT name, current_setting(name) FROM unnest(ARRAY[
@@ -30,7 +30,7 @@ async def check_postgres(db: Connection) -> list[Finding]:
     findings = judge_settings(dict(await fetch(db, _SETTINGS)))
     room, own = await connection_room(db)
     detail = f"{max(room - own, 0)} are free, and fanline uses {own}."
-    if room >= _WANTED_CONNECTIONS and room - own >= _WANTED_CONNECTIONS / 4:
+    if room >= _WANTED_CONNECTIONS and room - own >= _WANTED_FREE:
         return [*findings, ok("postgres.connections", detail)]
     remedy = "Raise max_connections or the role's or database's limit, or use PgBouncer."
     return [*findings, warning("postgres.connections", f"{detail} {remedy}")]
