@@ -14,6 +14,8 @@ import psutil
 from tests.chaos.partitions.hosts import Host
 
 _RETRANSMISSION_SECONDS = 0.2
+_GATHERING_SECONDS = 0.2
+"""New connections wait so long during a fault, to share one search for their hosts."""
 
 
 class Proxies:
@@ -26,7 +28,7 @@ class Proxies:
         self._directory, self._hosts, self._servers = directory, {}, []
         self._subnet = f"127.{1 + secrets.randbelow(250)}"
         self._dropped, self._slow = Counter(), []
-        self._clients, self._sought, self._searching = {}, set(), asyncio.Lock()
+        self._clients, self._unknown = {}, set()
 
     def __enter__(self):
         return self
@@ -49,6 +51,7 @@ class Proxies:
 
     @contextmanager
     def dropping(self, links):
+        self._search()
         self._dropped += Counter(links)
         try:
             yield
@@ -57,12 +60,14 @@ class Proxies:
 
     @contextmanager
     def slowing(self, links, seconds=0.0, loss=0.0):
+        self._search()
         self._slow.append(slow := (links, seconds, loss))
         yield
         self._slow.remove(slow)
 
     async def _serve(self, server, port, client_reader, client_writer):
         writers, client = [client_writer], client_writer.get_extra_info("peername")
+        self._unknown.add(client)
         there = partial(self._passage, server, client, inward=True)
         back = partial(self._passage, server, client, inward=False)
         try:
@@ -75,6 +80,7 @@ class Proxies:
                     _pipe(client_reader, writer, there), _pipe(reader, client_writer, back)
                 )
         finally:
+            self._unknown.discard(client)
             self._clients.pop(client, None)
             for writer in writers:
                 writer.close()
@@ -83,32 +89,28 @@ class Proxies:
         faulty = chain(self._dropped, *(links for links, _, _ in self._slow))
         if not any(server in link for link in faulty):
             return
-        host = await self._host_at(client)
+        if client in self._unknown:
+            await asyncio.sleep(_GATHERING_SECONDS)
+        if client in self._unknown:
+            self._search()
+        host = self._clients.get(client)
         link = (host, server) if inward else (server, host)
         for _, seconds, loss in [slow for slow in self._slow if link in slow[0]]:
             await asyncio.sleep(seconds + _RETRANSMISSION_SECONDS * (random.random() < loss))
         while self._dropped[link]:
             await asyncio.sleep(0.1)
 
-    async def _host_at(self, client):
-        """A search reads every process's files, so those who wait for one share it."""
-        if client not in self._clients:
-            self._sought.add(client)
-            async with self._searching:
-                if client not in self._clients:
-                    sought, self._sought = self._sought, set()
-                    self._clients |= await asyncio.to_thread(self._search, sought)
-        return self._clients[client]
+    def _search(self):
+        """Finds each client's host by its working directory. The run itself is on no host.
 
-    def _search(self, clients):
-        """A process works in its host's directory. The run itself is on no host."""
-        found = dict.fromkeys(clients)
-        for connection in psutil.net_connections("tcp4"):
-            if connection.laddr in found and connection.pid:
+        It reads every process's files, so it waits for a fault. Later the client may be dead.
+        """
+        sought, self._unknown = self._unknown, set()
+        for connection in psutil.net_connections("tcp4") if sought else ():
+            if connection.laddr in sought and connection.pid:
                 with suppress(psutil.Error, ValueError):
                     place = Path(psutil.Process(connection.pid).cwd()).relative_to(self._directory)
-                    found[connection.laddr] = self._hosts[place.parts[0]]
-        return found
+                    self._clients[connection.laddr] = self._hosts[place.parts[0]]
 
 
 async def _pipe(reader, writer, passage):
