@@ -153,8 +153,8 @@ def check_host(name: str, host: str) -> None:
         host.encode("idna")
     except UnicodeError:
         raise UsageError(
-            f"FANLINE_{name}_URL has a host name with an empty part, or one of over 63 "
-            "characters. Look for a doubled dot, or a variable that was not filled in."
+            f"FANLINE_{name}_URL has a host name with an empty, overlong or invalid part. Look "
+            "for a doubled dot, or a variable that was not filled in."
         ) from None
 
 

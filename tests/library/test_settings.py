@@ -83,5 +83,5 @@ async def test_a_password_that_is_not_percent_encoded_is_not_shown(password):
 
 @pytest.mark.parametrize("hosts", ["db..svc", "127.0.0.1,.svc"])
 async def test_a_database_host_with_an_empty_part_is_named(hosts):
-    with pytest.raises(UsageError, match="FANLINE_DATABASE_URL has a host name with an empty part"):
+    with pytest.raises(UsageError, match="FANLINE_DATABASE_URL has a host name with an empty"):
         await database.connect(Settings.model_construct(database_url=f"postgresql://{hosts}/d"))

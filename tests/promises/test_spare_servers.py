@@ -67,8 +67,17 @@ async def test_doctor_names_each_database_host_and_a_primary_that_waits_for_none
     assert "is a primary. It waits for no standby" in primary["detail"]
 
 
-def test_doctor_tries_a_database_host_whatever_its_name_resolves_to():
-    url = "postgresql://app@127.0.0.1:1,misspelt.invalid:2/shop"
+@pytest.mark.parametrize(
+    ("url", "variables"),
+    [
+        ("postgresql://app@127.0.0.1:1,misspelt.invalid:2/shop", {"PGHOST": "unused"}),
+        ("host=127.0.0.1,misspelt.invalid", {"PGPORT": "1,2"}),
+        ("port=1,2", {"PGHOST": "127.0.0.1,misspelt.invalid"}),
+    ],
+)
+def test_doctor_tries_each_database_host_whether_or_not_it_resolves(monkeypatch, url, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
 
     hosts = database.each_host(Settings.model_construct(database_url=url))
 

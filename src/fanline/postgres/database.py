@@ -72,8 +72,9 @@ async def connect(settings: Settings) -> Connection:
 
 def each_host(settings: Settings) -> list[Settings]:
     """If the URL has several hosts, settings that reach each alone, even if it is a standby."""
-    given = conninfo_to_dict(settings.database_url)
-    lists = {key: str(given[key]).split(",") for key in _OF_A_HOST if "," in str(given.get(key))}
+    if "," not in (given := _given(settings)).get("host", ""):
+        return []
+    lists = {key: given[key].split(",") for key in _OF_A_HOST if "," in given.get(key, "")}
     urls = (
         make_conninfo(
             settings.database_url, target_session_attrs="any", **dict(zip(lists, own, strict=True))
@@ -227,7 +228,8 @@ def away(settings: Settings, cause: str) -> ServerAway:
     )
 
 
-def _options(settings: Settings) -> dict[str, Any]:
+def _given(settings: Settings) -> dict[str, Any]:
+    """What the URL says. Without a host or port in it, libpq's variables name those."""
     try:
         given = conninfo_to_dict(settings.database_url)
     except psycopg.ProgrammingError:
@@ -237,9 +239,16 @@ def _options(settings: Settings) -> dict[str, Any]:
             "FANLINE_DATABASE_URL must look like postgresql://user:password@host:port/database, "
             "with special characters in the password percent-encoded."
         )
+    if "service" not in given and "PGSERVICE" not in os.environ:  # Its file outranks them.
+        given = {k: v for k in _OF_A_HOST if (v := os.getenv(f"PG{k.upper()}"))} | given
     for host in str(given.get("host", "")).split(","):
-        if not host.startswith(("/", "@")):  # Those name a socket.
+        if "hostaddr" not in given and not host.startswith(("/", "@")):  # Else no resolver is used.
             check_host("DATABASE", host)
+    return given
+
+
+def _options(settings: Settings) -> dict[str, Any]:
+    given = _given(settings)
     prepare_threshold = 5 if settings.prepare_statements else None
     return {
         **_CONNECTION_DEFAULTS,
