@@ -3,6 +3,7 @@ import re
 from pydantic import TypeAdapter
 
 from fanline.web.admin import controls, overview
+from tests.admin.billing import OPEN
 
 
 async def test_every_admin_route_says_what_it_answers(admin):
@@ -44,3 +45,12 @@ async def test_no_route_that_changes_anything_ignores_an_unknown_parameter(admin
         answer = await admin.request(method, f"{path}?dryrun=true", json={})
         assert answer.status_code == 422, path
         assert re.search("dryrun|no query string", answer.json()["detail"]), path
+
+
+async def test_a_dry_run_in_the_body_of_a_call_that_reads_none_changes_nothing(billing, admin):
+    await billing.dead_letter([1])
+
+    answer = await admin.post("/retry/dead-letters/discard?all=true", json={"dry_run": True})
+
+    assert answer.status_code == 422 and "takes no body" in answer.json()["detail"]
+    assert await billing.pipeline.value(OPEN) == 1

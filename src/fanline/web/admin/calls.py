@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 from starlette.types import Receive, Scope, Send
 
@@ -133,14 +134,19 @@ async def _admit(request: Request) -> AsyncIterator[AdminCall]:
         slots.release()
 
 
-async def _refuse_query(request: Request) -> None:
-    if request.query_params:
-        raise Problem(422, "This call takes no query string. Leave it out.")
-
-
 Call = Annotated[AdminCall, Depends(_admit)]
-NO_QUERY = (Depends(_refuse_query),)
-"""For a route that changes something and has no `Parameters`: a `dry_run` must not be ignored."""
+
+
+async def refuse_what_is_not_read(request: Request) -> None:
+    """A change must not go ahead because its `dry_run` was in the wrong place."""
+    if request.method == "GET":
+        return
+    route: APIRoute = request.scope["route"]
+    if request.query_params and not route.dependant.query_params:
+        remedy = "Put everything in its JSON body." if route.body_field else "It has no options."
+        raise Problem(422, f"This call takes no query string. {remedy}")
+    if not (route.body_field or route.openapi_extra) and await request.body() not in (b"", b"{}"):
+        raise Problem(422, "This call takes no body. Its options, if any, go in the query string.")
 
 
 def answer(result: object) -> Response:

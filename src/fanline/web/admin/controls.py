@@ -19,7 +19,7 @@ from fanline.settings import EnvironmentSettings, Settings
 from fanline.store import consumers
 from fanline.store.jobs import Definition
 from fanline.web.admin import shapes
-from fanline.web.admin.calls import NO_QUERY, Call, Parameters, answer
+from fanline.web.admin.calls import Call, Parameters, answer
 from fanline.web.routing import Problem
 
 _DRILL_ERROR = "A drill: nothing has failed, and it ends by itself."
@@ -46,9 +46,7 @@ async def list_breakers(call: Call) -> Response:
     return answer(shapes.Breakers([_breaker(each) for each in await list_consumers(call.db)]))
 
 
-@router.post(
-    "/circuit-breakers/{task_type}/reset", response_model=shapes.ResetBreaker, dependencies=NO_QUERY
-)
+@router.post("/circuit-breakers/{task_type}/reset", response_model=shapes.ResetBreaker)
 async def reset_breaker(call: Call, task_type: str) -> Response:
     """Closes it. An outage that lasts opens it again."""
     was_open = await control.reset_breaker(call.db, task_type)
@@ -74,14 +72,14 @@ async def end_drills(settings: Settings) -> None:
     await repeat_with(partial(database.connection, settings), end_due, 0.5)
 
 
-@router.post("/consumers/{name}/pause", response_model=shapes.Paused, dependencies=NO_QUERY)
+@router.post("/consumers/{name}/pause", response_model=shapes.Paused)
 async def pause_consumer(call: Call, name: str) -> Response:
     """`stopped` tells whether all its workers had stopped by the time of the answer."""
     stopped = await control.pause(call.settings, call.db, name, by=call.actor)
     return answer(shapes.Paused(name, stopped, pause_message(name, stopped=stopped)))
 
 
-@router.post("/consumers/{name}/resume", response_model=shapes.Resumed, dependencies=NO_QUERY)
+@router.post("/consumers/{name}/resume", response_model=shapes.Resumed)
 async def resume_consumer(call: Call, name: str) -> Response:
     return answer(shapes.Resumed(name, await control.resume(call.db, name)))
 

@@ -14,7 +14,7 @@ from fanline.maintenance.events import Erasure, Page, Search
 from fanline.maintenance.events.finding import MAX_PAGE
 from fanline.maintenance.failing import Choice, Failing, Outcome
 from fanline.maintenance.failing.listing import State
-from fanline.web.admin.calls import NO_QUERY, AdminCall, Call, Parameters, answer
+from fanline.web.admin.calls import AdminCall, Call, Parameters, answer
 
 _TIME = "Such as 2h, or an ISO 8601 time."
 
@@ -115,7 +115,7 @@ async def list_events(call: Call, wanted: Annotated[EventListing, Query()]) -> R
 
 
 # Its filter is in the body, since a proxy logs the query.
-@router.post("/events/erase", response_model=Erasure, dependencies=NO_QUERY)
+@router.post("/events/erase", response_model=Erasure)
 async def erase_events(call: Call, wanted: EventErasure) -> Response:
     """Removes the matching events' data from every table, for good. It needs a filter."""
     search = wanted.search()

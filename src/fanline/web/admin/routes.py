@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, Depends, FastAPI
 
 from fanline.lifecycle import in_background
 from fanline.maintenance.monitoring.watching import Watcher
@@ -23,4 +23,4 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 router = APIRouter(prefix="/retry", tags=["Admin"], lifespan=_lifespan)
 for part in (overview, controls, letters, events):
-    router.include_router(part.router)
+    router.include_router(part.router, dependencies=[Depends(calls.refuse_what_is_not_read)])
