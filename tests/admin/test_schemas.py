@@ -49,6 +49,7 @@ async def test_no_route_that_changes_anything_ignores_an_unknown_parameter(admin
 
 async def test_a_dry_run_in_the_body_of_a_call_that_reads_none_changes_nothing(billing, admin):
     await billing.dead_letter([1])
+    await billing.until_open(1)
 
     answer = await admin.post("/retry/dead-letters/discard?all=true", json={"dry_run": True})
 
