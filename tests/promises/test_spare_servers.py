@@ -21,6 +21,17 @@ from fanline.settings import Settings
 from tests.support.cluster import running_cluster
 from tests.support.waiting import eventually
 
+SHOP = """
+    from fanline import Consumer
+
+    shop = Consumer("shop")
+
+    @shop.transactional("order.paid")
+    async def book(events, db):
+        for event in events:
+            await db.execute("INSERT INTO effects VALUES (%s)", [event.event_id])
+"""
+
 
 @pytest.fixture
 def silent():
@@ -166,3 +177,25 @@ async def test_a_broker_node_in_the_minority_is_left_and_not_used_again(tmp_path
                     pass
         with pytest.raises(ServerAway):
             await ping_broker(settings)
+
+
+@pytest.mark.slow
+async def test_a_worker_leaves_a_node_that_lacks_its_copy_of_the_lane(pipeline, tmp_path):
+    """So it is after the lane was declared while that node was cut off."""
+    pipeline.write_app(SHOP)
+    await pipeline.rows("CREATE TABLE effects (event_id text)")
+    with running_cluster(tmp_path / "cluster") as cluster:
+        # The leaders are on the node that declares.
+        pipeline.configure(amqp_url=cluster.amqp_url.split(",")[1], management_url="")
+        await pipeline.declare()
+        copy = "{'%2F_shop.worker', node()}"
+        cluster.nodes[0].ctl("eval", f"ok = ra:force_delete_server(quorum_queues, {copy}).")
+        pipeline.configure(amqp_url=cluster.amqp_url)
+        pipeline.start("relay")
+        worker = pipeline.start("consume", "shop")
+        await worker.logged("Consuming")
+
+        await pipeline.emit("order.paid", {}, {}, {})
+
+        await pipeline.until("SELECT count(*) FROM effects", 3, timeout=25)
+        assert "it delivers nothing from shop.worker" in worker.log

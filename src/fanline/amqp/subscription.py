@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from fanline.amqp.connection import Broker
@@ -11,6 +12,8 @@ from fanline.amqp.pika_internals import OnDelivery
 from fanline.amqp.transport import Channel
 from fanline.errors import FanlineError, ServerAway
 from fanline.lifecycle import wait_any
+
+_CHECK_SECONDS = 5
 
 
 class Received(NamedTuple):
@@ -44,6 +47,9 @@ class Subscription:
         """Set by each message, unless `on_delivery` takes them, and by a failure."""
         self._on_lost = on_lost
         self._consumer_tag = ""
+        self._has_delivered = asyncio.Event()
+        self._granted = prefetch
+        """The prefetch that the broker has now."""
         self._turn = asyncio.Lock()
         """Deliveries come before the reply to `consume` is read, and may call for a `stop`."""
 
@@ -62,6 +68,7 @@ class Subscription:
         channel, receive = self.channel, on_message or self.received.append
 
         def on_general_path(_: object, method: Any, properties: Any, body: bytes) -> None:
+            self._has_delivered.set()
             if on_delivery:
                 on_delivery(method.delivery_tag, method.redelivered, properties.headers, body)
             else:
@@ -72,21 +79,26 @@ class Subscription:
                 )
                 self.arrived.set()
 
+        def on_first(then: OnDelivery, *delivery: Any) -> None:
+            self._has_delivered.set()
+            channel.deliver_fast(then)
+            then(*delivery)
+
         cancelled = ServerAway(f"RabbitMQ cancelled the consumer of {self.queue}.")
         channel.raw.add_on_cancel_callback(lambda _: self.fail(cancelled))
         channel.ended.add_done_callback(lambda ended: self.fail(ended.result()))
         if on_delivery:
-            channel.deliver_fast(on_delivery)
+            channel.deliver_fast(partial(on_first, on_delivery))
         self._on_message = on_general_path
         await self.consume(self.prefetch)
+        trial = asyncio.create_task(self._try_the_node())
+        channel.ended.add_done_callback(lambda _: trial.cancel())
 
     async def consume(self, prefetch: int) -> None:
         """After `start` and `stop`, it goes on with this prefetch."""
-        channel, self.prefetch = self.channel, prefetch
+        self.prefetch = prefetch
         async with self._turn:
-            await channel.set_prefetch(prefetch)
-            reply = await channel.call(channel.raw.basic_consume, self.queue, self._on_message)
-            self._consumer_tag = reply.consumer_tag
+            await self._consume()
 
     async def stop(self) -> None:
         """Its reply proves that the broker has processed the acknowledgements before it."""
@@ -126,6 +138,43 @@ class Subscription:
             self.failure = error
             self.arrived.set()
             self._on_lost(error)
+
+    async def _consume(self) -> None:
+        channel = self.channel
+        # A node that cannot deliver takes a whole prefetch before anything shows as waiting.
+        is_on_trial = channel.connection.node.absent_exchange and not self._has_delivered.is_set()
+        self._granted = 1 if is_on_trial else self.prefetch
+        await channel.set_prefetch(self._granted)
+        reply = await channel.call(channel.raw.basic_consume, self.queue, self._on_message)
+        self._consumer_tag = reply.consumer_tag
+
+    async def _try_the_node(self) -> None:
+        """Waits for the first delivery, and then opens up."""
+        try:
+            await self._until_first_delivery()
+            async with self._turn:
+                if self._consumer_tag and self._granted != self.prefetch:
+                    await self.channel.call(self.channel.raw.basic_cancel, self._consumer_tag)
+                    await self._consume()
+        except FanlineError as error:
+            self.fail(error)
+
+    async def _until_first_delivery(self) -> None:
+        """Leaves a node that delivers none of what waits.
+
+        A node that was cut off while the queue was declared counts as a member, but has no copy.
+        It accepts consumers, and RabbitMQ sends their messages through that missing copy.
+        """
+        connection, checks_with_messages = self.channel.connection, 0
+        while True:
+            await wait_any(self._has_delivered, timeout=_CHECK_SECONDS)
+            if self._has_delivered.is_set():
+                return
+            may_ask = self._consumer_tag and self.is_open and not connection.blocked
+            has_messages = may_ask and (await self.inspect())[0]
+            checks_with_messages = checks_with_messages + 1 if has_messages else 0
+            if checks_with_messages == 2 and not self._has_delivered.is_set():
+                raise connection.abandon(f"it delivers nothing from {self.queue}")
 
 
 @asynccontextmanager
