@@ -21,10 +21,10 @@ from fanline.sources import NAMESPACE, Source, prefix_of, service_name
 from fanline.store import sources
 from fanline.topology.layout import QUORUM, Layout, Part
 
-# One relay reads at a time, which keeps the order.
-_INTAKE = {**QUORUM, "x-single-active-consumer": True}
+# The next reader waits for what the last one holds, which keeps the order.
+_IN_ORDER = {**QUORUM, "x-single-active-consumer": True}
 # A subscriber repeats all that it says, so nothing need wait for a source that is down.
-_FLEETING = {**_INTAKE, "x-message-ttl": 30_000, "x-max-length": 10_000}
+_FLEETING = {**QUORUM, "x-message-ttl": 30_000, "x-max-length": 10_000}
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class Neighbours:
     def for_source(self, source: Source) -> Part:
         name = self.intake(source)
         if source.is_exchange:  # By this one a mended dead letter comes in again.
-            return Part([Exchange(name)], [Queue(name, _INTAKE)], [Binding(name, name)])
-        return Part([self.exchange_to(source.name)], [Queue(name, _INTAKE)], [])
+            return Part([Exchange(name)], [Queue(name, _IN_ORDER)], [Binding(name, name)])
+        return Part([self.exchange_to(source.name)], [Queue(name, QUORUM)], [])
 
     @property
     def _name(self) -> str:

@@ -115,3 +115,10 @@ CREATE INDEX parcels_ready ON fanline.parcels (subscriber, cut_at) WHERE is_read
 
 -- The start of its names on the broker, once it has used one. A mistyped one would be a new service.
 ALTER TABLE fanline.installation ADD prefix text NOT NULL DEFAULT '';
+
+-- The relay that reads from other services and exchanges.
+CREATE TABLE fanline.reading_turn (
+    singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton),
+    holder text NOT NULL,
+    until timestamptz NOT NULL
+);

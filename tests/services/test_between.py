@@ -1,8 +1,13 @@
 """Two services with a database each, which share only a virtual host."""
 
+import os
+import signal
+from contextlib import AsyncExitStack
+
 import pytest
 
 from fanline.amqp.connection import connected
+from fanline.amqp.subscription import subscribed
 from fanline.postgres import database
 from fanline.store import event_log, subscribers
 from fanline.topology.identity import NotTheOwner
@@ -162,6 +167,38 @@ async def test_what_the_broker_loses_comes_again_and_is_stored_once(shop, billin
 
 
 @pytest.mark.slow
+async def test_readers_that_are_attached_but_dead_hold_up_nothing(shop, billing, linked):
+    async with AsyncExitStack() as stack:
+        broker = await stack.enter_async_context(connected(shop.pipeline.settings))
+        for queue in ("billing.posts.from.shop", "shop.posts.subscribers"):
+            await stack.enter_async_context(subscribed(broker, queue, prefetch=1000))
+        for each in (shop, billing):
+            await each.relay.terminate()
+            each.start_relay()
+
+        ids = await shop.emit("order.paid", *range(3))
+
+        assert sorted(await billing.seen(3)) == sorted(ids)
+        await shop.until_confirmed()
+
+
+async def test_a_frozen_relay_loses_its_turn_and_leaves_when_it_wakes(shop, billing, linked):
+    async def readers():
+        return (await shop.pipeline.queue("billing.posts.from.shop")).consumer_count
+
+    (frozen := billing.relay).freeze()
+    await billing.rows("UPDATE fanline.reading_turn SET until = now()")
+    billing.start_relay()
+    await eventually(readers, 2)
+
+    ids = await shop.emit("order.paid", *range(3), key="a")
+
+    assert await billing.seen(3) == ids
+    os.kill(frozen.pid, signal.SIGCONT)
+    await eventually(readers, 1)
+    assert frozen.running
+
+
 async def test_either_database_may_go_back_to_a_backup(shop, billing, linked):
     before = await shop.emit("order.paid", 1)
     await shop.until_confirmed()

@@ -37,6 +37,8 @@ class Subscription:
         *,
         prefetch: int,
         on_lost: Callable[[FanlineError], None] = lambda error: None,
+        is_foreign: bool = False,
+        priority: int = 0,
     ) -> None:
         self.channel = channel
         self.queue = queue
@@ -46,8 +48,12 @@ class Subscription:
         self.arrived = asyncio.Event()
         """Set by each message, unless `on_delivery` takes them, and by a failure."""
         self._on_lost = on_lost
+        self._arguments = {"x-priority": priority} if priority else None
         self._consumer_tag = ""
-        self._has_delivered = asyncio.Event()
+        self._is_trusted = asyncio.Event()
+        """Set by the first delivery. Until then the node is on trial."""
+        if is_foreign:  # It may go with its consumer, or serve only one at a time.
+            self._is_trusted.set()
         self._granted = prefetch
         """The prefetch that the broker has now."""
         self._turn = asyncio.Lock()
@@ -68,7 +74,7 @@ class Subscription:
         channel, receive = self.channel, on_message or self.received.append
 
         def on_general_path(_: object, method: Any, properties: Any, body: bytes) -> None:
-            self._has_delivered.set()
+            self._is_trusted.set()
             if on_delivery:
                 on_delivery(method.delivery_tag, method.redelivered, properties.headers, body)
             else:
@@ -80,7 +86,7 @@ class Subscription:
                 self.arrived.set()
 
         def on_first(then: OnDelivery, *delivery: Any) -> None:
-            self._has_delivered.set()
+            self._is_trusted.set()
             channel.deliver_fast(then)
             then(*delivery)
 
@@ -130,7 +136,8 @@ class Subscription:
 
     async def inspect(self) -> tuple[int, int]:
         """The queue's ready messages and consumers, in order with this channel's deliveries."""
-        return await self.channel.inspect(self.queue)
+        async with self._turn:
+            return await self.channel.inspect(self.queue)
 
     def fail(self, error: FanlineError) -> None:
         """From now on nothing is acknowledged. The first error is the one that is kept."""
@@ -142,10 +149,12 @@ class Subscription:
     async def _consume(self) -> None:
         channel = self.channel
         # A node that cannot deliver takes a whole prefetch before anything shows as waiting.
-        is_on_trial = channel.connection.node.absent_exchange and not self._has_delivered.is_set()
+        is_on_trial = channel.connection.node.absent_exchange and not self._is_trusted.is_set()
         self._granted = 1 if is_on_trial else self.prefetch
         await channel.set_prefetch(self._granted)
-        reply = await channel.call(channel.raw.basic_consume, self.queue, self._on_message)
+        reply = await channel.call(
+            channel.raw.basic_consume, self.queue, self._on_message, arguments=self._arguments
+        )
         self._consumer_tag = reply.consumer_tag
 
     async def _try_the_node(self) -> None:
@@ -153,7 +162,7 @@ class Subscription:
         try:
             await self._until_first_delivery()
             async with self._turn:
-                if self._consumer_tag and self._granted != self.prefetch:
+                if self.is_open and self._consumer_tag and self._granted != self.prefetch:
                     await self.channel.call(self.channel.raw.basic_cancel, self._consumer_tag)
                     await self._consume()
         except FanlineError as error:
@@ -167,22 +176,29 @@ class Subscription:
         """
         connection, checks_with_messages = self.channel.connection, 0
         while True:
-            await wait_any(self._has_delivered, timeout=_CHECK_SECONDS)
-            if self._has_delivered.is_set():
+            await wait_any(self._is_trusted, timeout=_CHECK_SECONDS)
+            if self._is_trusted.is_set():
                 return
             may_ask = self._consumer_tag and self.is_open and not connection.blocked
             has_messages = may_ask and (await self.inspect())[0]
             checks_with_messages = checks_with_messages + 1 if has_messages else 0
-            if checks_with_messages == 2 and not self._has_delivered.is_set():
-                raise connection.abandon(f"it delivers nothing from {self.queue}")
+            if checks_with_messages == 2 and not self._is_trusted.is_set():
+                raise connection.abandon(
+                    f"it delivers nothing from {self.queue}, and may need a restart"
+                )
 
 
 @asynccontextmanager
 async def subscribed(
-    broker: Broker, queue: str, *, prefetch: int, on_message: OnMessage | None = None
+    broker: Broker,
+    queue: str,
+    *,
+    prefetch: int,
+    on_message: OnMessage | None = None,
+    priority: int = 0,
 ) -> AsyncIterator[Subscription]:
     """What the block has not acknowledged returns to the queue."""
-    subscription = Subscription(await broker.channel(), queue, prefetch=prefetch)
+    subscription = Subscription(await broker.channel(), queue, prefetch=prefetch, priority=priority)
     try:
         await subscription.start(on_message=on_message)
         yield subscription

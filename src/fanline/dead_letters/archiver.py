@@ -143,7 +143,7 @@ async def _foreign_intake(
     await identity.check(db, broker, layout)
     if await require_foreign(broker, layout, name) and not quietly:
         log.warning("Another consumer reads this queue. Is it a dead-letter queue?", queue=name)
-    queue = Subscription(await broker.channel(), name, prefetch=_PREFETCH)
+    queue = Subscription(await broker.channel(), name, prefetch=_PREFETCH, is_foreign=True)
     intake = _ForeignIntake(settings, db, queue)
     with verbatim_properties():
         await queue.start(on_message=intake.receive)

@@ -13,6 +13,7 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import UNLESS_FROZEN, read_committed
 from fanline.services.link import Link, add_to_outbox
 from fanline.services.plain_messages import event_of
+from fanline.services.turn import Turn
 from fanline.store import sources
 from fanline.topology.neighbours import Neighbours, bind_exchange, declare_part, forget_source
 
@@ -32,12 +33,13 @@ class ExchangeIntake:
         self._waiting: deque[Received] = deque()
         self._bytes = 0
 
-    async def run(self) -> None:
+    async def run(self, turn: Turn) -> None:
         link = self._link
         if not self._wanted.types:
             async with link.connection() as db:
                 return await forget_source(db, link.broker, self._names, self._source)
         await declare_part(link.broker, self._names.for_source(self._source))
+        await turn.wait()
         queue = Subscription(await link.broker.channel(), self._queue_name, prefetch=_PREFETCH)
         await queue.start(on_message=partial(self._receive, Throttle(queue, _WAITING_BYTES)))
         async with in_background(repeat(self._bind, _BIND_SECONDS)):

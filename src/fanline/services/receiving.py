@@ -25,6 +25,7 @@ from fanline.services import messages
 from fanline.services.assembling import Assembly
 from fanline.services.link import REFUSALS, Link, add_to_outbox
 from fanline.services.messages import Answer, HistoryRequest, Knock, Receipt, Sent, Unreadable
+from fanline.services.turn import Turn
 from fanline.store import parcels, sources
 from fanline.topology.neighbours import Neighbours, declare_part, forget_source
 
@@ -43,10 +44,11 @@ class Receiver:
         self._began = time.monotonic()
         self._has_asked = False
 
-    async def run(self) -> None:
+    async def run(self, turn: Turn) -> None:
         link, name = self._link, self._names.intake(self._source)
         await declare_part(link.broker, self._names.for_source(self._source))
-        async with subscribed(link.broker, name, prefetch=_PREFETCH) as queue:
+        priority, self._began = await turn.wait(), time.monotonic()
+        async with subscribed(link.broker, name, prefetch=_PREFETCH, priority=priority) as queue:
             next_tick = 0.0
             while True:
                 is_filling_window = self._bytes_to_confirm > parcels.WINDOW_BYTES / 4

@@ -11,6 +11,7 @@ from fanline.lifecycle import in_background, keep_running
 from fanline.outbox_relay.relay import Relay
 from fanline.postgres import database
 from fanline.services.link import Link
+from fanline.services.turn import Turn
 from fanline.settings import Settings
 from fanline.store import sources
 from fanline.topology import identity
@@ -39,14 +40,15 @@ class _Services:
         self._settings, self._relay, self._pool, self._publisher = settings, relay, pool, publisher
 
     async def run(self) -> None:
-        """It begins anew whenever the subscriptions change."""
+        """It begins anew whenever the subscriptions change, or another relay has its turn."""
         while True:
             wanted = await self._wanted()
             require_name(self._settings, [each.source for each in wanted])
             if wanted or self._settings.service:
                 await self._serve(wanted)
             else:
-                await self._until_other_than(wanted)
+                while await self._is_still(wanted):
+                    pass
 
     async def _serve(self, wanted: list[sources.Wanted]) -> None:
         # Here, so that an installation on its own does not load them.
@@ -59,22 +61,26 @@ class _Services:
             link = Link(settings, layout, self._pool, broker, self._publisher, self._relay.hint)
             async with link.connection() as db:
                 await identity.claim(db, broker, layout)
+            turn = Turn(link)
             work: list[Coroutine[Any, Any, None]] = [
-                (ExchangeIntake if each.source.is_exchange else Receiver)(link, each).run()
+                (ExchangeIntake if each.source.is_exchange else Receiver)(link, each).run(turn)
                 for each in wanted
             ]
             if settings.service:
-                work.append(Sender(link, self._relay.has_published).run())
-            with verbatim_properties():
-                async with in_background(*work):
-                    await self._until_other_than(wanted)
+                work.append(Sender(link, self._relay.has_published).run(turn))
+            try:
+                with verbatim_properties():
+                    async with in_background(*work):
+                        while not await turn.is_lost() and await self._is_still(wanted):
+                            pass
+            finally:
+                await turn.leave()
 
     async def _wanted(self) -> list[sources.Wanted]:
         async with database.deadline(self._settings, 30), self._pool.connection() as db:
             return await sources.wanted(db)
 
-    async def _until_other_than(self, wanted: list[sources.Wanted]) -> None:
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            if await self._wanted() != wanted:
-                return
+    async def _is_still(self, wanted: list[sources.Wanted]) -> bool:
+        """After a pause."""
+        await asyncio.sleep(_POLL_SECONDS)
+        return await self._wanted() == wanted

@@ -21,6 +21,7 @@ from fanline.postgres.queries import clock
 from fanline.services import messages
 from fanline.services.link import Link
 from fanline.services.messages import Answer, Knock, Receipt, Unreadable
+from fanline.services.turn import Turn
 from fanline.store import parcels, subscribers
 from fanline.store.parcels import Parcel
 from fanline.topology.neighbours import Neighbours, declare_part
@@ -38,7 +39,7 @@ class Sender:
         self._subscribers: list[str] = []
         self._listed_at = 0.0
 
-    async def run(self) -> None:
+    async def run(self, turn: Turn) -> None:
         link = self._link
         await declare_part(link.broker, self._names.for_subscribers())
         for name in await self._list():
@@ -48,10 +49,12 @@ class Sender:
             # Even if it is away: a parcel for a missing exchange would end the channel.
             await link.broker.declare(self._names.exchange_to(name))
             await self._open_way_to(name)
-        async with (
-            subscribed(link.broker, self._names.subscribers_queue, prefetch=20) as queue,
-            in_background(self._keep_sending()),
-        ):
+        async with in_background(self._keep_sending()):
+            await self._keep_reading(await turn.wait())
+
+    async def _keep_reading(self, priority: int) -> None:
+        broker, name = self._link.broker, self._names.subscribers_queue
+        async with subscribed(broker, name, prefetch=20, priority=priority) as queue:
             while True:
                 if await queue.wait(3600):
                     message = queue.received.popleft()

@@ -29,7 +29,7 @@ BOUNDED_OTHERWISE = """
     alerts breakers consumers expected held installation migrations outbox outcome_counts
     replacements samples shedding subscriptions watermarks limit_overrides timers finished_numbers
     packs sources history_requests subscribers subscriber_types unsent processes day_points marks
-    author_totals blocks devices feed_settings follower_counts follows mutes posts
+    reading_turn author_totals blocks devices feed_settings follower_counts follows mutes posts
     timeline_entries timeline_floors users
 """
 
