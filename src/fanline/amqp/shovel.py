@@ -45,6 +45,16 @@ class Shovel:
             raise FanlineError(f"The queue behind {self.exchange} went missing. {MIGRATE}")
         self.source.ack(last, multiple=True)
 
+    async def delete_queue(self) -> int:
+        """Returns how many messages went with it. What slipped in until then is still moved."""
+        channel = self.source.channel
+        await self.source.end_trial()
+        reply = await channel.call(channel.raw.queue_delete, self.source.queue)
+        await channel.set_prefetch(_PREFETCH)  # Its reply comes after the last delivery.
+        while self.source.received:
+            await self.move_batch()
+        return int(reply.message_count)
+
 
 @asynccontextmanager
 async def open_shovel(

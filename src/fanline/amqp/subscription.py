@@ -56,7 +56,7 @@ class Subscription:
             self._is_trusted.set()
         self._granted = prefetch
         """The prefetch that the broker has now."""
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         """Deliveries come before the reply to `consume` is read, and may call for a `stop`."""
 
     @property
@@ -103,14 +103,22 @@ class Subscription:
     async def consume(self, prefetch: int) -> None:
         """After `start` and `stop`, it goes on with this prefetch."""
         self.prefetch = prefetch
-        async with self._turn:
+        async with self._lock:
             await self._consume()
+
+    async def end_trial(self) -> None:
+        """From now on it has its whole prefetch."""
+        self._is_trusted.set()
+        async with self._lock:
+            if self.is_open and self._consumer_tag and self._granted != self.prefetch:
+                await self.channel.call(self.channel.raw.basic_cancel, self._consumer_tag)
+                await self._consume()
 
     async def stop(self) -> None:
         """Its reply proves that the broker has processed the acknowledgements before it."""
         if self.failure:
             raise self.failure
-        async with self._turn:
+        async with self._lock:
             if tag := self._consumer_tag:
                 self._consumer_tag = ""
                 await self.channel.call(self.channel.raw.basic_cancel, tag)
@@ -136,7 +144,7 @@ class Subscription:
 
     async def inspect(self) -> tuple[int, int]:
         """The queue's ready messages and consumers, in order with this channel's deliveries."""
-        async with self._turn:
+        async with self._lock:
             return await self.channel.inspect(self.queue)
 
     def fail(self, error: FanlineError) -> None:
@@ -158,13 +166,9 @@ class Subscription:
         self._consumer_tag = reply.consumer_tag
 
     async def _try_the_node(self) -> None:
-        """Waits for the first delivery, and then opens up."""
         try:
             await self._until_first_delivery()
-            async with self._turn:
-                if self.is_open and self._consumer_tag and self._granted != self.prefetch:
-                    await self.channel.call(self.channel.raw.basic_cancel, self._consumer_tag)
-                    await self._consume()
+            await self.end_trial()
         except FanlineError as error:
             self.fail(error)
 

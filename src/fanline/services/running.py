@@ -47,8 +47,7 @@ class _Services:
             if wanted or self._settings.service:
                 await self._serve(wanted)
             else:
-                while await self._is_still(wanted):
-                    pass
+                await asyncio.sleep(_POLL_SECONDS)
 
     async def _serve(self, wanted: list[sources.Wanted]) -> None:
         # Here, so that an installation on its own does not load them.
@@ -71,16 +70,11 @@ class _Services:
             try:
                 with verbatim_properties():
                     async with in_background(*work):
-                        while not await turn.is_lost() and await self._is_still(wanted):
-                            pass
+                        while await turn.claim() and await self._wanted() == wanted:
+                            await asyncio.sleep(_POLL_SECONDS)
             finally:
                 await turn.leave()
 
     async def _wanted(self) -> list[sources.Wanted]:
         async with database.deadline(self._settings, 30), self._pool.connection() as db:
             return await sources.wanted(db)
-
-    async def _is_still(self, wanted: list[sources.Wanted]) -> bool:
-        """After a pause."""
-        await asyncio.sleep(_POLL_SECONDS)
-        return await self._wanted() == wanted

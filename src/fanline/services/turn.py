@@ -26,14 +26,14 @@ class Turn:
         await self._began.wait()
         return self._priority
 
-    async def is_lost(self) -> bool:
-        """Claims it, or prolongs it. Call it every few seconds."""
+    async def claim(self) -> bool:
+        """Call it every few seconds. False if this relay had the turn, and has lost it."""
         async with self._link.connection(_CLAIM_SECONDS) as db:
             now = await reading_turn.claim(db, self._holder)
         if now and not self._began.is_set():
             self._priority = int(now.timestamp() * 1000)
             self._began.set()
-        return self._began.is_set() and not now
+        return bool(now) or not self._began.is_set()
 
     async def leave(self) -> None:
         if self._began.is_set():

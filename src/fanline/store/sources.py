@@ -55,8 +55,8 @@ _STORE = f"""
     added AS ({outbox.INSERT_RECEIVED} AND EXISTS (TABLE noted))
     SELECT EXISTS (TABLE noted)
 """
-# Whichever relay comes first sends the receipt that is due. A source that does not answer is asked
-# often at first, since two services that start together take a few turns to meet.
+# A source that does not answer is asked often at first, since two services that start together
+# take a few turns to meet.
 _BEGIN_RECEIPT = f"""
     {_SET} asked_at = now(), has_news = false
     FROM (SELECT (heard_at >= asked_at) IS TRUE AS has_answered FROM fanline.sources
@@ -174,7 +174,7 @@ async def store(
 async def begin_receipt(
     db: Connection, source: Source, *, at_once: bool, age: float
 ) -> Standing | None:
-    """None unless one is due. `age` is for how many seconds the caller has been connected."""
+    """None unless one is due. `age` is for how many seconds the caller has been reading."""
     label = source.label
     for row in await fetch(db, _BEGIN_RECEIPT, {"label": label, "at_once": at_once, "age": age}):
         types = await fetch(db, _TYPES, [label])
