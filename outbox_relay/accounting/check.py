@@ -6,6 +6,7 @@ Any number of relays may run it. They share the watermarks, and take turns to re
 import asyncio
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from datetime import datetime
 from functools import partial
 from typing import Literal
@@ -13,7 +14,7 @@ from typing import Literal
 from fanline.event import MAX_BIGINT
 from fanline.lifecycle import repeat_with
 from fanline.outbox_relay.accounting import losses
-from fanline.outbox_relay.accounting.locating import Observation
+from fanline.outbox_relay.accounting.locating import Observation, Unfinished
 from fanline.outbox_relay.accounting.observing import observe
 from fanline.outbox_relay.accounting.owed import LANES, OwedEvents
 from fanline.postgres import database
@@ -23,6 +24,8 @@ from fanline.settings import Settings
 from fanline.store import consumers, event_log, packs, watermarks
 
 ROUND_SECONDS = 15
+_ALERT_SECONDS, _ALERT_ROUND_SECONDS = 30, 3
+"""For so long after a sign of trouble, rounds come so often."""
 _IDLE_SECONDS = 120
 _FIRST_ROUND_SECONDS = 5
 _CATCH_UP_SECONDS = 10
@@ -53,7 +56,7 @@ class Check:
         self._observed: dict[str, Observation] = {}
         self._behind = False
         self._caught_up_at = time.monotonic()
-        self._rest_until = 0.0
+        self._rest_until = self._alert_until = 0.0
         self._done_until: datetime | None = None
         """With all of the log accounted for, the lanes need no look until it grows."""
 
@@ -63,10 +66,19 @@ class Check:
         await repeat_with(connect, self._timed_round, ROUND_SECONDS)
 
     async def _timed_round(self, db: Connection) -> float:
-        next_round = time.monotonic() + ROUND_SECONDS
+        began = time.monotonic()
         async with database.deadline(self._settings, _DEADLINE_SECONDS):
             await self.round(db)
-        return 0 if self._behind else max(next_round - time.monotonic(), 1)
+        return self.pause_after(began)
+
+    def pause_after(self, round_began: float) -> float:
+        if self._behind:
+            return 0
+        now = time.monotonic()
+        every = (
+            min(_ALERT_ROUND_SECONDS, ROUND_SECONDS) if now < self._alert_until else ROUND_SECONDS
+        )
+        return max(round_began + every - now, 1)
 
     async def round(self, db: Connection) -> int:
         """Returns how many events it resent."""
@@ -83,17 +95,13 @@ class Check:
             return 0
         latest = await observe(self._settings, db, names)
         earlier, self._observed = self._observed, self._observed | latest
-        resent = 0
+        resent, is_in_doubt = 0, len(latest) < len(names)
         for name in sorted(earlier.keys() & latest.keys()):
             owed, both = OwedEvents(db, name), [earlier[name], latest[name]]
-            async for lost in losses.in_expected(owed, both, tidy=True):
-                resent += await losses.resend(owed, lost)
-            for vip in [vip for vip in LANES if (name, vip) in lanes]:
-                after = await owed.watermark(vip)
-                async for lost in losses.in_lane(
-                    owed, vip, both, after, surplus_rows=_SURPLUS_ROWS, advance=True
-                ):
-                    resent += await losses.resend(owed, lost)
+            async for lost in _lost(owed, both, [vip for vip in LANES if (name, vip) in lanes]):
+                resent, is_in_doubt = resent + await losses.resend(owed, lost), True
+        if is_in_doubt:
+            self._alert_until = time.monotonic() + _ALERT_SECONDS
         return resent
 
     async def _catch_up(self, db: Connection) -> set[tuple[str, bool]]:
@@ -126,6 +134,19 @@ class Check:
         """If the last round fell behind. For a while, workers that drain a backlog come first."""
         has_time = time.monotonic() < self._caught_up_at + _LONGEST_LAG_SECONDS
         return self._behind and not (has_time and await packs.are_many(db))
+
+
+async def _lost(
+    owed: OwedEvents, both: list[Observation], lanes: list[bool]
+) -> AsyncIterator[list[Unfinished]]:
+    async for lost in losses.in_expected(owed, both, tidy=True):
+        yield lost
+    for vip in lanes:
+        after = await owed.watermark(vip)
+        async for lost in losses.in_lane(
+            owed, vip, both, after, surplus_rows=_SURPLUS_ROWS, advance=True
+        ):
+            yield lost
 
 
 async def _advance(owed: OwedEvents, vip: bool, rows: int) -> Literal["done", "more", "unfinished"]:

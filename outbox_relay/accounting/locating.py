@@ -79,6 +79,11 @@ def locate_all(
     return located
 
 
+def has_suspects(events: Iterable[Unfinished], seen: Observation) -> bool:
+    """Whether one more observation could show a loss."""
+    return any(locate(event, seen) == "lost" for event in events)
+
+
 def locate(event: Unfinished, seen: Observation, *, in_surplus: bool = False) -> Location:
     if event.event_id in seen.in_hand:
         return "elsewhere"

@@ -10,6 +10,7 @@ from fanline.outbox_relay.accounting.locating import (
     LONG_AGO,
     Observation,
     Unfinished,
+    has_suspects,
     locate_all,
 )
 from fanline.outbox_relay.accounting.owed import OwedEvents, keys_of
@@ -63,6 +64,7 @@ async def in_lane(
 ) -> AsyncIterator[list[Unfinished]]:
     """Yields those that were lost from the lane, up to the step with one that may be queued.
 
+    An empty list says that only the last observation finds some lost.
     With `advance` it moves the watermark, so the caller must resend all that it is given.
     """
     until, rows, surplus = observations[-1].logged_until, FIRST_STEP_ROWS, None
@@ -76,7 +78,9 @@ async def in_lane(
         if located["lost"] or surplus:
             located = locate_all(await owed.not_sent_again(events), observations, surplus or 0)
             surplus = surplus and max(surplus - len(located["lost"] + located["elsewhere"]), 0)
-        if located["lost"]:
+        if located["lost"] or has_suspects(
+            located["queued"] + located["elsewhere"], observations[-1]
+        ):
             yield located["lost"]
         last = bool(located["queued"]) or end.id == MAX_BIGINT
         if advance:

@@ -14,7 +14,7 @@ from fanline.postgres.database import Connection
 from fanline.postgres.queries import clock, fetch
 from fanline.settings import Settings
 from fanline.store import consumers, event_log, packs, replacements
-from fanline.store.workers import LIVE, LONGEST_SILENCE, LaneReport
+from fanline.store.workers import LIVE, MAY_BE_AT_WORK, LaneReport
 from fanline.topology.layout import Layout
 
 REPORT_SECONDS = 3
@@ -28,12 +28,14 @@ _AWAITED = f"""
     SELECT FROM fanline.workers
     WHERE consumer = ANY(%s) AND {LIVE} AND (answered_call >= %s) IS NOT TRUE
 """
-_REPORTS = """
+_REPORTS = f"""
     SELECT retry_tiers_ms, coalesce(gave_back_at, 'epoch'),
            ARRAY(SELECT answer::text FROM fanline.workers
                  WHERE consumer = name AND answered_call >= %(at)s AND answer IS NOT NULL),
            (SELECT coalesce(max(seen_at), 'epoch') FROM fanline.workers
             WHERE consumer = name AND (answered_call >= %(at)s) IS NOT TRUE),
+           EXISTS (SELECT FROM fanline.workers WHERE consumer = name
+                   AND (answered_call >= %(at)s) IS NOT TRUE AND ({MAY_BE_AT_WORK})),
            (SELECT applied_at FROM fanline.migrations WHERE name = '0014_accounting')
     FROM fanline.consumers WHERE name = %(name)s
 """
@@ -87,7 +89,7 @@ async def _observe_one(
     db: Connection, broker: Broker, layout: Layout, name: str, at: datetime, until: datetime
 ) -> Observation | None:
     [row] = await fetch(db, _REPORTS, {"name": name, "at": at})
-    tiers_ms, gave_back_at, answers, silent_since, upgraded_at = row
+    tiers_ms, gave_back_at, answers, silent_since, is_one_silent, upgraded_at = row
     reports = [report for answer in answers for report in _decode_reports(answer)]
     # What a worker gives back, or leaves when it dies, is at the head of the lane again.
     returned_at = max(gave_back_at, silent_since + _BEAT)
@@ -96,7 +98,8 @@ async def _observe_one(
         own = [report for report in reports if report.vip == vip]
         ready, attached = await _depth(broker, layout.lane(name, vip=vip))
         attached = max([attached, *(report.attached for report in own)])
-        if attached > len(own) and silent_since > at - LONGEST_SILENCE:
+        # The broker may keep a dead worker's consumer for a minute. That is not waited for.
+        if attached > len(own) and is_one_silent:
             return None
         if not all(report.attached for report in own):  # The queue had no leader to ask.
             return None

@@ -3,10 +3,13 @@
 import asyncio
 import os
 import signal
+import time
 from datetime import timedelta
 
 import pytest
 
+from fanline.amqp.connection import connected
+from fanline.amqp.subscription import subscribed
 from fanline.lifecycle import in_background
 from fanline.maintenance.accounting import audit, trace
 from fanline.outbox_relay.accounting import locating, losses, observing
@@ -77,6 +80,37 @@ async def test_a_loss_is_found_after_the_databases_clock_has_gone_back(shop, pip
 
     assert await two_rounds(pipeline) == 2
     assert await resent(pipeline) == sorted(lost)
+
+
+async def test_a_suspected_loss_is_looked_at_again_within_seconds(shop, pipeline, db):
+    await shop.declare()
+    await shop.queue_up("order.paid", {})
+    relay = Check(pipeline.settings)
+    assert [await relay.round(db), await relay.round(db)] == [0, 0]
+    assert relay.pause_after(time.monotonic()) > 10
+    await purge(pipeline, "shop.worker")
+
+    assert await relay.round(db) == 0
+    assert relay.pause_after(time.monotonic()) <= 3
+    assert await relay.round(db) == 1
+
+
+async def test_a_dead_workers_consumer_that_the_broker_keeps_is_not_waited_for(shop, pipeline):
+    await shop.declare()
+    worker = pipeline.start("consume", "shop")
+    await worker.logged("Consuming")
+    worker.kill()
+    await pipeline.rows("UPDATE fanline.workers SET seen_at = now() - interval '10 seconds'")
+    await pipeline.until("SELECT pg_postmaster_start_time() < now() - interval '15 seconds'", True)
+    async with (
+        connected(pipeline.settings) as broker,
+        subscribed(broker, "shop.worker", prefetch=10) as kept,
+    ):
+        lost = await shop.queue_up("order.paid", {})
+        await eventually(lambda: kept.received)
+
+        assert await two_rounds(pipeline) == 1
+    assert await resent(pipeline) == lost
 
 
 async def test_several_relays_resend_a_stopped_consumers_losses_once(shop, pipeline, monkeypatch):
