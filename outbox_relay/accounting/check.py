@@ -11,6 +11,7 @@ from datetime import datetime
 from functools import partial
 from typing import Literal
 
+from fanline.errors import ServerAway
 from fanline.event import MAX_BIGINT
 from fanline.lifecycle import repeat_with
 from fanline.outbox_relay.accounting import losses
@@ -24,8 +25,9 @@ from fanline.settings import Settings
 from fanline.store import consumers, event_log, packs, watermarks
 
 ROUND_SECONDS = 15
-_ALERT_SECONDS, _ALERT_ROUND_SECONDS = 30, 3
-"""For so long after a sign of trouble, rounds come so often."""
+_QUICK_ROUND_SECONDS = 3
+_ALERT_SECONDS = 30
+"""For so long after a resend or a failed observation, rounds are quick."""
 _IDLE_SECONDS = 120
 _FIRST_ROUND_SECONDS = 5
 _CATCH_UP_SECONDS = 10
@@ -57,6 +59,7 @@ class Check:
         self._behind = False
         self._caught_up_at = time.monotonic()
         self._rest_until = self._alert_until = 0.0
+        self._has_suspects = False
         self._done_until: datetime | None = None
         """With all of the log accounted for, the lanes need no look until it grows."""
 
@@ -67,22 +70,27 @@ class Check:
 
     async def _timed_round(self, db: Connection) -> float:
         began = time.monotonic()
-        async with database.deadline(self._settings, _DEADLINE_SECONDS):
-            await self.round(db)
+        try:
+            async with database.deadline(self._settings, _DEADLINE_SECONDS):
+                await self.round(db)
+        except ServerAway:
+            self._alert()
+            raise
         return self.pause_after(began)
 
     def pause_after(self, round_began: float) -> float:
-        if self._behind:
-            return 0
         now = time.monotonic()
-        every = (
-            min(_ALERT_ROUND_SECONDS, ROUND_SECONDS) if now < self._alert_until else ROUND_SECONDS
-        )
-        return max(round_began + every - now, 1)
+        is_quick = self._has_suspects or now < self._alert_until
+        next_round = round_began + (_QUICK_ROUND_SECONDS if is_quick else ROUND_SECONDS)
+        return 0 if self._behind else max(next_round - now, 1)
+
+    def _alert(self) -> None:
+        self._alert_until = time.monotonic() + _ALERT_SECONDS
 
     async def round(self, db: Connection) -> int:
         """Returns how many events it resent."""
         lanes: set[tuple[str, bool]] = set()
+        was_second_look, self._has_suspects = self._has_suspects, False
         latest_row, is_old = (await fetch(db, _LATEST_ROW, prepare=False))[0]
         if not (is_old and latest_row == self._done_until and time.monotonic() < self._rest_until):
             lanes = await self._catch_up(db)
@@ -95,13 +103,17 @@ class Check:
             return 0
         latest = await observe(self._settings, db, names)
         earlier, self._observed = self._observed, self._observed | latest
-        resent, is_in_doubt = 0, len(latest) < len(names)
+        resent = 0
+        has_suspects = bool(latest.keys() - earlier.keys())
         for name in sorted(earlier.keys() & latest.keys()):
             owed, both = OwedEvents(db, name), [earlier[name], latest[name]]
             async for lost in _lost(owed, both, [vip for vip in LANES if (name, vip) in lanes]):
-                resent, is_in_doubt = resent + await losses.resend(owed, lost), True
-        if is_in_doubt:
-            self._alert_until = time.monotonic() + _ALERT_SECONDS
+                resent += await losses.resend(owed, lost)
+                has_suspects = True
+        # Busy workers often look suspect, since they do not report at one instant.
+        self._has_suspects = has_suspects and not was_second_look
+        if resent or len(latest) < len(names):
+            self._alert()
         return resent
 
     async def _catch_up(self, db: Connection) -> set[tuple[str, bool]]:

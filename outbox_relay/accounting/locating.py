@@ -79,9 +79,9 @@ def locate_all(
     return located
 
 
-def has_suspects(events: Iterable[Unfinished], seen: Observation) -> bool:
+def has_suspects(located: Mapping[Location, list[Unfinished]], seen: Observation) -> bool:
     """Whether one more observation could show a loss."""
-    return any(locate(event, seen) == "lost" for event in events)
+    return any(locate(event, seen) == "lost" for event in located["queued"] + located["elsewhere"])
 
 
 def locate(event: Unfinished, seen: Observation, *, in_surplus: bool = False) -> Location:

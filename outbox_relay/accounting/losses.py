@@ -1,4 +1,7 @@
-"""Finds a consumer's lost events in bounded steps, and resends them."""
+"""Finds a consumer's lost events in bounded steps, and resends them.
+
+A search yields an empty list for a step in which only the last observation finds some lost.
+"""
 
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime, timedelta
@@ -64,7 +67,6 @@ async def in_lane(
 ) -> AsyncIterator[list[Unfinished]]:
     """Yields those that were lost from the lane, up to the step with one that may be queued.
 
-    An empty list says that only the last observation finds some lost.
     With `advance` it moves the watermark, so the caller must resend all that it is given.
     """
     until, rows, surplus = observations[-1].logged_until, FIRST_STEP_ROWS, None
@@ -78,9 +80,7 @@ async def in_lane(
         if located["lost"] or surplus:
             located = locate_all(await owed.not_sent_again(events), observations, surplus or 0)
             surplus = surplus and max(surplus - len(located["lost"] + located["elsewhere"]), 0)
-        if located["lost"] or has_suspects(
-            located["queued"] + located["elsewhere"], observations[-1]
-        ):
+        if located["lost"] or has_suspects(located, observations[-1]):
             yield located["lost"]
         last = bool(located["queued"]) or end.id == MAX_BIGINT
         if advance:
@@ -113,6 +113,8 @@ async def in_expected(
             located = locate_all([event for event, spent in found if not spent], observations)
             if located["lost"] and (lost := await owed.not_sent_again(located["lost"])):
                 yield lost
+            elif has_suspects(located, seen):
+                yield []
             if len(found) < rows or len(located["queued"]) > rows / 2:
                 break
             last, _ = found[-1]
@@ -121,6 +123,8 @@ async def in_expected(
 
 async def resend(owed: OwedEvents, lost: Sequence[Unfinished]) -> int:
     """Returns how many it queued: none that another relay or an audit has sent meanwhile."""
+    if not lost:
+        return 0
     async with read_committed(owed.db):
         await owed.run(f"SELECT pg_advisory_xact_lock({RESENDING_LOCK})")
         if not (lost := await owed.not_sent_again(lost)):
