@@ -53,6 +53,31 @@ async def test_max_running_holds_for_each_value_across_workers(app, pipeline):
     assert [most_at_once(calls(pipeline, tenant)) for tenant in "ab"] == [3, 3]
 
 
+async def test_a_worker_that_was_taken_for_dead_does_not_use_its_old_place(app, pipeline, db):
+    await app.declare(TIMED.replace("OPTIONS", 'rate="20/m", max_running=1'))
+    ids = await app.queue_up("call", *[{"tenant": "a"}] * 2)
+    app.work()
+    takers = "SELECT array_agg(taken_by IS NOT NULL ORDER BY id) FROM fanline.held"
+    await pipeline.until("SELECT count(*) FROM fanline.inbox", 1)
+    await pipeline.until(takers, [False])
+    async with db.transaction():
+        await db.execute("LOCK fanline.inbox")  # The worker reads it before each call.
+        await pipeline.until(takers, [True])
+        old = await pipeline.value(backend := "SELECT max(backend) FROM fanline.workers")
+        await pipeline.rows(
+            "SELECT pg_terminate_backend(backend, 5000) FROM fanline.workers; "
+            "INSERT INTO fanline.workers (id, consumer, host, pid, in_flight, seen_at) "
+            "VALUES ('other', 'shop', 'elsewhere', 1, 1, 'infinity'); "
+            "UPDATE fanline.held SET taken_by = 'other'"
+        )
+        await pipeline.until(f"SELECT ({backend}) <> {old}", True)
+
+    await pipeline.until(takers, [True, False])
+    assert len(calls(pipeline, "a")) == 1
+    await pipeline.rows("DELETE FROM fanline.workers WHERE id = 'other'")
+    await app.until_done(ids)
+
+
 @pytest.mark.slow
 async def test_a_killed_workers_places_are_freed_and_a_frozen_ones_are_not(app, pipeline):
     await app.declare(TIMED.replace("OPTIONS", "max_running=2"))

@@ -85,6 +85,9 @@ class Heartbeat:
     def seconds_connected(self) -> float:
         return time.monotonic() - self._connected_at if self.connected else 0
 
+    def is_connected_since(self, moment: float) -> bool:
+        return self.connected and self._connected_at <= moment
+
     @property
     def may_consume(self) -> bool:
         return self.connected and not (self._paused or self.retired)

@@ -90,7 +90,7 @@ class Holding:
         self._may_have_strays = False
         self._reopen_at = 0.0
         self._changed = asyncio.Event()
-        self.pacing = Pacing(pools, self._changed.set)
+        self.pacing = Pacing(pools, heartbeat, self._changed.set)
         heartbeat.on_gates = self._merge_open_times
 
     def open(self, outlet: Outlet) -> None:

@@ -9,6 +9,7 @@ from fanline.errors import ServerAway
 from fanline.postgres.database import Connection
 from fanline.store import held
 from fanline.worker.delivery import Claim, Delivery, Held, Results
+from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.pools import Pools
 
 # Together with the spread of a batch's slots, within the margin of a rate over ten seconds.
@@ -16,8 +17,9 @@ _TOO_LATE_SECONDS = 0.12
 
 
 class Pacing:
-    def __init__(self, pools: Pools, on_pause: Callable[[], None]) -> None:
+    def __init__(self, pools: Pools, heartbeat: Heartbeat, on_pause: Callable[[], None]) -> None:
         self._pools = pools
+        self._heartbeat = heartbeat
         self._on_pause = on_pause
         self.unwritten: dict[int, float] = {}
         """By gate, the seconds of a pause that PostgreSQL does not have yet."""
@@ -45,7 +47,9 @@ class Pacing:
         is_paused = (
             first.gate in self.unwritten or self.paused_at.get(first.gate, 0) > first.taken_at
         )
-        if wait is not None and not is_paused:
+        # While its heartbeat had no connection, the others may have given its places away.
+        is_still_ours = self._heartbeat.is_connected_since(first.taken_at)
+        if wait is not None and is_still_ours and not is_paused:
             return True
         results.held += [Held(delivery, False, first.value) for delivery in call]
         return False
