@@ -174,7 +174,8 @@ def _of_limits(calls):
         starts, ends = [call.began for call in own], sorted(call.ended for call in own)
         for number, call in enumerate(own, 1):
             if (running := number - bisect_left(ends, call.began)) > MAX_RUNNING:
-                yield "over a limit", f"{running} calls for {tenant} ran with {call.id}"
+                together = [each for each in own[:number] if each.ended >= call.began]
+                yield "over a limit", f"{running} calls ran at once: {together}"
             # A call that started before the window may arrive in it, but it holds a place.
             lately = number - bisect_left(starts, call.began - _WINDOW_SECONDS)
             if lately > RATE * _WINDOW_SECONDS + 1 + MAX_RUNNING:

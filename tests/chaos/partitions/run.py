@@ -70,6 +70,8 @@ async def run(new_network, plan, say):
         outcome.counts["repeated calls"] = len(calls) - len(set(calls))
         if outcome.violations and not plan.bug:
             await stage.databases.dump(OTHER)
+            clock = f"Add {time.time() - time.monotonic()} to a time for seconds since 1970."
+            (directory / "calls.log").write_text("\n".join(map(str, [clock, *stage.outside.calls])))
     if outcome.violations and not plan.bug:
         say(f"The logs and dumps of the databases are in {directory}.")
     else:
