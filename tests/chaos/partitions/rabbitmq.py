@@ -69,7 +69,9 @@ class Brokers:
         async def serves(host):
             if host not in self.nodes or not self.nodes[host].running:
                 self.nodes[host] = self._boot(host)
-            return await self.evaluate(host, "true = rabbit:is_booted()")
+            # A node that is told to join before its boot script has ended exits.
+            booted = "true = rabbit:is_booted(), {started, _} = init:get_status()"
+            return await self.evaluate(host, booted)
 
         await asyncio.gather(*(self._until(lambda host=host: serves(host)) for host in hosts))
 
