@@ -50,12 +50,14 @@ _ACQUIRE = """
     end
     return won
 """
-# A lease that a flush or a failover took away is taken again, unless somebody else has it by now.
 _RENEW = """
-    for _, key in ipairs(KEYS) do
+    local gone = {}
+    for n, key in ipairs(KEYS) do
         local holder = redis.call('GET', key)
-        if not holder or holder == ARGV[1] then redis.call('SET', key, ARGV[1], 'PX', ARGV[2]) end
+        if not holder then gone[#gone + 1] = n end
+        if holder == ARGV[1] then redis.call('SET', key, ARGV[1], 'PX', ARGV[2]) end
     end
+    return gone
 """
 _RELEASE = """
     for _, key in ipairs(KEYS) do
@@ -190,9 +192,15 @@ class Leases:
         async with RedisLink(self._settings) as link:
             while not ended.wait(_RENEW_SECONDS):
                 try:
-                    await self._run(link, _RENEW, list(self._held.copy()))
+                    await self._renew(link)
                 except FAILURES as error:
                     log.warning("Leases could not be renewed", error=one_line(error))
+
+    async def _renew(self, link: RedisLink) -> None:
+        ids = list(held := self._held.copy())
+        gone = [ids[n - 1] for n in await self._run(link, _RENEW, ids)]
+        # What a flush or a failover took is taken again. What was released meanwhile is not.
+        await self._run(link, _ACQUIRE, [id_ for id_ in gone if self._held.get(id_) == held[id_]])
 
     async def _run(self, link: RedisLink, script: str, ids: Sequence[str]) -> Any:
         return ids and await link.run(script, "lease", self._consumer, ids, self._token, LEASE_MS)
