@@ -2,7 +2,11 @@
 
 import asyncio
 import json
+import socket
+import threading
 import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 # The slow tenant's calls meet `max_running`, and the others' meet the rate.
@@ -23,26 +27,28 @@ class Call:
 
 class Outside:
     def __init__(self):
-        self.calls, self._called = [], asyncio.Event()
+        self.calls, self._awaited = [], []
 
     async def next_caller(self):
-        self._called.clear()
-        await self._called.wait()
-        return self.calls[-1].caller
+        self._awaited.append(caller := Future())
+        return await asyncio.wrap_future(caller)
 
-    async def listen(self, address):
-        self.server = await asyncio.start_server(self._serve, address, 0)
-        self.address = f"{address}:{self.server.sockets[0].getsockname()[1]}"
+    def listen(self, address):
+        """In a thread, since a fault can block the run's loop for seconds, and times would lie."""
+        listener = socket.create_server((address, 0))
+        self.address = f"{address}:{listener.getsockname()[1]}"
+        threading.Thread(target=asyncio.run, args=[self._accept(listener)], daemon=True).start()
+
+    async def _accept(self, listener):
+        await (await asyncio.start_server(self._serve, sock=listener)).serve_forever()
 
     async def _serve(self, reader, writer):
-        try:
+        with closing(writer), suppress(OSError):
             if line := await reader.readline():
                 self.calls.append(call := Call(**json.loads(line), began=time.monotonic()))
-                self._called.set()
+                while self._awaited:
+                    with suppress(InvalidStateError):  # Its waiter has given up.
+                        self._awaited.pop().set_result(call.caller)
                 await asyncio.sleep(_SECONDS.get(call.tenant, 0.005))
                 call.ended = time.monotonic()
                 writer.write(b".")
-        except (OSError, asyncio.CancelledError):
-            return
-        finally:
-            writer.close()

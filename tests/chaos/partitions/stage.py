@@ -65,7 +65,7 @@ class Stage:
         """Each with its service."""
         for host in (self.desk, *self.app_hosts):
             self.set_clock(host, 0)
-        await self.outside.listen(self.network.address)
+        self.outside.listen(self.network.address)
         servers = self.databases.set_up(), self.sentinels.set_up(), self.brokers.replace(*hosts)
         await asyncio.gather(*servers)
         await asyncio.gather(*map(self._set_up_service, OTHER))
