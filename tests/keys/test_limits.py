@@ -79,6 +79,32 @@ async def test_a_worker_that_was_taken_for_dead_does_not_use_its_old_place(app, 
 
 
 @pytest.mark.slow
+async def test_the_first_worker_back_from_an_outage_leaves_the_others_their_places(app, pipeline):
+    await app.declare(TIMED.replace("OPTIONS", "max_running=1"))
+    (pipeline.directory / "stuck").touch()
+    ids = await app.queue_up("call", {"tenant": "a"})
+    app.work()
+    await pipeline.until("SELECT count(taken_by) FROM fanline.held", 1)
+    await pipeline.until("SELECT pg_postmaster_start_time() < now() - interval '15 s'", True)
+    old = await pipeline.value(backend := "SELECT max(backend) FROM fanline.workers")
+    await pipeline.rows("SELECT pg_terminate_backend(backend, 5000) FROM fanline.workers")
+    await pipeline.until(f"SELECT ({backend}) <> {old}", True)
+    await pipeline.rows(
+        "INSERT INTO fanline.workers (id, consumer, host, pid, in_flight, backend, seen_at) "
+        f"VALUES ('other', 'shop', 'elsewhere', 1, 1, {old}, now() - interval '20 s'); "
+        "UPDATE fanline.held SET taken_by = 'other'"
+    )
+
+    await pipeline.until("SELECT count(*) FROM fanline.held WHERE taken_by = 'other'", 0)
+    back_for = await pipeline.value(
+        f"SELECT now() - backend_start FROM pg_stat_activity WHERE pid = ({backend})"
+    )
+    assert back_for.total_seconds() >= 5
+    (pipeline.directory / "stuck").unlink()
+    await app.until_done(ids)
+
+
+@pytest.mark.slow
 async def test_a_killed_workers_places_are_freed_and_a_frozen_ones_are_not(app, pipeline):
     await app.declare(TIMED.replace("OPTIONS", "max_running=2"))
     (pipeline.directory / "stuck").touch()

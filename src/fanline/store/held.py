@@ -87,7 +87,8 @@ _STRAYS = f"""
     SELECT taken_by, array_agg(gate), array_agg(id)
     FROM fanline.held WHERE taken_by IS NOT NULL AND (consumer = %(name)s) IS TRUE AND CASE
         WHEN taken_by = %(worker)s THEN id <> ALL (%(own)s::bigint[])
-        ELSE taken_by NOT IN (SELECT id FROM fanline.workers WHERE {workers.MAY_BE_AT_WORK}) END
+        ELSE %(dead)s
+         AND taken_by NOT IN (SELECT id FROM fanline.workers WHERE {workers.MAY_BE_AT_WORK}) END
     GROUP BY taken_by
 """
 _REOPEN = """
@@ -214,9 +215,11 @@ async def let_go(
     await db.execute(_LET_GO, [worker, *map(array_literal, zip(*rows, strict=True)), has_died])
 
 
-async def recover(db: Connection, consumer: str, worker: str, own: Iterable[int]) -> None:
-    """Returns to their line the rows of dead workers, and this one's that it does not know of."""
-    where = {"name": consumer, "worker": worker, "own": array_literal(list(own))}
+async def recover(
+    db: Connection, consumer: str, worker: str, own: list[int], *, of_the_dead: bool
+) -> None:
+    """Returns to their line this worker's rows that it does not know of, and those of the dead."""
+    where = {"name": consumer, "worker": worker, "own": array_literal(own), "dead": of_the_dead}
     # A transaction for each, which keeps the order in which gates are locked.
     for taker, gates, ids in await fetch_by_index(db, _STRAYS, where):
         await let_go(db, taker, zip(gates, ids, repeat(False)), has_died=taker != worker)

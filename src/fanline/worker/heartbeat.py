@@ -81,12 +81,13 @@ class Heartbeat:
     def connected(self) -> bool:
         return bool(self.inbox_stamp)
 
-    @property
-    def seconds_connected(self) -> float:
-        return time.monotonic() - self._connected_at if self.connected else 0
-
     def is_connected_since(self, moment: float) -> bool:
         return self.connected and self._connected_at <= moment
+
+    @property
+    def can_tell_who_is_dead(self) -> bool:
+        """Just after an outage of the database, all other workers look dead."""
+        return self.is_connected_since(time.monotonic() - workers.SILENT_SECONDS)
 
     @property
     def may_consume(self) -> bool:

@@ -178,7 +178,9 @@ class Holding:
                 del self._leaving[: len(leaving)]
             if self._may_have_strays:
                 self._may_have_strays = False
-                await held.recover(db, name, worker, [*self._taken, *(r[1] for r in self._leaving)])
+                own = [*self._taken, *(row[1] for row in self._leaving)]
+                of_the_dead = self._heartbeat.can_tell_who_is_dead
+                await held.recover(db, name, worker, own, of_the_dead=of_the_dead)
             self._replace_open_times(await held.next_gates(db, name))
 
     async def _reopen(self) -> None:

@@ -107,8 +107,7 @@ class Triage:
         return mode
 
     def _verdict(self, suspicion: Suspicion) -> Exception:
-        # Just after an outage of the database, all other workers look dead.
-        if suspicion.maybe_alive or self.heartbeat.seconds_connected < workers.SILENT_SECONDS:
+        if suspicion.maybe_alive or not self.heartbeat.can_tell_who_is_dead:
             return NotNow("The workers that had it before may have died.")
         return Crashed(f"{suspicion.marks} processes died while handling it.")
 
