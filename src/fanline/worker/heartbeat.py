@@ -70,7 +70,7 @@ class Heartbeat:
         """Set when `may_consume` or a breaker may have changed. Its one waiter clears it."""
         self._report_asked_at: datetime | None = None
         self._report_wanted = asyncio.Event()
-        self._connected_at = 0.0
+        self._connected_at = self._answered_at = 0.0
         self._clock_offset, self._clock_error = time.time() - time.monotonic(), float("inf")
 
     def clock(self) -> float:
@@ -87,7 +87,8 @@ class Heartbeat:
     @property
     def can_tell_who_is_dead(self) -> bool:
         """Just after an outage of the database, all other workers look dead."""
-        return self.is_connected_since(time.monotonic() - workers.SILENT_SECONDS)
+        a_silence_ago = time.monotonic() - workers.SILENT_SECONDS
+        return self.is_connected_since(a_silence_ago) and self._answered_at > a_silence_ago
 
     @property
     def may_consume(self) -> bool:
@@ -145,7 +146,6 @@ class Heartbeat:
     async def _beat_on_one_connection(self) -> None:
         try:
             async with database.connection(self._pools.settings) as db:
-                self._connected_at = time.monotonic()
                 while True:
                     self._hurry.clear()
                     async with database.deadline(self._pools.settings, _DEADLINE_SECONDS):
@@ -189,6 +189,9 @@ class Heartbeat:
                 self._report_asked_at = row.report_asked_at
                 self._report_wanted.set()
             await self._share_breakers(db, row)
+            self._answered_at = time.monotonic()
+            if not self.connected:
+                self._connected_at = self._answered_at
             self.inbox_stamp = row.inbox_stamp
         if self.retired or before != self.may_consume or self.is_any_breaker_open:
             self.changed.set()
