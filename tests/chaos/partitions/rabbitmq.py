@@ -11,6 +11,7 @@ from fanline.embedded.state import write_private
 from tests.support.waiting import eventually
 
 PORTS = AMQP_PORT, _DISTRIBUTION_PORT = 15673, 25673
+_GROWING_SECONDS = 90
 _SETTINGS = """\
 listeners.tcp.1 = {address}:{port}
 default_user = chaos
@@ -91,7 +92,14 @@ class Brokers:
         for host in hosts:
             if host is not seed:
                 await self.insist(host, _JOIN.format(_name(seed)))
-        await self.insist(seed, _GROW)
+        try:
+            await asyncio.wait_for(self.insist(seed, _GROW), _GROWING_SECONDS)
+        except TimeoutError:
+            # RabbitMQ 4.2.5 can leave a queue refusing every new member.
+            for host in self.hosts:
+                await self.stop(host)
+                await self.start(host)
+            await self.insist(seed, _GROW)
 
     async def leader_of(self, queue):
         answer = await self.insist(self.hosts[0], _LEADER % queue)
