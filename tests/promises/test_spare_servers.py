@@ -128,6 +128,34 @@ async def test_either_side_gives_up_a_connection_whose_host_has_vanished(pipelin
         assert await fetch_value(db, "SHOW tcp_keepalives_idle") == "10"
 
 
+@pytest.mark.slow
+async def test_a_handler_that_is_cut_off_loses_its_locks_long_before_its_time_limit(app, pipeline):
+    await app.declare("""
+        import ctypes, socket, struct
+
+        @shop.transactional("order.paid", timeout="10m")
+        def record(events, db):
+            db.execute("SELECT pg_advisory_xact_lock(7)")
+            # A socket filter that drops every packet, so the server's probes get no answer.
+            drop = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+            own = socket.fromfd(db.fileno(), socket.AF_INET, socket.SOCK_STREAM)
+            own.setsockopt(socket.SOL_SOCKET, 26, struct.pack("HP", 1, ctypes.addressof(drop)))
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)  # Nor does it say goodbye.
+            time.sleep(600)
+    """)
+    await app.queue_up("order.paid", {})
+    worker = app.work()
+    locks = """
+        SELECT count(*) FROM pg_locks JOIN pg_database ON pg_database.oid = database
+        WHERE locktype = 'advisory' AND objid = 7 AND datname = current_database()
+    """
+    await pipeline.until(locks, 1)
+
+    await eventually(lambda: pipeline.value(locks), 0, timeout=45)
+    assert worker.running
+    worker.kill()
+
+
 @pytest.mark.parametrize("lent_to", [None, Consumer("shop")])
 async def test_one_broken_connection_of_a_pool_fails_one_call_for_all(pipeline, lent_to):
     async with database.pool(pipeline.settings, size=2, lent_to=lent_to) as pool:

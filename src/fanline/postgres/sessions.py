@@ -28,7 +28,7 @@ GIVING_UP_ON_THE_HOST = {
 }
 """By default PostgreSQL keeps the locks of a host that has vanished for two hours.
 
-A handler's session has its time limit instead, since it may read a result slowly.
+A handler's transaction has only the keepalives, from `open_batch`: it may read a result slowly.
 """
 
 RESET = (

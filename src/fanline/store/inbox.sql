@@ -34,7 +34,8 @@ $$;
 
 -- The first statement of a handler's transaction: `add_to_inbox`, and a guard. While the cursor is
 -- open a COMMIT has to run it, and so fails; after a ROLLBACK it is gone. A handler thus cannot end
--- the transaction unnoticed. The timeout frees the locks of a frozen worker.
+-- the transaction unnoticed. The timeout frees the locks of a frozen worker, and the keepalives
+-- those of one that is cut off. They are set here, since the session may be an ORM's.
 CREATE OR REPLACE FUNCTION fanline.open_batch(
     of_consumer text, id_list text, of_type text, other_types text, idle_limit text
 ) RETURNS SETOF text LANGUAGE plpgsql AS $$
@@ -42,6 +43,9 @@ DECLARE
     unused text;  -- An assignment is quicker than PERFORM.
 BEGIN
     unused := set_config('idle_in_transaction_session_timeout', idle_limit, true);
+    unused := set_config('tcp_keepalives_idle', '10', true);
+    unused := set_config('tcp_keepalives_interval', '5', true);
+    unused := set_config('tcp_keepalives_count', '3', true);
     EXECUTE 'DECLARE fanline_guard CURSOR WITH HOLD FOR SELECT fanline.refuse_commit()';
     RETURN QUERY SELECT fanline.add_to_inbox(of_consumer, id_list, of_type, other_types);
 END
