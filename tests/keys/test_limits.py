@@ -1,7 +1,10 @@
 """Limits hold across workers, are fair, and spend no attempt."""
 
+from contextlib import closing
+
 import pytest
 
+from tests.chaos.proxy import Proxy
 from tests.support.waiting import eventually
 
 TIMED = """
@@ -122,6 +125,38 @@ async def test_a_killed_workers_places_are_freed_and_a_frozen_ones_are_not(app, 
     first.kill()
     (pipeline.directory / "stuck").unlink()
     await app.until_done(ids)
+
+
+@pytest.mark.slow
+async def test_a_worker_that_alone_loses_postgresql_keeps_its_place_and_no_backlog(app, pipeline):
+    await app.declare("""
+        @shop.external("call", max_running=1)
+        async def call(event):
+            note(event)
+            while event.data["hangs"] and os.path.exists("stuck"):
+                await asyncio.sleep(0.01)
+    """)
+    (pipeline.directory / "stuck").touch()
+    [first] = await app.queue_up("call", {"hangs": True})
+    await pipeline.until("SELECT pg_postmaster_start_time() < now() - interval '15 s'", True)
+    with closing(Proxy()) as proxy:
+        url = await proxy.in_front_of(pipeline.settings.database_url)
+        pipeline.start("consume", "shop", FANLINE_DATABASE_URL=url)
+        await eventually(app.calls, {first: 1})
+        taker = await pipeline.value("SELECT taken_by FROM fanline.held")
+        app.work()
+        await pipeline.until("SELECT count(*) FROM fanline.workers", 2)
+    # The broker gives some of them to the worker that is cut off.
+    later = await app.queue_up("call", *[{"hangs": False}] * 10)
+    await pipeline.until(
+        "SELECT bool_or(seen_at < now() - interval '9 s') FROM fanline.workers", True
+    )
+    assert app.calls() == {first: 1}
+    assert await pipeline.value("SELECT max(taken_by) FROM fanline.held") == taker
+
+    (pipeline.directory / "stuck").unlink()
+    await app.until_done(later)
+    assert app.calls()[first] == 1
 
 
 @pytest.mark.parametrize("options", ['rate="5/s"', "max_running=1", "concurrency=1"])

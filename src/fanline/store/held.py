@@ -84,12 +84,14 @@ _LET_GO = """
            set_config('synchronous_commit', 'off', true)
 """
 _STRAYS = f"""
-    SELECT taken_by, array_agg(gate), array_agg(id)
+    SELECT taken_by, array_agg(gate), array_agg(id),
+           (SELECT NOT for_key AND handler = ANY (%(external)s::text[]) FROM fanline.gates
+            WHERE gates.id = gate) IS TRUE AS may_be_calls
     FROM fanline.held WHERE taken_by IS NOT NULL AND (consumer = %(name)s) IS TRUE AND CASE
         WHEN taken_by = %(worker)s THEN id <> ALL (%(own)s::bigint[])
         ELSE %(dead)s
          AND taken_by NOT IN (SELECT id FROM fanline.workers WHERE {workers.MAY_BE_AT_WORK}) END
-    GROUP BY taken_by
+    GROUP BY taken_by, may_be_calls
 """
 _REOPEN = """
     UPDATE fanline.gates SET open_at = now() WHERE id = ANY(ARRAY(
@@ -139,6 +141,14 @@ class Taker(NamedTuple):
     worker: str
     room: int
     bytes: int
+
+
+class Strays(NamedTuple):
+    taker: str
+    gates: list[int]
+    ids: list[int]
+    may_be_calls: bool
+    """Whether they passed an external handler's limit, and so count as running."""
 
 
 class Terms(NamedTuple):
@@ -215,14 +225,23 @@ async def let_go(
     await db.execute(_LET_GO, [worker, *map(array_literal, zip(*rows, strict=True)), has_died])
 
 
-async def recover(
-    db: Connection, consumer: str, worker: str, own: list[int], *, of_the_dead: bool
-) -> None:
-    """Returns to their line this worker's rows that it does not know of, and those of the dead."""
+async def strays(
+    db: Connection,
+    consumer: str,
+    worker: str,
+    own: list[int],
+    external_handlers: list[str],
+    *,
+    of_the_dead: bool,
+) -> list[Strays]:
+    """This worker's rows that it does not know of, and those of the dead."""
     where = {"name": consumer, "worker": worker, "own": array_literal(own), "dead": of_the_dead}
-    # A transaction for each, which keeps the order in which gates are locked.
-    for taker, gates, ids in await fetch_by_index(db, _STRAYS, where):
-        await let_go(db, taker, zip(gates, ids, repeat(False)), has_died=taker != worker)
+    rows = await fetch_by_index(db, _STRAYS, where | {"external": external_handlers})
+    return [Strays(*row) for row in rows]
+
+
+async def put_back(db: Connection, strays: Strays, *, has_died: bool) -> None:
+    await let_go(db, strays.taker, zip(strays.gates, strays.ids, repeat(False)), has_died=has_died)
 
 
 async def next_gates(db: Connection, consumer: str) -> list[NextGate]:

@@ -4,7 +4,9 @@ Events run one by one and many at once, but each step around them serves a whole
 """
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 from fanline import Event
 from fanline.diagnosis import Kind, diagnose
@@ -62,10 +64,18 @@ class External(Runner):
         if leased and self.leases:
             await self.leases.release([delivery.event_id for delivery in leased])
 
+    async def _call_out(
+        self, batch: list[Delivery], argument: Event | list[Event]
+    ) -> tuple[BaseException | None, Any]:
+        assert self.leases is not None
+        # With any limit, since an operator can add a `max_running`.
+        with self.leases.calling(self.heartbeat.worker_id) if self.handler.limit else nullcontext():
+            return await self.call(self.handler, batch, argument)
+
     async def _handle(self, delivery: Delivery, event: Event, began: float) -> None:
         own = Results()
         if not self.handler.limit or await self.holding.pacing.wait_for_slot([delivery], own):
-            error, result = await self.call(self.handler, [delivery], event)
+            error, result = await self._call_out([delivery], event)
             if error is not None:
                 own.failed.append(self.blame(delivery, error, diagnose(error), began))
             else:
@@ -156,7 +166,7 @@ class ExternalBatches(InParts, External):
 
     async def _call(self, tried: Tried, began: float) -> None:
         batch, errors = list(tried.events), dict[str, BaseException]()
-        error, returned = await self.call(self.handler, batch, list(tried.events.values()))
+        error, returned = await self._call_out(batch, list(tried.events.values()))
         ids = [event.event_id for event in tried.events.values()]
         if isinstance(error, SomeFailed):
             errors, returned, error = error.errors, error.results, error.flaw_for(ids)

@@ -23,6 +23,7 @@ from fanline.errors import FanlineError, ServerAway
 from fanline.event import decode_envelope
 from fanline.handler import Handler
 from fanline.lifecycle import keep_running
+from fanline.postgres.database import Connection
 from fanline.retry_state import read_retry_state
 from fanline.store import held
 from fanline.topology.layout import Layout
@@ -31,6 +32,7 @@ from fanline.worker.heartbeat import Heartbeat
 from fanline.worker.order import Order
 from fanline.worker.pacing import Pacing
 from fanline.worker.pools import Pools
+from fanline.worker.redis_keys import Leases
 
 # A gate that is open and gave nothing is locked by another worker.
 _CONTENDED_SECONDS = 0.01
@@ -71,11 +73,14 @@ class HeldLane:
 
 
 class Holding:
-    def __init__(self, consumer: Consumer, pools: Pools, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, consumer: Consumer, pools: Pools, heartbeat: Heartbeat, leases: Leases | None
+    ) -> None:
         self.order = Order(consumer.name, heartbeat.worker_id, pools) if consumer.ordered else None
         self._consumer = consumer
         self._pools = pools
         self._heartbeat = heartbeat
+        self._leases = leases
         self._outlet: Outlet | None = None
         self._lanes: dict[bool, HeldLane] = {}
         self._taken: dict[int, tuple[Line, int, int]] = {}
@@ -178,10 +183,21 @@ class Holding:
                 del self._leaving[: len(leaving)]
             if self._may_have_strays:
                 self._may_have_strays = False
-                own = [*self._taken, *(row[1] for row in self._leaving)]
-                of_the_dead = self._heartbeat.can_tell_who_is_dead
-                await held.recover(db, name, worker, own, of_the_dead=of_the_dead)
+                await self._return_strays(db)
             self._replace_open_times(await held.next_gates(db, name))
+
+    async def _return_strays(self, db: Connection) -> None:
+        name, worker = self._consumer.name, self._heartbeat.worker_id
+        own = [*self._taken, *(row[1] for row in self._leaving)]
+        of_the_dead = self._heartbeat.can_tell_who_is_dead
+        external = [each.key for each in self._consumer.handlers.values() if not each.transactional]
+        for strays in await held.strays(db, name, worker, own, external, of_the_dead=of_the_dead):
+            has_died = strays.taker != worker
+            # One that has only lost PostgreSQL may still be in a call, which counts for its limit.
+            leases = self._leases if has_died and strays.may_be_calls else None
+            if not (leases and await leases.may_be_calling(strays.taker)):
+                # A transaction for each, which keeps the order in which gates are locked.
+                await held.put_back(db, strays, has_died=has_died)
 
     async def _reopen(self) -> None:
         """Again and again, since an old worker may close a gate after this one has started."""

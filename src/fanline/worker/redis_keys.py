@@ -5,7 +5,8 @@ import hashlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 from redis import ResponseError
@@ -20,6 +21,7 @@ from fanline.worker.redis_link import FAILURES, RedisLink
 PROCESSED_SECONDS = 3600
 LEASE_MS = 5000
 _RENEW_SECONDS = 1
+_CALLING = "worker:"
 _GATHER_SECONDS = 0.1
 _KEYS_AT_ONCE = 3000  # Lua passes at most 8,000 arguments.
 # A key takes 150 bytes for an hour. Beyond this rate the inbox, which decides anyway, is cheaper.
@@ -59,6 +61,7 @@ _RENEW = """
     end
     return gone
 """
+_HOLDER = "return redis.call('GET', KEYS[1])"
 _RELEASE = """
     for _, key in ipairs(KEYS) do
         if redis.call('GET', key) == ARGV[1] then redis.call('DEL', key) end
@@ -125,7 +128,7 @@ class ProcessedKeys:
 
 
 class Leases:
-    """Keeps two workers from running an external handler on one event at the same time."""
+    """Keeps two workers from running one event's external call at once, or beyond its limit."""
 
     def __init__(self, settings: Settings, link: RedisLink, consumer: str) -> None:
         self._settings = settings
@@ -135,6 +138,8 @@ class Leases:
         self._seconds = meters.LEASE_SECONDS.labels(consumer)
         self._held: dict[str, float] = {}
         """Since when."""
+        self._calls = 0
+        self._resting_until = 0.0
 
     @classmethod
     async def connect(cls, settings: Settings, link: RedisLink | None, name: str) -> Self:
@@ -178,6 +183,32 @@ class Leases:
             await self._run(self._link, _RELEASE, ids)
         except FAILURES as error:
             log.warning("Leases are left to expire", error=one_line(error))
+
+    @contextmanager
+    def calling(self, worker: str) -> Iterator[None]:
+        """Shows that the worker is in a call, also when PostgreSQL hears nothing from it.
+
+        The renewals take this lease and it is left to expire, so a call costs no round trip.
+        """
+        self._calls += 1
+        self._held.setdefault(_CALLING + worker, time.monotonic())
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                del self._held[_CALLING + worker]
+
+    async def may_be_calling(self, worker: str) -> bool:
+        """True while Redis is away: this worker could start no call in the other's place anyway."""
+        if time.monotonic() < self._resting_until:
+            return True
+        try:
+            return bool(await self._run(self._link, _HOLDER, [_CALLING + worker]))
+        except FAILURES as error:
+            self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_SECONDS
+            log.warning("A silent worker keeps its places without Redis", error=one_line(error))
+            return True
 
     async def keep_renewed(self) -> None:
         """In a thread, so that a handler that blocks the event loop loses nobody's lease."""

@@ -36,6 +36,7 @@ _PING_SECONDS = 5
 _LEAST_ROOM = 16
 # The broker's consumer timeout runs from the delivery, and the handler may need most of it.
 _LONGEST_WAIT_SECONDS = 30
+_CUT_OFF_SECONDS = 10
 _NO_ENVELOPE = Envelope("", "")
 
 
@@ -194,8 +195,18 @@ class Session:
             while stale := queue.remove(lambda delivery: delivery.arrived < limit):
                 for delivery in stale:
                     delivery.lane.give_back(delivery.tag)
+        if not self.heartbeat.connected and self.heartbeat.silent_for > _CUT_OFF_SECONDS:
+            self._leave_lanes()
         # It notices a silent connection long before AMQP's heartbeats do.
         await connection.ping(self.layout.events)
+
+    def _leave_lanes(self) -> None:
+        """A call's result waits for PostgreSQL without end, and other events must not wait too."""
+        for lane in self.heartbeat.lanes:
+            if lane.is_open:
+                lane.flush()
+                lane.fail(ServerAway("PostgreSQL was away, so the worker gave its events back."))
+                lane.channel.close()
 
     def _start(self, work: Awaitable[None]) -> None:
         self._work.create_task(self._guarded(work))

@@ -83,7 +83,7 @@ async def run_worker(
         publisher = await enter(Publisher(settings, heartbeat=amqp_heartbeat))
         heartbeat = Heartbeat(consumer, pools)
         marks = Marks(name, heartbeat.worker_id, pools)
-        holding = Holding(consumer, pools, heartbeat)
+        holding = Holding(consumer, pools, heartbeat, leases)
         settler = Settler(consumer, pools, publisher, heartbeat, marks, holding, stop)
         processed = ProcessedKeys(redis, name, lambda: heartbeat.inbox_stamp)
         time_limit = TimeLimit(longest_timeout)
