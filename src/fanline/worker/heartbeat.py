@@ -85,10 +85,6 @@ class Heartbeat:
         return self.connected and self._connected_at <= moment
 
     @property
-    def silent_for(self) -> float:
-        return time.monotonic() - self._answered_at
-
-    @property
     def can_tell_who_is_dead(self) -> bool:
         """Just after an outage of the database, all other workers look dead."""
         a_silence_ago = time.monotonic() - workers.SILENT_SECONDS

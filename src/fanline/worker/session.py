@@ -1,13 +1,14 @@
 """Consuming on one connection: it receives each delivery, and routes it to its handler's queue.
 
 A session ends on a stop, a pause, a lost connection, or when every handler's breaker is open. It
-then finishes what is running and closes, which returns all else to the broker.
+then finishes what is running, and returns all else to the broker.
 """
 
 import asyncio
+import math
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,7 +37,6 @@ _PING_SECONDS = 5
 _LEAST_ROOM = 16
 # The broker's consumer timeout runs from the delivery, and the handler may need most of it.
 _LONGEST_WAIT_SECONDS = 30
-_CUT_OFF_SECONDS = 10
 _NO_ENVELOPE = Envelope("", "")
 
 
@@ -190,23 +190,28 @@ class Session:
             await wait_any(heartbeat.changed, self.stop, self._ending)
 
     async def _tend(self, connection: Connection) -> None:
-        limit = time.monotonic() - _LONGEST_WAIT_SECONDS
-        for queue in () if self._ending.is_set() else self._queues.values():
-            while stale := queue.remove(lambda delivery: delivery.arrived < limit):
-                for delivery in stale:
-                    delivery.lane.give_back(delivery.tag)
-        if not self.heartbeat.connected and self.heartbeat.silent_for > _CUT_OFF_SECONDS:
-            self._leave_lanes()
+        if self._ending.is_set():
+            # The last call may take long, and its result waits for PostgreSQL without end.
+            for lane in self.heartbeat.lanes:
+                if lane.is_open:
+                    await lane.stop()
+            self._give_back(self._all_queues, arrived_before=math.inf)
+            self.heartbeat.note_requeue()
+        else:
+            limit = time.monotonic() - _LONGEST_WAIT_SECONDS
+            self._give_back(self._queues.values(), arrived_before=limit)
         # It notices a silent connection long before AMQP's heartbeats do.
         await connection.ping(self.layout.events)
 
-    def _leave_lanes(self) -> None:
-        """A call's result waits for PostgreSQL without end, and other events must not wait too."""
-        for lane in self.heartbeat.lanes:
-            if lane.is_open:
-                lane.flush()
-                lane.fail(ServerAway("PostgreSQL was away, so the worker gave its events back."))
-                lane.channel.close()
+    def _give_back(self, queues: Iterable[Waiting], *, arrived_before: float) -> None:
+        for queue in queues:
+            while stale := queue.remove(lambda delivery: delivery.arrived < arrived_before):
+                for delivery in stale:
+                    delivery.lane.give_back(delivery.tag)
+
+    @property
+    def _all_queues(self) -> list[Waiting]:
+        return [self._unusual, *self._admissions.values(), *self._queues.values()]
 
     def _start(self, work: Awaitable[None]) -> None:
         self._work.create_task(self._guarded(work))
@@ -225,5 +230,5 @@ class Session:
     def _end(self) -> None:
         self._ending.set()
         self.holding.stop_taking()
-        for queue in (self._unusual, *self._admissions.values(), *self._queues.values()):
+        for queue in self._all_queues:
             queue.close()
